@@ -1,0 +1,1 @@
+"""Hydra configs, shipped as ``lightning_text_buckets.conf``."""

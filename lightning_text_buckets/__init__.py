@@ -1,0 +1,1 @@
+"""Length-aware batching for text models in PyTorch Lightning."""

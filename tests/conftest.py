@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests start several processes each; one thread apiece keeps them from fighting over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def _shared_folder(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"the public data in ../shared/{name} is absent")
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    return _shared_folder("corpora")
+
+
+@pytest.fixture(scope="session")
+def corpus_lengths():
+    return _shared_folder("lengths")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache_and_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LTB_CACHE_DIR", str(tmp_path / "ltb-cache"))
+    monkeypatch.chdir(tmp_path)
