@@ -1,0 +1,105 @@
+"""Checks on what users pass. Each returns a plain immutable value, whatever look-alike came in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .arrays import Ints
+
+Field: TypeAlias = str | int
+
+MAX_LENGTH = 2**31 - 1
+
+
+class RowTooLong(ValueError):
+    """A row exceeds the budget even in a batch of its own.
+
+    `row` is its number, `field` the name of the field at fault (its position, if fields have no names), and
+    `length` its length in that field.
+    """
+
+    def __init__(self, message: str, row: int, field: Field, length: int) -> None:
+        super().__init__(message, row, field, length)  # all in `args`, so that it crosses processes
+        self.row, self.field, self.length = row, field, length
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields of a corpus, which an option picks by name or by position."""
+
+    labels: tuple[Field, ...]
+
+    @classmethod
+    def named(cls, names: Sequence[str] | None, count: int) -> "Fields":
+        if names is None:
+            return cls(tuple(range(count)))
+        if isinstance(names, str) or not len(names) == len(set(names)) == count:
+            raise ValueError(f"fields must name each of the {count} columns of lengths once, got {names!r}")
+        return cls(tuple(names))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def position(self, option: str, field: Field) -> int:
+        if field in self.labels:
+            return self.labels.index(field)
+        if isinstance(field, int) and field < len(self):
+            return field
+        raise ValueError(f"{option} must be one of the fields {list(self.labels)}, got {field!r}")
+
+    def selection(self, option: str, field: Field | None) -> slice:
+        """The columns of one field, or of all where none is chosen."""
+        if field is None:
+            return slice(None)
+        position = self.position(option, field)
+        return slice(position, position + 1)
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def fraction(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def field_choice(name: str, value: object) -> Field:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f"{name} must be a field's name or its position from 0, got {value!r}")
+    return int(value)
+
+
+def length_columns(lengths: ArrayLike) -> Ints:
+    """Copy `[rows]` or `[rows, fields]` lengths into read-only columns."""
+    array = np.asarray(lengths)
+    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise ValueError(f"lengths must have shape [rows] or [rows, fields], got {list(array.shape)}")
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"lengths must be integers, got {array.dtype}")
+    table = array[:, None] if array.ndim == 1 else array
+    longest = int(table.max(initial=0))
+    if table.min(initial=0) < 0 or longest > MAX_LENGTH:
+        row = np.argwhere((table < 0) | (table > MAX_LENGTH))[0, 0]
+        raise ValueError(f"lengths must be from 0 to {MAX_LENGTH}, got {array[row]} in row {row}")
+    columns = np.array(table.T, dtype=np.int16 if longest < 2**15 else np.int32, order="C")
+    columns.flags.writeable = False
+    return columns

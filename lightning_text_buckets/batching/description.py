@@ -1,0 +1,78 @@
+"""Policies as plain data, for checkpoints. Every later release must read what this writes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .buckets import Buckets
+from .fixed_size import FixedSize
+from .max_tokens import MaxTokens
+from .policy import BatchingPolicy
+from .sorted_pool import SortedPool
+
+_VERSION = 1
+_MOST_ITEMS = 10_000  # a longer list is data about the rows, and too large for a checkpoint
+_BUILT_IN: dict[str, type[BatchingPolicy]] = {
+    policy.__name__: policy for policy in (MaxTokens, Buckets, SortedPool, FixedSize)
+}
+
+
+def describe_policy(policy: BatchingPolicy) -> dict[str, Any]:
+    """A policy's name and options in JSON's types.
+
+    Of a user's policy, only a dataclass has options to describe, and only those that are plain data.
+    """
+    options = None
+    if dataclasses.is_dataclass(policy):
+        options = {}
+        for field in dataclasses.fields(policy):
+            if field.init:
+                with contextlib.suppress(_NotPlain):
+                    options[field.name] = _plain(getattr(policy, field.name))
+    return {"version": _VERSION, "name": _name_of(type(policy)), "options": options}
+
+
+def restore_policy(
+    description: Mapping[str, Any], like: BatchingPolicy | None = None
+) -> BatchingPolicy | None:
+    """The policy that was described, or `None` if it cannot be rebuilt.
+
+    Nothing is imported by name. A user's policy is rebuilt only from `like`, a dataclass of the same class,
+    which also supplies the options that were not plain data.
+    """
+    name, options = description["name"], description["options"]
+    if description["version"] > _VERSION or options is None:
+        return None
+    try:
+        if name in _BUILT_IN:
+            return _BUILT_IN[name](**options)
+        if dataclasses.is_dataclass(like) and name == _name_of(type(like)):
+            current = describe_policy(like)["options"]
+            changed = {key: value for key, value in options.items() if (key, value) not in current.items()}
+            return dataclasses.replace(like, **changed)
+    except (TypeError, ValueError):  # the class no longer takes these options
+        pass
+    return None
+
+
+def _name_of(policy: type) -> str:
+    return policy.__name__ if policy in _BUILT_IN.values() else f"custom:{policy.__qualname__}"
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping) and all(type(key) is str for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes) and len(value) <= _MOST_ITEMS:
+        return [_plain(item) for item in value]
+    raise _NotPlain

@@ -1,0 +1,178 @@
+"""Turns any policy's batches into a plan with the same number of steps on every rank and in every epoch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .arguments import Fields, field_choice, flag, length_columns, whole_number
+from .arrays import Ints, gather
+from .custom import CustomGrouper
+from .groups import Groups
+from .plan import Plan
+from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper
+
+_PROBES = 3
+_MOST_ROWS_TO_PROBE = 500_000
+_ATTEMPTS = 16
+
+
+class _Stream(IntEnum):
+    """Independent random streams, so that no stage's draws shift another's."""
+
+    FIT = 0
+    GROUP = 1
+    DROP = 2
+    DEAL = 3
+
+
+class Planner:
+    """Plans epochs. A plan is a pure function of these arguments and the epoch, so ranks need not talk.
+
+    Args:
+        lengths: Tokens in each row, `[rows]` or `[rows, fields]`.
+        policy: Which rows share a batch.
+        world_size: The number of ranks.
+        seed: The source of all randomness.
+        shuffle: If this or the policy's `shuffle` is false, every epoch has the same plan.
+        fields: Names for the columns of `lengths`, for options that pick a field by name.
+        keep_all: Ignore the policy's `drop_last`.
+        steps: Take this many steps, at least as many as the rows need. Planners with the same `seed` and
+            `steps` put their n-th costliest batches in the same step, whatever their rows.
+
+    Raises:
+        RowTooLong: If a row exceeds the budget on its own.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        policy: BatchingPolicy,
+        *,
+        world_size: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        fields: Sequence[str] | None = None,
+        keep_all: bool = False,
+        steps: int | None = None,
+    ) -> None:
+        if not isinstance(policy, BatchingPolicy):
+            raise TypeError(f"policy must be a BatchingPolicy, such as MaxTokens(4096), got {policy!r}")
+        self.policy = policy
+        self.world_size = whole_number("world_size", world_size)
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._shuffle = flag("shuffle", shuffle) and policy.shuffle
+        self._drop_last = policy.drop_last and not keep_all
+        self._columns = length_columns(lengths)
+        names = Fields.named(fields, len(self._columns))
+        self._sort_field = (
+            None
+            if policy.sort_by is None
+            else names.position("sort_by", field_choice("sort_by", policy.sort_by))
+        )
+
+        self._grouper: Grouper
+        if isinstance(policy, BuiltInPolicy) and type(policy).group is BuiltInPolicy.group:
+            rng = self._rng(_Stream.FIT)
+            self._grouper = policy._fit(Fitting(self._columns, names, self._shuffle, self._drop_last, rng))
+        else:
+            self._grouper = CustomGrouper(policy)
+        self._first_groups = self._draw(self._columns, epoch=0)
+        self._keeps_order = self._grouper.keeps_order and not self._shuffle and steps is None
+
+        needed = self._count_steps()
+        self.steps = needed if steps is None else whole_number("steps", steps, minimum=needed)
+
+    def plan(self, epoch: int, lengths: ArrayLike | None = None) -> Plan:
+        """Plan one epoch. `lengths`, if given, stand in for the constructor's and may nowhere exceed them."""
+        epoch = whole_number("epoch", epoch, minimum=0) if self._shuffle else 0
+        columns = self._columns if lengths is None else self._shorter_columns(lengths)
+        slots = self.steps * self.world_size
+        groups = self._groups_within(slots, columns, epoch)
+        groups = self._grouper.spread(groups, slots, self.world_size)
+        groups = groups.split(slots, self._grouper.budget.row_multiple)
+
+        table = self._tabulate(groups, slots, columns)
+        rows = groups.rows if self._sort_field is None else groups.rows_longest_first(self._sort_field)
+        return Plan(rows, table[self._deal(table, epoch)], dropped=columns.shape[1] - len(rows))
+
+    def _rng(self, stream: _Stream, epoch: int = 0, attempt: int = 0) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(stream, epoch, attempt)))
+
+    def _draw(self, columns: Ints, epoch: int, attempt: int = 0) -> Groups:
+        return self._grouper.draw(columns, self._rng(_Stream.GROUP, epoch, attempt))
+
+    def _count_steps(self) -> int:
+        """Enough steps for epoch 0, and for nearly any other draw of a policy whose count varies."""
+        rows, counts = self._columns.shape[1], [len(self._first_groups)]
+        if self._shuffle and self._grouper.count_varies:
+            if rows <= _MOST_ROWS_TO_PROBE or isinstance(self._grouper, CustomGrouper):
+                counts += [len(self._draw(self._columns, epoch)) for epoch in range(1, _PROBES)]
+            else:  # batches vary independently, so their count does by a small part of its root
+                counts.append(min(rows, counts[0] + math.isqrt(counts[0]) // 2))
+        if not self._drop_last:
+            return -(-max(counts) // self.world_size)
+        if rows and counts[0] < self.world_size:
+            raise ValueError(
+                f"drop_last leaves nothing: {rows} rows fill {counts[0]} batches of {self.policy!r}, and a step "
+                f"needs {self.world_size}. Set drop_last=False, or make the batches smaller."
+            )
+        return counts[0] // self.world_size
+
+    def _shorter_columns(self, lengths: ArrayLike) -> Ints:
+        columns = length_columns(lengths)
+        if columns.shape != self._columns.shape:
+            raise ValueError(
+                f"lengths must have the planner's shape {list(self._columns.T.shape)}, got {list(columns.T.shape)}"
+            )
+        if (longer := np.flatnonzero((columns > self._columns).any(axis=0))).size:
+            row = longer[0]
+            raise ValueError(
+                f"lengths may not exceed the planner's, got {columns[:, row].tolist()} in row {row}, "
+                f"planned as {self._columns[:, row].tolist()}"
+            )
+        return columns
+
+    def _groups_within(self, slots: int, columns: Ints, epoch: int) -> Groups:
+        """At most `slots` batches: a fresh draw if one fits, and otherwise epoch 0's, which always do."""
+        first = self._first_groups
+        groups = first if epoch == 0 and columns is self._columns else self._draw(columns, epoch)
+        attempts = iter(range(1, _ATTEMPTS if self._shuffle and self._grouper.count_varies else 1))
+        # With drop_last, too many batches are no fault, but too few rows to go round are.
+        while len(groups.rows) < min(slots, len(first.rows)) if self._drop_last else len(groups) > slots:
+            if (attempt := next(attempts, None)) is None:
+                groups = replace(first, lengths=gather(columns, first.rows))
+                break
+            groups = self._draw(columns, epoch, attempt)
+        if len(groups) <= slots:
+            return groups
+        keep = np.arange(len(groups)) < slots
+        return groups.select(self._rng(_Stream.DROP, epoch).permutation(keep) if self._shuffle else keep)
+
+    def _tabulate(self, groups: Groups, slots: int, columns: Ints) -> Ints:
+        """A line for each slot, as `Plan` takes them. Slots beyond the last batch get filler."""
+        table = np.zeros((slots, 3 + len(columns)), np.int64)
+        real, filler = table[: len(groups)], table[len(groups) :]
+        real[:, 0], real[:, 1] = groups.bounds[:-1], groups.counts
+        if groups.static_shapes is None:
+            real[:, 2], real[:, 3:] = groups.counts, self._grouper.budget.padded(groups.longest())
+        else:
+            real[:, 2:] = groups.static_shapes
+        if len(filler):
+            filler[:, 2:] = self._grouper.filler_shape(columns)
+        return table
+
+    def _deal(self, table: Ints, epoch: int) -> Ints:
+        """Which line of the table each rank takes in each step: batches of like cost go together."""
+        shape = (self.steps, self.world_size)
+        if self._keeps_order:
+            return np.arange(len(table)).reshape(shape)
+        costs = table[:, 2] * self._grouper.budget.row_cost(table[:, 3:]).sum(axis=1, dtype=float)
+        dealt = np.argsort(np.where(table[:, 1] > 0, -costs, 0), kind="stable").reshape(shape)
+        if not self._shuffle:
+            return dealt
+        rng = self._rng(_Stream.DEAL, epoch)
+        return rng.permuted(dealt[rng.permutation(self.steps)], axis=1)

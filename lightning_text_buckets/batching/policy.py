@@ -1,0 +1,104 @@
+"""What a batching policy is, to a user and to the planner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .arguments import Field, Fields, field_choice, flag, length_columns
+from .arrays import Ints
+from .budget import Budget
+from .groups import Groups
+
+
+class BatchingPolicy(ABC):
+    """Decides which rows share a batch. Subclass it and implement `group`.
+
+    The planner does the rest: it divides the batches among the ranks, holds the number of steps constant,
+    and shuffles the steps. It may split a group, but never joins two. A subclass may set these attributes:
+
+    Attributes:
+        shuffle: If false, every epoch has the same batches in the same order.
+        sort_by: The field, by name or position, by which the rows of a batch are sorted, longest first.
+        drop_last: Drop the batches that do not fill a last step, where otherwise some would be split.
+    """
+
+    shuffle: bool = True
+    sort_by: Field | None = None
+    drop_last: bool = False
+
+    @abstractmethod
+    def group(self, lengths: NDArray[np.int64], rng: np.random.Generator) -> Sequence[ArrayLike]:
+        """Return the row numbers of each batch, with every row in exactly one.
+
+        `lengths` is `[rows, fields]`. Draw all randomness from `rng`: each rank calls this by itself, maybe
+        several times an epoch, and all must get the same answer.
+        """
+
+
+class Grouper(ABC):
+    """A policy fitted to one corpus: what the planner works with."""
+
+    budget = Budget()
+    keeps_order = True  # whether the order of unshuffled batches means something to the user
+    count_varies = True  # whether two draws can differ in their number of batches
+
+    @abstractmethod
+    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+        """Group the rows afresh. `columns` are nowhere greater than those it was fitted to."""
+
+    def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
+        """Cut the rows anew into at most `count` batches, if that beats splitting some."""
+        return groups
+
+    def filler_shape(self, columns: Ints) -> Ints:
+        """The rows and widths of a batch of filler alone."""
+        shortest = columns[:, columns.sum(axis=0).argmin()] if columns.size else np.zeros(len(columns), int)
+        return np.append(1, self.budget.padded(shortest))
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What a policy is fitted to. `shuffle` and `drop_last` are those in force, not those it asked for."""
+
+    columns: Ints
+    fields: Fields
+    shuffle: bool
+    drop_last: bool
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInPolicy(BatchingPolicy):
+    """The options and plumbing that our own policies share."""
+
+    shuffle: bool = True
+    sort_by: Field | None = None
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        self._require(flag, "shuffle", "drop_last")
+        self._allow(field_choice, "sort_by")
+
+    def group(self, lengths: ArrayLike, rng: np.random.Generator) -> list[Ints]:
+        """Return the row numbers of each batch, dropping none, so that another policy can build on this."""
+        columns = length_columns(lengths)
+        fitting = Fitting(columns, Fields.named(None, len(columns)), self.shuffle, False, rng)
+        groups = self._fit(fitting).draw(columns, rng)
+        return [groups.rows[start:stop] for start, stop in pairwise(groups.bounds)]
+
+    @abstractmethod
+    def _fit(self, fitting: Fitting) -> Grouper: ...
+
+    def _require(self, check: Callable[[str, Any], object], *options: str) -> None:
+        for option in options:
+            object.__setattr__(
+                self, option, check(f"{type(self).__name__}'s {option}", getattr(self, option))
+            )
+
+    def _allow(self, check: Callable[[str, Any], object], *options: str) -> None:
+        self._require(check, *(option for option in options if getattr(self, option) is not None))
