@@ -1,0 +1,47 @@
+"""The one place that calls the `tokenizers` library, before 1.0 and since."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import tokenizers
+
+_ROWS_PER_CALL = 8192  # the library's result takes about 100 bytes a token
+
+
+class Backend:
+    """A `tokenizer.json` at work, with padding and truncation off."""
+
+    def __init__(self, definition: str, split_special_tokens: bool = False) -> None:
+        library: Any = tokenizers.Tokenizer.from_str(definition)
+        if hasattr(library, "compile"):
+            library.padding = library.truncation = None
+            library = library.compile()
+            self._encode_batch = library.encode_batch
+            self._options = {"encode_special_tokens": split_special_tokens}
+        else:
+            library.no_padding()
+            library.no_truncation()
+            library.encode_special_tokens = split_special_tokens
+            self._encode_batch = library.encode_batch_fast  # computes no offsets
+            self._options = {}
+        self._library = library
+
+    def content(self, texts: list[str]) -> Iterator[list[int]]:
+        """The ids of each text, without special tokens."""
+        for start in range(0, len(texts), _ROWS_PER_CALL):
+            part = texts[start : start + _ROWS_PER_CALL]
+            for encoding in self._encode_batch(part, add_special_tokens=False, **self._options):
+                yield encoding.ids
+
+    def row(self, text: str | tuple[str, str]) -> tuple[list[int], list[int]]:
+        """The ids and type ids of a text or a pair, with special tokens."""
+        (encoding,) = self._library.encode_batch([text])
+        return encoding.ids, encoding.type_ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._library.decode(ids, skip_special_tokens=True)
+
+    def token_id(self, token: str) -> int | None:
+        return self._library.token_to_id(token)

@@ -1,0 +1,176 @@
+"""What every tokenizer offers, whichever library does the work."""
+
+from __future__ import annotations
+
+import json
+import numbers
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from lightning_text_buckets.tokens.ragged import Ragged
+
+STATE_FORMAT = "lightning-text-buckets tokenizer"
+STATE_VERSION = 1
+
+Role = Literal["text", "source", "target"]
+Side = Literal["left", "right"]
+
+
+class BadRow(ValueError):
+    """A row cannot be encoded. `row` is its position in the arrays that were passed."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message, row)
+        self.row = row
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+class Slot(NamedTuple):
+    """One place in a row's layout: the special token `id`, or else the content of column `text`."""
+
+    id: int | None = None
+    text: int | None = None
+    type_id: int = 0
+
+
+class Tokenizer(ABC):
+    """A tokenizer that is ready to use: what `data.tokenizers[field]` returns.
+
+    Attributes:
+        pad_id: The id that batches are padded with; that of EOS where there is no pad token.
+        bos_id, eos_id, unk_id: The ids of those special tokens, or None.
+        padding_side: The side on which a pretrained tokenizer asks to be padded.
+        decoder_start_id: The first input of a decoder, or None where that belongs to a pretrained model.
+    """
+
+    pad_id: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    unk_id: int | None = None
+    padding_side: Side = "right"
+    decoder_start_id: int | None = None
+
+    # The names with an underscore are for `FieldEncoder` and `restore_tokenizer`.
+    _kind: ClassVar[str]
+    _has_type_ids = False
+    _truncation_side: Side = "right"
+    _content_has_specials = False
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """One more than the largest id: the number of rows that an embedding needs."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of everything that decides the ids, the same in every process."""
+        return digest(self.state())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, special tokens included."""
+        content = self._content(pa.array([text], pa.string()), "text").values.tolist()
+        return [
+            id_ for slot in self._layout(1, "text") for id_ in (content if slot.id is None else [slot.id])
+        ]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of one sequence (a list, an array or a tensor), without special tokens and -100."""
+        values = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if not isinstance(values, list) or not all(isinstance(id_, numbers.Integral) for id_ in values):
+            raise TypeError(f"decode takes one sequence of integer ids, but got {values!r:.80}")
+        special, limit = self._special_ids, self._id_limit
+        # A model's output layer is often wider than the vocabulary; those ids stand for no text.
+        return self._text([int(id_) for id_ in values if 0 <= id_ < limit and id_ not in special])
+
+    def state(self) -> dict[str, Any]:
+        """Plain JSON values from which the tokenizer can be restored; checkpoints hold them."""
+        return {"format": STATE_FORMAT, "version": STATE_VERSION, "kind": self._kind, **self._state()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokenizer to a JSON file, whose path can then be given as `tokenizer=`."""
+        Path(path).write_text(json.dumps(self.state(), ensure_ascii=False), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return f"<{self._kind} tokenizer {self.fingerprint[:8]}>"
+
+    @property
+    def _id_limit(self) -> int:
+        """Every id is below this."""
+        return self.vocab_size
+
+    @property
+    def _special_ids(self) -> set[int | None]:
+        return {self.pad_id, self.bos_id, self.eos_id, self.unk_id}
+
+    def _layout(self, texts: int, role: Role) -> list[Slot]:
+        """Where the special tokens go in a row of one text, or of two."""
+        end = [] if self.eos_id is None else [Slot(id=self.eos_id)]
+        return [slot for text in range(texts) for slot in (Slot(text=text), *end)]
+
+    @abstractmethod
+    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+        """The ids of each text, whole, before `_layout` adds its special tokens."""
+
+    @abstractmethod
+    def _text(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _token_id(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def _state(self) -> dict[str, Any]: ...
+
+
+class Trainable(ABC):
+    """A recipe for a tokenizer that has yet to see the training text."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of everything but the text that decides what `fit` returns."""
+
+    @abstractmethod
+    def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
+        """Train in one pass over blocks of text."""
+
+
+def digest(value: Any) -> str:
+    """A hash of plain JSON values that does not depend on the order of keys."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def require_int(name: str, value: Any, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}")
+
+
+def training_text(blocks: Iterable[pa.Array]) -> Iterable[pa.Array]:
+    """The blocks, checked to be text."""
+    for block in blocks:
+        if holds_ids(block):
+            raise ValueError(
+                "A vocabulary cannot be trained on a column of token ids. Pass the tokenizer that made them, "
+                "or tokenizer=TokenIds(vocab_size=...)."
+            )
+        yield block.drop_null()
+
+
+def holds_ids(column: pa.Array) -> bool:
+    return pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+
+
+def probed_layout(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[Slot]:
+    """Read a layout from a row that a library made of one-token texts, whose ids are `markers`."""
+    return [
+        Slot(text=markers.index(id_), type_id=type_id) if id_ in markers else Slot(id=id_, type_id=type_id)
+        for id_, type_id in zip(ids, type_ids, strict=True)
+    ]

@@ -1,0 +1,254 @@
+"""Tokenizers that are Python code, and ids that were made elsewhere."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.tokens.base import (
+    BadRow,
+    Role,
+    Slot,
+    Tokenizer,
+    Trainable,
+    digest,
+    probed_layout,
+    require_int,
+    training_text,
+)
+from lightning_text_buckets.tokens.code_digest import code_digest
+from lightning_text_buckets.tokens.processes import map_texts
+from lightning_text_buckets.tokens.ragged import Ragged
+from lightning_text_buckets.tokens.splitters import distinct
+from lightning_text_buckets.tokens.vocabulary import Vocabulary
+
+Function = Callable[[str], Any]
+_PROBE = "The 2 quick foxes."
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """Describes ids that are made elsewhere: those in a column of lists, or those that `encode` returns.
+
+    They are taken as they are. No special token is added, and truncation keeps a first BOS and a last EOS.
+
+    Args:
+        vocab_size: One more than the largest id.
+        pad_id, eos_id, bos_id: The special ids. A decoder starts from `bos_id`.
+        encode: A function from a text to its ids, for columns of text.
+        decode: A function from a list of ids to text. Without it, ids are decoded as numerals.
+    """
+
+    vocab_size: int
+    _: KW_ONLY
+    pad_id: int = 0
+    eos_id: int | None = None
+    bos_id: int | None = None
+    encode: Callable[[str], Sequence[int]] | None = None
+    decode: Callable[[list[int]], str] | None = None
+
+    def __post_init__(self) -> None:
+        require_int("vocab_size", self.vocab_size, 1)
+        if self.vocab_size > ExternalIds.LIMIT:
+            raise ValueError(f"vocab_size must be at most {ExternalIds.LIMIT}, but got {self.vocab_size}")
+        for name, id_ in {"pad_id": self.pad_id, "eos_id": self.eos_id, "bos_id": self.bos_id}.items():
+            if id_ is not None or name == "pad_id":
+                require_int(name, id_, 0)
+            if (id_ or 0) >= self.vocab_size:
+                raise ValueError(f"{name} must be below vocab_size ({self.vocab_size}), but got {id_}")
+
+
+class ExternalIds(Tokenizer):
+    """`TokenIds` at work, or a bare function from text to ids, whose `vocab_size` is None."""
+
+    LIMIT = 2**31
+    _kind = "ids"
+    _content_has_specials = True
+
+    def __init__(
+        self,
+        vocab_size: int | None = None,
+        pad_id: int = 0,
+        eos_id: int | None = None,
+        bos_id: int | None = None,
+        encode: Function | None = None,
+        decode: Callable[[list[int]], str] | None = None,
+        code: str | None = None,
+    ) -> None:
+        self._size, self._encode, self._decode = vocab_size, encode, decode
+        self.pad_id, self.eos_id, self.bos_id, self.decoder_start_id = pad_id, eos_id, bos_id, bos_id
+        self._code = code or (code_digest(encode) if encode else None)
+
+    @property
+    def vocab_size(self) -> int:
+        if self._size is None:
+            raise ValueError(
+                "The vocab_size of a function that returns ids is unknown. "
+                "Declare it with tokenizer=TokenIds(vocab_size=..., encode=function)."
+            )
+        return self._size
+
+    @property
+    def _id_limit(self) -> int:
+        return self._size or self.LIMIT
+
+    def _layout(self, texts: int, role: Role) -> list[Slot]:
+        return [Slot(text=text) for text in range(texts)]
+
+    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+        if self._encode is None:
+            raise ValueError("TokenIds needs columns that hold lists of ids, or encode= for columns of text.")
+        return Ragged.from_arrow(_run(self._encode, texts, pa.int64()))
+
+    def _text(self, ids: list[int]) -> str:
+        return self._decode(ids) if self._decode else " ".join(map(str, ids))
+
+    def _token_id(self, token: str) -> int | None:
+        return None
+
+    def _state(self) -> dict[str, Any]:
+        ids = {"vocab_size": self._size, "pad_id": self.pad_id, "eos_id": self.eos_id, "bos_id": self.bos_id}
+        return {"ids": ids, "code": self._code}
+
+
+@dataclass(frozen=True)
+class FunctionSplitter:
+    """A function from a text to its string tokens."""
+
+    function: Function
+    code: str
+
+    def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
+        tokens, rows = distinct(_run(self.function, texts, pa.string()))
+        return tokens.to_pylist(), rows
+
+    def spaced(self, tokens: Sequence[str]) -> list[bool]:
+        return [True] * len(tokens)
+
+    def tidy(self, text: str) -> str:
+        return text
+
+    def state(self) -> dict[str, Any]:
+        return {"split": "function", "code": self.code}
+
+
+class FunctionVocab(Trainable):
+    """The vocabulary of a function's string tokens."""
+
+    def __init__(self, splitter: FunctionSplitter) -> None:
+        self.splitter = splitter
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.splitter.state())
+
+    def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
+        blocks = iter(training_text(texts))
+        first = next(filter(len, blocks), pa.array([], pa.string()))
+        # A function that gave nothing for the probe shows here what it returns.
+        if _returns_ids(self.splitter.function, first[:100].to_pylist()):
+            return ExternalIds(encode=self.splitter.function, code=self.splitter.code)
+        return Vocabulary.count(self.splitter, chain([first], blocks))
+
+
+def from_function(function: Function) -> Tokenizer | Trainable:
+    code = code_digest(function)  # before the first call, which may fill the function's own caches
+    if _returns_ids(function, [_PROBE]):
+        return ExternalIds(encode=function, code=code)
+    return FunctionVocab(FunctionSplitter(function, code))
+
+
+def _returns_ids(function: Function, texts: list[str]) -> bool:
+    for text in texts:
+        with suppress(
+            Exception
+        ):  # it may well refuse the probe; on real rows it fails again, with their place
+            return isinstance(_as_list(function, text)[0], numbers.Integral)
+    return False
+
+
+def _as_list(function: Function, text: str) -> list[Any]:
+    tokens = function(text)
+    if type(tokens) is list:
+        return tokens
+    if isinstance(tokens, str) or hasattr(tokens, "keys") or not isinstance(tokens, Iterable):
+        raise TypeError(f"it must return a sequence of ids or of strings, but gave {tokens!r:.80}")
+    return tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+
+
+def _run(function: Function, texts: pa.Array, item: pa.DataType) -> pa.ListArray:
+    rows = map_texts(partial(_as_list, function), texts.to_pylist())
+    wanted, noun = (str, "strings") if item == pa.string() else (int | np.integer, "integer ids")
+    if not all(issubclass(kind, wanted) for kind in set(map(type, chain.from_iterable(rows)))):
+        row = next(
+            at for at, tokens in enumerate(rows) if not all(isinstance(token, wanted) for token in tokens)
+        )
+        raise BadRow(f"the tokenizer must return only {noun}, but gave {rows[row]!r:.80}", row)
+    return pa.array(rows, pa.list_(item))
+
+
+class PythonHuggingFace(Tokenizer):
+    """A `transformers` tokenizer that has no `tokenizer.json`, such as Marian's or ByT5's."""
+
+    _kind = "transformers"
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._code = code_digest(tokenizer)
+        self.bos_id, self.eos_id, self.unk_id = (
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.unk_token_id,
+        )
+        self.pad_id = next(
+            id_ for id_ in (tokenizer.pad_token_id, self.eos_id, self.unk_id, 0) if id_ is not None
+        )
+        self.padding_side, self._truncation_side = tokenizer.padding_side, tokenizer.truncation_side
+        self._has_type_ids = "token_type_ids" in tokenizer.model_input_names
+        self._size = max(tokenizer.get_vocab().values()) + 1
+
+    @property
+    def vocab_size(self) -> int:
+        return self._size
+
+    def _layout(self, texts: int, role: Role) -> list[Slot]:
+        markers = [-1, -2][:texts]
+        contents = [[marker] for marker in markers]
+        self._switch_to(role)
+        ids = self._tokenizer.build_inputs_with_special_tokens(*contents)
+        types = (
+            self._tokenizer.create_token_type_ids_from_sequences(*contents)
+            if self._has_type_ids
+            else [0] * len(ids)
+        )
+        return probed_layout(ids, types, markers)
+
+    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+        self._switch_to(role)
+        return Ragged.from_arrow(_run(self._ids, texts, pa.int64()))
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text))
+
+    def _switch_to(self, role: Role) -> None:
+        if hasattr(self._tokenizer, "_switch_to_target_mode"):
+            getattr(
+                self._tokenizer, "_switch_to_target_mode" if role == "target" else "_switch_to_input_mode"
+            )()
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _token_id(self, token: str) -> int | None:
+        return self._tokenizer.get_vocab().get(token)
+
+    def _state(self) -> dict[str, Any]:
+        return {"code": self._code}

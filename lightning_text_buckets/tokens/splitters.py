@@ -1,0 +1,99 @@
+"""Ways to cut text into the string tokens that a vocabulary counts, and to join them again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_text_buckets.tokens.ragged import Ragged, row_lengths, spans
+
+# These patterns are part of the stored format: a saved vocabulary fits only the rule that made it.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+_WORD = rf"(?:[^\PL{_UNSPACED}]|[^\PN{_UNSPACED}]|[\pM\x{{200C}}\x{{200D}}])+"
+_CHARACTER = rf"[{_UNSPACED}]\pM*"
+_TOKEN = rf" ?({_CHARACTER}|{_WORD}) ?|( ?[^ ]\pM* ?)"
+_SPACES = r"[\s\pZ\v\x1c-\x1f\x{85}]+"
+_KEPT_SPACE = "▁"
+
+
+class Splitter(Protocol):
+    def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
+        """A list of distinct strings, and each text's tokens as positions in that list."""
+
+    def spaced(self, tokens: Sequence[str]) -> list[bool]:
+        """For each token, whether a space stands between it and a neighbour of which that is true too."""
+
+    def tidy(self, text: str) -> str:
+        """Finish the text that was joined from tokens."""
+
+    def state(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Words:
+    """Words and signs, cut so that joining them gives the text back.
+
+    A space between two words is implied. Any other sign is a token together with the spaces around it
+    (", " or "-" or " - "), so a word has one id wherever it stands. In scripts that are written without
+    spaces each character is a token, and so is a space beside one.
+    """
+
+    lowercase: bool
+
+    def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
+        if pc.any(pc.match_substring_regex(texts, f"[{_UNSPACED}]")).as_py():
+            texts = pc.utf8_trim_whitespace(texts)
+            texts = pc.replace_substring_regex(texts, f"({_CHARACTER}){_SPACES}", rf"\1{_KEPT_SPACE}")
+            texts = pc.replace_substring_regex(texts, f"{_SPACES}({_CHARACTER})", rf"{_KEPT_SPACE}\1")
+        # The pattern is the slow part, so it sees each distinct run between spaces only once.
+        runs, rows = distinct(pc.utf8_split_whitespace(texts))
+        if self.lowercase:
+            runs = pc.utf8_lower(runs)
+        padded = pc.binary_join_element_wise(" ", runs, " ", "")
+        marked = pc.replace_substring_regex(padded, _TOKEN, "\\1\\2\n")
+        tokens, cut = distinct(pc.split_pattern(marked, "\n"))
+        # What follows a run's last mark is no token.
+        cut = Ragged(cut.values[spans(cut.starts, cut.lengths - 1)], cut.lengths - 1)
+        return tokens.to_pylist(), cut.take(rows.values).merge(rows.lengths)
+
+    def spaced(self, tokens: Sequence[str]) -> list[bool]:
+        is_word = pc.match_substring_regex(pa.array(tokens, pa.string()), f"^{_WORD}$")
+        return is_word.to_pylist()
+
+    def tidy(self, text: str) -> str:
+        return re.sub(f"[ {_KEPT_SPACE}]+", " ", text).strip(" ")
+
+    def state(self) -> dict[str, Any]:
+        return {"split": "words", "lowercase": self.lowercase}
+
+
+@dataclass(frozen=True)
+class Characters:
+    """Unicode code points."""
+
+    def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
+        codes = np.frombuffer("".join(texts.to_pylist()).encode("utf-32-le"), np.uint32)
+        encoded = pa.array(codes).dictionary_encode()
+        tokens = [chr(code) for code in encoded.dictionary.to_pylist()]
+        return tokens, Ragged(encoded.indices.to_numpy(), pc.utf8_length(texts).to_numpy().astype(np.int64))
+
+    def spaced(self, tokens: Sequence[str]) -> list[bool]:
+        return [False] * len(tokens)
+
+    def tidy(self, text: str) -> str:
+        return text
+
+    def state(self) -> dict[str, Any]:
+        return {"split": "characters"}
+
+
+def distinct(rows: pa.ListArray) -> tuple[pa.Array, Ragged]:
+    """The distinct items of all rows, and each row as positions among them."""
+    encoded = rows.flatten().dictionary_encode()
+    return encoded.dictionary, Ragged(encoded.indices.to_numpy(), row_lengths(rows))

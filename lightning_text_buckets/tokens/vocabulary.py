@@ -1,0 +1,117 @@
+"""Vocabularies that are counted from the training text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import pairwise, repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.tokens.base import Role, Tokenizer, Trainable, digest, require_int, training_text
+from lightning_text_buckets.tokens.ragged import Ragged
+from lightning_text_buckets.tokens.splitters import Characters, Splitter, Words
+
+SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
+PAD, UNK, BOS, EOS = range(len(SPECIALS))
+
+
+class Vocabulary(Tokenizer):
+    """A list of string tokens after the four special ones, and the rule that cuts text into them."""
+
+    _kind = "vocabulary"
+    pad_id, unk_id, bos_id, eos_id, decoder_start_id = PAD, UNK, BOS, EOS, BOS
+
+    def __init__(self, splitter: Splitter, tokens: Sequence[str]) -> None:
+        self._splitter = splitter
+        self._tokens = list(tokens)
+
+    @classmethod
+    def count(
+        cls, splitter: Splitter, texts: Iterable[pa.Array], min_count: int = 1, max_size: int | None = None
+    ) -> Vocabulary:
+        """The commonest tokens first, with ties in alphabetical order so that the order of rows is moot."""
+        counts: Counter[str] = Counter()
+        for block in training_text(texts):
+            tokens, rows = splitter.split(block)
+            counts.update(
+                dict(zip(tokens, np.bincount(rows.values, minlength=len(tokens)).tolist(), strict=True))
+            )
+        kept = sorted(token for token, count in counts.items() if count >= min_count)
+        kept.sort(key=counts.__getitem__, reverse=True)
+        return cls(splitter, kept if max_size is None else kept[: max_size - len(SPECIALS)])
+
+    @property
+    def vocab_size(self) -> int:
+        return len(SPECIALS) + len(self._tokens)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        # The special tokens are left out, so that "</s>" in a text stays text.
+        return {token: id_ for id_, token in enumerate(self._tokens, len(SPECIALS))}
+
+    @cached_property
+    def _spaced(self) -> list[bool]:
+        return self._splitter.spaced(self._tokens)
+
+    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+        tokens, rows = self._splitter.split(texts)
+        ids = np.fromiter(map(self._ids.get, tokens, repeat(UNK)), np.int32, len(tokens))
+        return Ragged(ids[rows.values], rows.lengths)
+
+    def _text(self, ids: list[int]) -> str:
+        positions = [id_ - len(SPECIALS) for id_ in ids]
+        gaps = pairwise([False, *(self._spaced[position] for position in positions)])
+        pieces = (" " * all(gap) + self._tokens[at] for gap, at in zip(gaps, positions, strict=True))
+        return self._splitter.tidy("".join(pieces))
+
+    def _token_id(self, token: str) -> int | None:
+        return SPECIALS.index(token) if token in SPECIALS else self._ids.get(token)
+
+    def _state(self) -> dict[str, Any]:
+        return {**self._splitter.state(), "tokens": list(self._tokens)}
+
+
+@dataclass(frozen=True)
+class WordVocab(Trainable):
+    """A vocabulary of the words and signs in the training text. Decoding gives natural text back.
+
+    Args:
+        min_count: A token that is rarer than this becomes `<unk>`.
+        max_size: The most ids, the four special ones included. The commonest tokens are kept.
+        lowercase: Whether to fold the text to lower case.
+    """
+
+    min_count: int = 1
+    max_size: int | None = None
+    lowercase: bool = False
+
+    def __post_init__(self) -> None:
+        require_int("min_count", self.min_count, 1)
+        if self.max_size is not None:
+            require_int("max_size", self.max_size, len(SPECIALS) + 1)
+        if not isinstance(self.lowercase, bool):
+            raise ValueError(f"lowercase must be True or False, but got {self.lowercase!r}")
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(["words", asdict(self)])
+
+    def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
+        return Vocabulary.count(Words(self.lowercase), texts, self.min_count, self.max_size)
+
+
+@dataclass(frozen=True)
+class CharVocab(Trainable):
+    """A vocabulary of the characters (Unicode code points) in the training text."""
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(["characters"])
+
+    def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
+        return Vocabulary.count(Characters(), texts)
