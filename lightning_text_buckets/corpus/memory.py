@@ -1,0 +1,131 @@
+"""Reading rows that are given in memory. Other libraries' tables are known by their methods, not imported."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from .block import BLOCK_BYTES, Block, Places
+from .columnar import BATCH_ROWS, read_batches, select_columns, select_paths
+from .columns import Fields
+from .rows import RowReader
+from .spec import CorpusError
+from .values import Values, typed_blocks
+
+_LIMIT = 1 << 30  # what is already in memory needs no guard, but must fit Arrow's offsets
+_FIRST_ROWS = 64
+
+
+@dataclass(frozen=True)
+class MemoryPart:
+    """A table, a dataset, or anything else that gives its rows each time that it is iterated."""
+
+    rows: Any
+    wanted: Fields
+
+    def __post_init__(self) -> None:
+        rows = self.rows
+        if isinstance(rows, Iterator | pa.RecordBatchReader):
+            raise CorpusError(
+                f"A split is read more than once, but this {type(rows).__name__} can be read only once. "
+                "Pass a list, or an object whose __iter__ starts again."
+            )
+        if isinstance(rows, Set | bytes) or not (isinstance(rows, Iterable) or _is_indexed(rows)):
+            raise CorpusError(
+                "A split must be a path, a CorpusFile, a list of those, a mapping from field to file, "
+                f"or rows in a fixed order, but is {reprlib.repr(rows)}."
+            )
+
+    @property
+    def name(self) -> str:
+        """The kind of object that holds the rows."""
+        return f"the {type(self.rows).__name__} in memory"
+
+    def identity(self) -> object:
+        """A digest of each wanted column, whichever way it is cut into blocks."""
+        digests: dict[tuple[str, int, int], xxhash.xxh3_128] = {}
+        for block in self.blocks():
+            for field, arrays in block.fields.items():
+                for column, array in enumerate(arrays):
+                    for layer, content in enumerate(_layers(array)):
+                        digests.setdefault((field, column, layer), xxhash.xxh3_128()).update(content)
+        return sorted((key, digest.hexdigest()) for key, digest in digests.items())
+
+    def blocks(self) -> Iterator[Block]:
+        """Read the rows from the start."""
+        rows = self.rows
+        if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+            return self._from_pandas()
+        # A Hugging Face Dataset gives Arrow tables, unless a transform of the user's has to run.
+        if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type", "custom") != "custom":
+            tables = rows.with_format("arrow").iter(BATCH_ROWS)
+            batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+            return self._from_arrow(rows.data.schema, batches)
+        if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
+            table = pa.table(rows)
+            return self._from_arrow(table.schema, table.to_batches())
+        if isinstance(rows, Iterable):
+            return self._from_objects(iter(rows))
+        return self._from_objects(rows[index] for index in range(len(rows)))
+
+    def _from_arrow(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
+        return read_batches(
+            batches, select_paths(schema, self.wanted, self.name), self.wanted, self.name, _LIMIT
+        )
+
+    def _from_pandas(self) -> Iterator[Block]:
+        frame = self.rows
+        selection = select_columns(self.wanted, [str(name) for name in frame.columns], self.name)
+        for start in range(0, len(frame), BATCH_ROWS):
+            rows = frame.iloc[start : start + BATCH_ROWS]
+            columns = {
+                field: [_series_values(rows.iloc[:, index]) for index in indices]
+                for field, indices in selection.items()
+            }
+            places = Places(self.name, "row", range(start, start + len(rows)))
+            yield from typed_blocks(columns, self.wanted, places, _LIMIT)
+
+    def _from_objects(self, rows: Iterator[Any]) -> Iterator[Block]:
+        reader, done, count = None, 0, _FIRST_ROWS
+        while batch := list(islice(rows, count)):
+            reader = reader or RowReader(batch[0], self.wanted, f"{self.name}, row 0", _LIMIT)
+            size = 1
+            for block in reader.blocks(batch, Places(self.name, "row", range(done, done + len(batch)))):
+                size += sum(array.nbytes for arrays in block.fields.values() for array in arrays)
+                yield block
+            # The size of a row is not known beforehand, so each batch is sized by the one before it.
+            done, count = done + len(batch), min(BATCH_ROWS, 1 + len(batch) * BLOCK_BYTES // size)
+
+
+def _is_indexed(rows: object) -> bool:
+    return hasattr(rows, "__getitem__") and hasattr(rows, "__len__")
+
+
+def _series_values(series: Any) -> Values:
+    if series.dtype == object:  # may hold anything, and Arrow would take a string for a list of letters
+        return series.tolist()
+    try:
+        array = pa.array(series)
+    except pa.ArrowException:
+        return series.tolist()
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _layers(array: pa.Array) -> Iterator[Any]:
+    """Buffers that together spell out an array: the lengths at each level, then the values."""
+    if pa.types.is_list(array.type):
+        yield pc.list_value_length(array).to_numpy()
+        yield from _layers(array.flatten())
+    elif pa.types.is_string(array.type):
+        yield pc.binary_length(array).to_numpy()
+        if len(array):
+            offsets = np.frombuffer(array.buffers()[1], np.int32)
+            yield array.buffers()[2][offsets[array.offset] : offsets[array.offset + len(array)]]
+    else:
+        yield array.to_numpy()

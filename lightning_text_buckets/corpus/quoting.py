@@ -1,0 +1,118 @@
+"""Telling a TSV that was written with CSV quoting from one whose quotes are part of the text."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .records import Dialect, Mask, Records, Splitter
+from .source import Source
+from .spec import CorpusError
+from .text import Lines
+
+# Raw text looks like CSV quoting now and then by chance, whereas a CSV writer never leaves a stray quote.
+_STRAYS_TO_OUTWEIGH_A_PROOF = 5
+_SHARE_WRAPPED_BY_HABIT = 0.9
+
+QUOTING_ADVICE = (
+    "Pass CorpusFile(..., quoting=False) if quotes are part of the text, "
+    "or quoting=True if they wrap fields as in CSV."
+)
+
+
+@dataclass
+class _Tally:
+    count: int = 0
+    first_line: int = 0
+
+    def add(self, lines: Iterable[int] | np.ndarray) -> None:
+        found = np.asarray(lines)
+        if len(found):
+            self.count, self.first_line = self.count + len(found), self.first_line or int(found[0])
+
+
+class _Evidence:
+    """Reads a table as if it had CSV quoting, and counts the rows that speak for and against that."""
+
+    def __init__(self, source: Source, dialect: Dialect, width: int) -> None:
+        self._source, self._dialect, self._width = source, replace(dialect, quoting=True), width
+        self._splitter = Splitter()
+        self._rows = 0
+        self._needed = False  # some row is ragged without quoting
+        self._wrapped, self._proofs, self._broken, self._bare = _Tally(), _Tally(), _Tally(), _Tally()
+
+    def weigh(self, lines: Lines) -> None:
+        if not self._splitter.unfinished and b'"' not in lines.data:
+            self._rows += len(lines)
+        elif records := self._splitter.split(lines, self._dialect):
+            encloses = records.encloses_separator
+            broken = records.malformed | records.joins_rows(self._width)
+            broken |= encloses & (records.widths != self._width)
+            self._rows += int(np.count_nonzero(~records.blank))
+            self._needed |= bool((encloses & ~broken).any())
+            self._wrapped.add(records.line_numbers[records.quoted & ~broken])
+            self._proofs.add(records.line_numbers[(encloses | records.doubled_quotes) & ~broken])
+            self._broken.add(records.line_numbers[broken])
+            self._bare.add(records.line_numbers[records.bare_quotes & ~broken])
+        unfinished = self._splitter.unfinished
+        if unfinished and len(unfinished.data) > self._source.file.max_record_bytes:
+            self.give_up_on_open_quote()
+
+    def give_up_on_open_quote(self) -> None:
+        if unfinished := self._splitter.unfinished:
+            self._broken.add([unfinished.first])
+            self._rows += len(unfinished)
+            self._splitter = Splitter()
+
+    def verdict(self) -> bool:
+        by_habit = self._wrapped.count >= _SHARE_WRAPPED_BY_HABIT * self._rows
+        proofs = self._wrapped if by_habit else self._proofs
+        if self._broken.count + self._bare.count >= _STRAYS_TO_OUTWEIGH_A_PROOF * proofs.count and not (
+            self._needed and not self._broken.count
+        ):
+            return False
+        if not self._broken.count and (self._needed or not self._bare.count):
+            return True
+        raise CorpusError(
+            f"{self._source.name}, line {self._broken.first_line or self._bare.first_line}: a quote here "
+            f"breaks the rules of CSV quoting, which line {proofs.first_line} follows. {QUOTING_ADVICE}"
+        )
+
+
+def settle_quoting(
+    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], source: Source, dialect: Dialect, width: int
+) -> Iterator[tuple[Lines, bool]]:
+    """Say of each run of lines whether to read it with CSV quoting.
+
+    Until a field begins with a quote, both readings agree. From there, the whole file decides. A stream
+    cannot wait for that: it goes by what it has seen, and stops if the rest proves that wrong.
+    """
+    evidence = _Evidence(source, dialect, width)
+    quoting: bool | None = None
+    for lines in body:
+        if source.stream:
+            evidence.weigh(lines)
+        if quoting is None and b'"' in lines.data and _opens_a_quote(lines, dialect):
+            if not source.stream:
+                for everything in reread():
+                    evidence.weigh(everything)
+                evidence.give_up_on_open_quote()
+            quoting = evidence.verdict()
+        elif quoting is not None and quoting != evidence.verdict():
+            raise CorpusError(
+                f"{source.name}, lines {lines.first} to {lines.first + len(lines) - 1}: quotes are used "
+                f"differently here than in the rows that have already been streamed. {QUOTING_ADVICE}"
+            )
+        yield lines, bool(quoting)
+
+
+def doubtful_joins(records: Records, width: int) -> tuple[Mask, bool]:
+    """The records of a CSV that may be rows joined by two stray quotes, and whether others prove quoting."""
+    encloses = records.encloses_separator
+    doubtful = records.joins_rows(width) & ~records.encloses_prose & (width > 1)
+    return doubtful, bool((records.doubled_quotes | (encloses & ~doubtful)).any())
+
+
+def _opens_a_quote(lines: Lines, dialect: Dialect) -> bool:
+    data = lines.data
+    return data.startswith(b'"') or b'\n"' in data or f'{dialect.delimiter}"'.encode() in data

@@ -1,0 +1,108 @@
+"""What a caller says about a corpus: where a file is, how it is written, and which columns are wanted."""
+
+import codecs
+import os
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
+
+Column = str | int
+Kind = Literal["text", "label"]
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "fasttext", "lines"]
+
+MAX_RECORD_BYTES = 16 << 20
+_LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
+
+
+class CorpusError(ValueError):
+    """A corpus cannot be read as it was described. The message says where, and what mends it."""
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    """A file, URL or glob, with whatever cannot be told from the file itself.
+
+    Args:
+        path: A local path, a glob, or any URL that fsspec opens.
+        format: By default taken from the extension or, failing that, from the first lines.
+        encoding: Any text encoding that Python knows. It is never guessed.
+        delimiter: The character between the columns of a table.
+        quoting: True if fields may be wrapped in double quotes as in CSV, False if quotes are plain text.
+        header: Whether the first row names the columns.
+        sha256: The digest of the file as it is stored, before any decompression.
+        max_record_bytes: The size past which one row is refused.
+    """
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    format: Format | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quoting: bool | None = None
+    header: bool | None = None
+    sha256: str | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+
+    def __post_init__(self) -> None:
+        limit = self.max_record_bytes
+        rules = {
+            "path": (isinstance(self.path, str | os.PathLike) and self.path != "", "a path, glob or URL"),
+            "format": (self.format in (None, *get_args(Format)), f"one of {', '.join(get_args(Format))}"),
+            "encoding": (_is_text_encoding(self.encoding), "a text encoding such as 'utf-8' or 'latin-1'"),
+            "delimiter": (
+                _is_none_or_matches(self.delimiter, r'(?!["\r\n])[\x01-\x7f]'),
+                "one ASCII character other than a double quote or a line end",
+            ),
+            "quoting": (isinstance(self.quoting, bool | None), "True, False or None"),
+            "header": (isinstance(self.header, bool | None), "True, False or None"),
+            "sha256": (_is_none_or_matches(self.sha256, "[0-9a-fA-F]{64}"), "64 hexadecimal digits"),
+            "max_record_bytes": (
+                type(limit) is int and 0 < limit <= _LARGEST_LIMIT,
+                f"an integer from 1 to {_LARGEST_LIMIT}",
+            ),
+        }
+        for option, (holds, rule) in rules.items():
+            if not holds:
+                raise CorpusError(f"CorpusFile: `{option}` must be {rule}, but is {getattr(self, option)!r}.")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that make up one field.
+
+    Attributes:
+        columns: Names or positions. Empty for a field that only a mapping of files can give.
+        kind: Labels are trimmed and always text; a text may also be a list of token ids.
+        required: If False, a corpus that lacks the field is read without it.
+        position: Where the field is in a table without a header, if its name is only a default.
+    """
+
+    columns: tuple[Column, ...]
+    kind: Kind = "text"
+    required: bool = True
+    position: int | None = None
+
+    def __post_init__(self) -> None:
+        for column in self.columns:
+            if not (isinstance(column, str) or (type(column) is int and column >= 0)):
+                raise CorpusError(f"A column must be a name or a position from 0, but is {column!r}.")
+
+
+def too_large(where: str, limit: int) -> CorpusError:
+    """The error for a record past the size limit."""
+    return CorpusError(
+        f"{where}: the record is longer than {limit:,} bytes. "
+        "If it is meant to be, raise the limit with CorpusFile(..., max_record_bytes=)."
+    )
+
+
+def _is_none_or_matches(value: object, pattern: str) -> bool:
+    return value is None or (isinstance(value, str) and re.fullmatch(pattern, value) is not None)
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True

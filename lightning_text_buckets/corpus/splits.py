@@ -1,0 +1,138 @@
+"""From whatever a user gives as a split to a corpus."""
+
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from .block import Block, Part
+from .columns import Fields, listing
+from .formats import FilePart
+from .lines import AlignedPart
+from .memory import MemoryPart
+from .source import Source, find_sources
+from .spec import CorpusError, CorpusFile
+
+# Raise this whenever the same bytes and options come to be read differently: it retires cached results.
+_READER_VERSION = 1
+
+_Finder = Callable[[Any], list[Source]]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The rows of one split, which can be read any number of times."""
+
+    parts: Sequence[Part]
+    wanted: Fields
+
+    @property
+    def name(self) -> str:
+        """What to call the corpus in a message."""
+        first, others = self.parts[0].name, len(self.parts) - 1
+        return f"{first} (and {others} more)" if others else first
+
+    def fingerprint(self) -> str:
+        """A digest of the content and of each option that affects the rows, but not of paths or times."""
+        wanted = sorted((field, astuple(want)) for field, want in self.wanted.items())
+        identity = _READER_VERSION, wanted, [part.identity() for part in self.parts]
+        return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+
+    def blocks(self) -> Iterator[Block]:
+        """All the rows in order. Each block has the same fields, and there is at least one block."""
+        first: tuple[str, list[str]] | None = None
+        for part in self.parts:
+            for block in part.blocks():
+                first = first or (part.name, sorted(block.fields))
+                if sorted(block.fields) != first[1]:
+                    raise CorpusError(
+                        f"The files of a split must have the same columns, but {first[0]} gives "
+                        f"{listing(first[1])} and {part.name} gives {listing(sorted(block.fields))}."
+                    )
+                yield block
+        if first is None:
+            raise CorpusError(f"{self.name} holds no rows.")
+
+
+def open_corpus(
+    split: Any, wanted: Fields, *, header: bool | None = None, download_dir: Path, stream: bool = False
+) -> Corpus:
+    """Find the files of a split. Nothing is read or downloaded until it is needed.
+
+    Args:
+        split: A path, URL, glob or `CorpusFile`; a list of those; a mapping from field to line-aligned
+            files; or rows in memory.
+        wanted: The columns of each field.
+        header: Whether tables have a header, where their `CorpusFile` does not say.
+        download_dir: Where URLs are kept once they are downloaded.
+        stream: Read URLs as they arrive, and make no pass over a file before its first block.
+    """
+    if not isinstance(header, bool | None):
+        raise CorpusError(f"`header` must be True, False or None, but is {header!r}.")
+
+    def find(file: Any) -> list[Source]:
+        return find_sources(file if isinstance(file, CorpusFile) else CorpusFile(file), download_dir, stream)
+
+    wanted = dict(wanted)
+    parts: Sequence[Part]
+    if isinstance(split, Mapping):
+        parts = _aligned_parts(split, wanted, find)
+    elif files := _as_files(split):
+        parts = [FilePart(source, wanted, header) for file in files for source in find(file)]
+    else:
+        parts = [MemoryPart(split, wanted)]
+    return Corpus(parts, wanted)
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | CorpusFile)
+
+
+def _as_files(value: Any) -> list[Any]:
+    """The files that a value names: none if it is something else."""
+    if _is_file(value):
+        return [value]
+    if not (isinstance(value, Sequence) and len(value) and _is_file(value[0])):
+        return []
+    for item in value:
+        if not _is_file(item):
+            raise CorpusError(f"A list of files must hold only files, but holds {reprlib.repr(item)}.")
+    return list(value)
+
+
+def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> list[AlignedPart]:
+    """A list gives a field several columns. Globs give shards, or columns where the first field is one file."""
+    given = {field: value for field, value in split.items() if value is not None}
+    unknown = [str(field) for field in given if field not in wanted]
+    missing = [field for field, want in wanted.items() if want.required and field not in given]
+    if unknown or missing or not given:
+        fault = f"has the unknown {listing(unknown)}" if unknown else f"lacks {listing(missing)}"
+        raise CorpusError(
+            f"A mapping gives a line-aligned file for each of the fields {listing(list(wanted))}, but this "
+            f"one {fault}. A file's options go in a CorpusFile, and several corpora in a Mix or NamedSets."
+        )
+    columns: list[tuple[str, list[Source]]] = []
+    for field in filter(given.__contains__, wanted):
+        if not (files := _as_files(given[field])):
+            raise CorpusError(
+                f"`{field}` must be mapped to a file or a list of files, but is {reprlib.repr(given[field])}. "
+                "Rows in memory go in a list of dicts or tuples."
+            )
+        columns += [(field, find(file)) for file in files]
+
+    first_field, shards = columns[0][0], len(columns[0][1])
+    if shards == 1:
+        return [AlignedPart([(field, source) for field, sources in columns for source in sources], wanted)]
+    for field, sources in columns:
+        if len(sources) != shards:
+            raise CorpusError(
+                f"Aligned globs must match the same number of files, but `{first_field}` matches {shards} "
+                f"and `{field}` matches {len(sources)}."
+            )
+    return [
+        AlignedPart([(field, found[shard]) for field, found in columns], wanted) for shard in range(shards)
+    ]

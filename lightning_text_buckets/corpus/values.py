@@ -1,0 +1,152 @@
+"""Bringing values of any type to the few types that a block holds."""
+
+import datetime
+import numbers
+import reprlib
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .block import BLOCK_BYTES, Block, Places
+from .columns import Fields
+from .spec import CorpusError, Kind, too_large
+
+Values = pa.Array | Sequence[Any]
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def trim_labels(strings: pa.Array, kind: Kind) -> pa.Array:
+    """Spaces around a label would make a class of their own. A text is kept as it is."""
+    return pc.utf8_trim_whitespace(strings) if kind == "label" else strings
+
+
+def typed_blocks(
+    columns: dict[str, list[Values]], wanted: Fields, places: Places, limit: int
+) -> Iterator[Block]:
+    """Blocks of a bounded size, from Arrow arrays or Python lists that hold the same rows."""
+    if len(places.numbers):
+        fields = {
+            field: [_conform(values, field, wanted[field].kind, places) for values in group]
+            for field, group in columns.items()
+        }
+        yield from _bounded(fields, places, limit)
+
+
+def _bounded(fields: dict[str, list[pa.Array]], places: Places, limit: int) -> Iterator[Block]:
+    rows = len(places.numbers)
+    size = sum(array.nbytes for group in fields.values() for array in group)
+    if rows > 1 and size > min(4 * BLOCK_BYTES, limit):
+        for half in (slice(rows // 2), slice(rows // 2, None)):
+            halves = {field: [array[half] for array in group] for field, group in fields.items()}
+            yield from _bounded(halves, places[half], limit)
+    elif size > limit:
+        raise too_large(places(0), limit)
+    else:
+        yield Block({field: [_narrow(array) for array in group] for field, group in fields.items()}, places)
+
+
+def _narrow(array: pa.Array) -> pa.Array:
+    """Give an array 32-bit offsets, and buffers of its own that hold nothing but its rows."""
+    array = pa.concat_arrays([array])
+    if pa.types.is_large_list(array.type):
+        return array.cast(pa.list_(pa.int64() if array.type.value_type == pa.int64() else pa.string()))
+    return array.cast(pa.string())
+
+
+def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array:
+    """Large strings, or large lists of strings or of token ids: nothing can overflow before it is split."""
+    if isinstance(values, pa.Array):
+        try:
+            return _from_arrow(values, kind)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            values = values.to_pylist()  # the slow way finds the row that is at fault
+    try:
+        plain = values if set(map(type, values)) == {str} else [_plain(value, kind) for value in values]
+        return _from_arrow(_to_arrow(plain), kind)
+    except (TypeError, ValueError, OverflowError) as error:
+        row = _first_misfit(values, kind)
+        allowed = "a list of those" if kind == "label" else "a list of strings, or token ids in every row"
+        raise CorpusError(
+            f"{places(row)}: `{field}` must be valid Unicode text, a number, {allowed}, "
+            f"but is {reprlib.repr(values[row])}."
+        ) from error
+
+
+def _from_arrow(array: pa.Array, kind: Kind) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        array = _from_arrow(array.dictionary, kind).take(array.indices)
+    if not isinstance(array.type, _LISTS):
+        if pa.types.is_floating(array.type):  # NaN is how pandas spells a missing value
+            array = pc.if_else(pc.is_nan(array), None, array)
+        return trim_labels(array.cast(pa.large_string()).fill_null(""), kind)
+    items = array.flatten()
+    if kind == "text" and pa.types.is_integer(items.type) and not items.null_count:
+        items = items.cast(pa.int64())
+    elif pa.types.is_nested(items.type) or (kind == "text" and _is_number(items.type)):
+        raise pa.ArrowInvalid(f"lists of {items.type} are neither texts nor token ids")
+    else:
+        items = _from_arrow(items, kind)
+    ends = pc.cumulative_sum(pc.list_value_length(array).fill_null(0).cast(pa.int64()))
+    return pa.LargeListArray.from_arrays(pa.concat_arrays([pa.array([0]), ends]), items)
+
+
+def _is_number(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+
+
+def _to_arrow(plain: Sequence[Any]) -> pa.Array:
+    if list not in set(map(type, plain)):
+        return pa.array(plain, pa.large_string())
+    lists = [value if isinstance(value, list) else [value] if value else [] for value in plain]
+    has_ids = any(value and isinstance(value[0], int) for value in lists)
+    return pa.array(lists, pa.large_list(pa.int64() if has_ids else pa.large_string()))
+
+
+def _plain(value: Any, kind: Kind) -> str | list[str] | list[int]:
+    if hasattr(value, "tolist"):  # NumPy and torch
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        return _as_text(value)
+    if kind == "label" or all(item is None or type(item) is str for item in value):
+        return [_as_text(item) for item in value]
+    if set(map(type, value)) == {int}:
+        return list(value)
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    if set(map(type, items)) not in ({int}, {str}):
+        raise TypeError("neither texts nor token ids")
+    return items
+
+
+def _as_text(value: Any) -> str:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or type(value).__name__ == "NAType" or value != value:  # missing, as pandas spells it
+        return ""
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    if isinstance(value, numbers.Real | Decimal | datetime.date | datetime.time):
+        return str(value).removesuffix(".0")  # as Arrow writes a float
+    raise TypeError(f"{type(value).__name__} has no text")
+
+
+def _first_misfit(values: Sequence[Any], kind: Kind) -> int:
+    """The first row that cannot be converted, alone or beside the first row that holds anything."""
+    model: list[Any] = []
+    for row, value in enumerate(values):
+        try:
+            plain = _plain(value, kind)
+            _to_arrow([*model, plain])
+        except (TypeError, ValueError, OverflowError):
+            return row
+        model = model or ([plain] if plain else [])
+    return 0
