@@ -28,11 +28,11 @@ def round_up(values: Any, multiple: int) -> Any:
 
 
 def gather(columns: Ints, rows: Ints) -> Ints:
-    """`columns[:, rows]`, without widening all of `rows` to 64 bits at once."""
+    """`columns[:, rows]`, at one cache miss a row rather than one for each field."""
+    by_row = np.stack(list(columns), axis=1)
     gathered = np.empty((len(columns), len(rows)), columns.dtype)
-    for column, out in zip(columns, gathered, strict=True):
-        for chunk in chunks(len(rows)):
-            out[chunk] = column.take(rows[chunk])
+    for chunk in chunks(len(rows)):
+        gathered[:, chunk] = by_row.take(rows[chunk], axis=0).T
     return gathered
 
 
@@ -53,7 +53,7 @@ def sort_rows(
     permutation and a stable argsort. Keys too wide for that lose their lowest bits.
     """
     row_bits, key_bits = count.bit_length(), key_limit.bit_length()
-    lost_bits = max(0, key_bits + _MIN_SHUFFLE_BITS + row_bits - 63)
+    lost_bits = max(0, key_bits + (0 if rng is None else _MIN_SHUFFLE_BITS) + row_bits - 63)
     key_shift = 63 - key_bits + lost_bits
     words = np.empty(count, np.int64)
     for chunk in chunks(count):

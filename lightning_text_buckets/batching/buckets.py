@@ -88,7 +88,7 @@ class _BucketGrouper(Grouper):
             count = policy.num_buckets or _DEFAULT_BUCKETS
             self._boundaries = _find_boundaries(fitting.columns, self._keyed, count, policy.spacing)
 
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
         rows, segments = self._by_bucket(columns, shuffler)
         return fill_batches(
@@ -135,7 +135,7 @@ class _StaticGrouper(_BucketGrouper):
         self._shapes = np.column_stack([sizes, widths])
         self._filler_bucket = int(used.argmax())
 
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         # The lengths that fixed the shapes pick the bucket: a row that has shrunk in one field might not fit
         # a lower bucket in another.
         rows, segments = self._by_bucket(self._fitting.columns, rng if self._fitting.shuffle else None)

@@ -124,11 +124,9 @@ class Budget:
     def is_full(self, columns: Ints, capacities: Ints) -> bool:
         """Whether a batch of these rows has no room for more like its last."""
         size = len(capacities)
-        grown = round_up(size + 1, self.row_multiple)
-        if size % self.row_multiple and size > self.row_multiple:
+        if size != self._round_down(size):
             return False
-        if size < self.row_multiple:
-            grown = size + 1
+        grown = size + (self.row_multiple if size >= self.row_multiple else 1)
         real = int(columns.sum()) + (grown - size) * int(columns[:, -1].sum())
         return grown > capacities.min() or (self.max_real_tokens is not None and real > self.max_real_tokens)
 

@@ -39,7 +39,7 @@ class _FixedSizeGrouper(Grouper):
         self.budget = Budget(max_rows=batch_size)
         self._fitting = fitting
 
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         rows = row_numbers(columns.shape[1])
         if self._fitting.shuffle:
             rng.shuffle(rows)

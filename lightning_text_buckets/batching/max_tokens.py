@@ -95,11 +95,12 @@ class _MaxTokensGrouper(Grouper):
         budget.require_fit(fitting.columns, fitting.fields)
         self.budget = budget
         self._fitting = fitting
+        self._first_turn = int(fitting.rng.integers(1000))
         self._order = choose_order(fitting.columns, budget, noise if fitting.shuffle else 0.0, fitting.rng)
 
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
-        rows = self._order.sort(self.budget.in_width_units(columns), shuffler)
+        rows = self._order.sort(self.budget.in_width_units(columns), self._first_turn + turn, shuffler)
         return fill_batches(
             self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=shuffler
         )
@@ -113,7 +114,7 @@ class _MaxTokensGrouper(Grouper):
         spare = count - len(groups)
         parts = min(count, round_up(max(3 * spare, 2), world_size))
         kept = count - parts
-        if not len(groups) or (self._fitting.drop_last and not spare):
+        if not len(groups) or parts == 1 or (self._fitting.drop_last and not spare):
             return groups
         start = groups.bounds[kept]
         lengths = groups.lengths[:, start:]

@@ -15,7 +15,7 @@ from .groups import Groups
 from .plan import Plan
 from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper
 
-_PROBES = 3
+_PROBES = 4
 _MOST_ROWS_TO_PROBE = 500_000
 _ATTEMPTS = 16
 
@@ -59,19 +59,18 @@ class Planner:
         keep_all: bool = False,
         steps: int | None = None,
     ) -> None:
-        if not isinstance(policy, BatchingPolicy):
+        if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
             raise TypeError(f"policy must be a BatchingPolicy, such as MaxTokens(4096), got {policy!r}")
         self.policy = policy
         self.world_size = whole_number("world_size", world_size)
         self._seed = whole_number("seed", seed, minimum=0)
-        self._shuffle = flag("shuffle", shuffle) and policy.shuffle
-        self._drop_last = policy.drop_last and not keep_all
+        self._shuffle = flag("shuffle", shuffle) and getattr(policy, "shuffle", True)
+        self._drop_last = getattr(policy, "drop_last", False) and not keep_all
         self._columns = length_columns(lengths)
         names = Fields.named(fields, len(self._columns))
+        sort_by = getattr(policy, "sort_by", None)
         self._sort_field = (
-            None
-            if policy.sort_by is None
-            else names.position("sort_by", field_choice("sort_by", policy.sort_by))
+            None if sort_by is None else names.position("sort_by", field_choice("sort_by", sort_by))
         )
 
         self._grouper: Grouper
@@ -103,24 +102,29 @@ class Planner:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(stream, epoch, attempt)))
 
     def _draw(self, columns: Ints, epoch: int, attempt: int = 0) -> Groups:
-        return self._grouper.draw(columns, self._rng(_Stream.GROUP, epoch, attempt))
+        turn = epoch + attempt / (2 * _ATTEMPTS)  # edge away from an unlucky turn, but stay clear of the next
+        return self._grouper.draw(columns, turn, self._rng(_Stream.GROUP, epoch, attempt))
 
     def _count_steps(self) -> int:
-        """Enough steps for epoch 0, and for nearly any other draw of a policy whose count varies."""
-        rows, counts = self._columns.shape[1], [len(self._first_groups)]
-        if self._shuffle and self._grouper.count_varies:
-            if rows <= _MOST_ROWS_TO_PROBE or isinstance(self._grouper, CustomGrouper):
-                counts += [len(self._draw(self._columns, epoch)) for epoch in range(1, _PROBES)]
-            else:  # batches vary independently, so their count does by a small part of its root
-                counts.append(min(rows, counts[0] + math.isqrt(counts[0]) // 2))
+        rows, batches = self._columns.shape[1], len(self._first_groups)
         if not self._drop_last:
-            return -(-max(counts) // self.world_size)
-        if rows and counts[0] < self.world_size:
+            return -(-self._most_batches() // self.world_size)
+        if rows and batches < self.world_size:
             raise ValueError(
-                f"drop_last leaves nothing: {rows} rows fill {counts[0]} batches of {self.policy!r}, and a step "
-                f"needs {self.world_size}. Set drop_last=False, or make the batches smaller."
+                f"drop_last leaves nothing: {rows} rows fill {batches} batches, and a step needs "
+                f"{self.world_size}. Set drop_last=False, or make the batches of {self.policy!r} smaller."
             )
-        return counts[0] // self.world_size
+        return batches // self.world_size
+
+    def _most_batches(self) -> int:
+        """As many batches as epoch 0 has, with room for nearly any other draw."""
+        rows, first = self._columns.shape[1], len(self._first_groups)
+        if not (self._shuffle and self._grouper.count_varies):
+            return first
+        if rows > _MOST_ROWS_TO_PROBE and not isinstance(self._grouper, CustomGrouper):
+            return min(rows, first + math.isqrt(first) // 4)  # the count varies by a small part of its root
+        counts = [first, *(len(self._draw(self._columns, epoch)) for epoch in range(1, _PROBES))]
+        return min(rows, max(counts) + (max(counts) - min(counts) + 1) // 2)
 
     def _shorter_columns(self, lengths: ArrayLike) -> Ints:
         columns = length_columns(lengths)

@@ -48,8 +48,11 @@ class Grouper(ABC):
     count_varies = True  # whether two draws can differ in their number of batches
 
     @abstractmethod
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
-        """Group the rows afresh. `columns` are nowhere greater than those it was fitted to."""
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+        """Group the rows afresh. `columns` are nowhere greater than those it was fitted to.
+
+        `turn` goes up by one an epoch, for a policy that can make each draw unlike the one before.
+        """
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         """Cut the rows anew into at most `count` batches, if that beats splitting some."""
@@ -88,7 +91,7 @@ class BuiltInPolicy(BatchingPolicy):
         """Return the row numbers of each batch, dropping none, so that another policy can build on this."""
         columns = length_columns(lengths)
         fitting = Fitting(columns, Fields.named(None, len(columns)), self.shuffle, False, rng)
-        groups = self._fit(fitting).draw(columns, rng)
+        groups = self._fit(fitting).draw(columns, 0, rng)
         return [groups.rows[start:stop] for start, stop in pairwise(groups.bounds)]
 
     @abstractmethod

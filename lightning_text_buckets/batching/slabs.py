@@ -5,7 +5,7 @@ needles: tight in the first field and as wide as the corpus in the second. Cutti
 and sorting each slab by the second, makes them squares, which pad far less. Directions alternate from slab to
 slab, so a batch that crosses into the next stays compact. Further fields nest the same way.
 
-The slabs shift at random in each epoch. That gives rows new batch mates and costs no padding.
+The slabs shift in each epoch. That gives rows new batch mates and costs no padding.
 """
 
 import math
@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from .arrays import Ints, map_lengths, sort_rows
 
 _KNOTS = 24
+_FINENESS = 1.2  # slabs per ideal side; padding barely changes from 1 to 1.5, on any corpus tried
+_GOLDEN_SECTION = (3 - math.sqrt(5)) / 2  # steps of this size stay furthest from all earlier ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class SlabOrder:
     jitter: float = 1.0
 
     @classmethod
-    def fit(cls, sample: Ints, batches: float, fineness: float = 1.0) -> "SlabOrder":
+    def fit(cls, sample: Ints, batches: float) -> "SlabOrder":
         """Size the slabs so that `batches` batches of rows like `sample` come out about square."""
         spreads = sample.std(axis=1) if sample.size else np.zeros(len(sample))
         fields = [int(field) for field in np.argsort(-spreads, kind="stable") if spreads[field] > 0]
@@ -61,13 +63,14 @@ class SlabOrder:
         left = np.linalg.cholesky(covariance + np.diag(1 / 12 + 1e-9 * covariance.diagonal())).diagonal()
         side = math.exp((np.log(left).sum() - math.log(max(batches, 1))) / len(fields))
         axes = (
-            _axis(field, sample[field], fineness * spreads[field] / side, len(fields))
+            _axis(field, sample[field], _FINENESS * spreads[field] / side, len(fields))
             for field in fields[:-1]
         )
         return cls(tuple(axes), fields[-1])
 
-    def sort(self, columns: Ints, rng: np.random.Generator | None) -> Ints:
-        shifts = np.zeros(len(self.axes)) if rng is None else rng.random(len(self.axes))
+    def sort(self, columns: Ints, turn: float, rng: np.random.Generator | None) -> Ints:
+        """Order the rows. Each next `turn` shifts the slabs; without an `rng`, nothing is random."""
+        shift = turn * _GOLDEN_SECTION % 1
         last_limit = int(int(columns[self.last_field].max(initial=0)) * (1 + self.noise) + self.jitter) + 1
         limit, axes = last_limit, []
         for axis in self.axes:
@@ -77,7 +80,7 @@ class SlabOrder:
 
         def keys_of(chunk: slice) -> Ints:
             keys = None
-            for axis, shift in zip(axes, shifts, strict=False):
+            for axis in axes:
                 slabs = map_lengths(partial(axis.slab_of, shift), self._blur(columns[axis.field, chunk], rng))
                 keys = _snake(keys, slabs, axis.limit)
             return _snake(keys, self._blur(columns[self.last_field, chunk], rng), last_limit)

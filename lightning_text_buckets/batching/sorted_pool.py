@@ -52,7 +52,7 @@ class _PoolGrouper(Grouper):
         self._keyed = fitting.fields.selection("field", policy.field)
         self._pool_rows = policy.pool_batches * round(self.budget.mean_size(fitting.columns))
 
-    def draw(self, columns: Ints, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         count = columns.shape[1]
         pool_rows = min(self._pool_rows, count + 1)
         rows = row_numbers(count)

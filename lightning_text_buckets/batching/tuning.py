@@ -1,58 +1,54 @@
-"""Chooses the slabs and the jitter for a corpus, by trying a few on a sample of it."""
+"""Fits the order of `MaxTokens` to a corpus, from a sample of it."""
 
+from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 
 from .arrays import Ints, gather
 from .budget import Budget, fill_batches
-from .groups import Groups
 from .measures import shared_pairs
 from .slabs import SlabOrder
 
-_FINENESS = (1.0, 0.7, 1.4, 2.0)
-_SAMPLE_BATCHES = 400
 _SAMPLE_ROWS = 50_000
+_TRIAL_BATCHES = 400
 _MATE_REPEAT_GOAL = 0.45
-_JITTER_SHARES = (
-    0.005,
-    0.01,
-    0.02,
-    0.035,
-    0.05,
-    0.075,
-    0.1,
-)  # of the mean length; half of it becomes padding
+# As shares of the mean length. About half of the jitter turns into padding, so the last is all that it may cost.
+_JITTERS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.06, 0.08, 0.1)
 
 
 def choose_order(columns: Ints, budget: Budget, noise: float | None, rng: np.random.Generator) -> SlabOrder:
-    """The order that pads least. With `noise=None`, it has the least jitter that keeps batches fresh."""
+    """Slabs that suit the corpus. With `noise=None`, also the least jitter that gives rows new batch mates."""
     count, batch_size = columns.shape[1], budget.mean_size(columns)
-    sample_rows = int(min(_SAMPLE_ROWS, _SAMPLE_BATCHES * batch_size))
-    sample = columns if count <= sample_rows else gather(columns, rng.integers(count, size=sample_rows))
-    units = budget.in_width_units(sample)
-    if count <= batch_size:
-        return SlabOrder.fit(units, 1)
-
-    def draw(order: SlabOrder) -> Groups:
-        rows = order.sort(units, rng)
-        return fill_batches(budget, rows, gather(sample, rows), drop_last=False, rng=None)
-
-    def area(fineness: float) -> float:
-        groups = draw(SlabOrder.fit(units, sample.shape[1] / batch_size, fineness))
-        return float(groups.counts @ budget.padded(groups.longest()).sum(axis=1))
-
-    fineness = min(_FINENESS, key=area) if len(columns) > 1 else 1.0
-    order = SlabOrder.fit(units, count / batch_size, fineness)
+    sample = _sample(columns, _SAMPLE_ROWS, rng)
+    order = SlabOrder.fit(budget.in_width_units(sample), count / batch_size)
     if noise is not None:
         return replace(order, noise=noise)
-
-    trial = SlabOrder.fit(units, sample.shape[1] / batch_size, fineness)
-    for share in (0, *_JITTER_SHARES):
-        trial = replace(trial, jitter=1 + share * float(units.mean()))
-        first, second = draw(trial), draw(trial)
-        if shared_pairs((first.rows, first.counts), (second.rows, second.counts)) <= _MATE_REPEAT_GOAL:
-            break
-    # The whole corpus is denser than the sample, so its batches span fewer lengths and less jitter mixes them.
+    if count <= 2 * batch_size:  # no jitter could part most mates
+        return order
+    sample = _sample(sample, int(_TRIAL_BATCHES * batch_size), rng)
+    # The corpus is denser than the sample, so its batches span fewer lengths, and less jitter mixes them.
     density = (count / sample.shape[1]) ** (1 / (len(order.axes) + 1))
-    return replace(order, jitter=max(1.0, trial.jitter / density))
+    return replace(order, jitter=max(1.0, _least_jitter(sample, budget, batch_size, rng) / density))
+
+
+def _sample(columns: Ints, size: int, rng: np.random.Generator) -> Ints:
+    count = columns.shape[1]
+    return columns if count <= size else columns[:, rng.choice(count, size, replace=False)]
+
+
+def _least_jitter(columns: Ints, budget: Budget, batch_size: float, rng: np.random.Generator) -> float:
+    units = budget.in_width_units(columns)
+    order = SlabOrder.fit(units, columns.shape[1] / batch_size)
+
+    def draw(jitter: float, turn: int) -> tuple[Ints, Ints]:
+        rows = replace(order, jitter=jitter).sort(units, turn, rng)
+        return rows, fill_batches(budget, rows, gather(columns, rows), drop_last=False, rng=None).counts
+
+    def is_enough(jitter: float) -> bool:
+        return shared_pairs(draw(jitter, 0), draw(jitter, 1)) <= _MATE_REPEAT_GOAL
+
+    if is_enough(1.0):  # ties and shifting slabs mix most corpora for free
+        return 1.0
+    jitters = [1 + share * float(units.mean()) for share in _JITTERS]
+    return jitters[bisect_left(jitters[:-1], True, key=is_enough)]
