@@ -64,6 +64,7 @@ class Tokenizer(ABC):
     _has_type_ids = False
     _truncation_side: Side = "right"
     _content_has_specials = False
+    _nonce: str | None = None  # keeps a tokenizer that `fingerprint` cannot describe from hitting the cache
 
     @property
     @abstractmethod

@@ -131,6 +131,10 @@ class Cache:
         )
         self.directory = Path(chosen).expanduser().absolute()
 
+    def holds(self, key: Any) -> bool:
+        """Whether an entry was published for `key`."""
+        return self._path(key).exists()
+
     def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str) -> Entry:
         """Open the entry for `key`, which one process builds if need be while the others wait.
 
@@ -139,7 +143,7 @@ class Cache:
             build: Writes the arrays, and returns plain JSON metadata.
             description: The label of the progress bar.
         """
-        path = self.directory / f"tokens-v{VERSION}" / digest(key)
+        path = self._path(key)
         with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
             return Entry(path)
         try:
@@ -162,6 +166,9 @@ class Cache:
                 f"Cannot write to the cache in {self.directory}: {error.strerror}. "
                 "Make room there, or name another folder with cache_dir= or LTB_CACHE_DIR.",
             ) from error
+
+    def _path(self, key: Any) -> Path:
+        return self.directory / f"tokens-v{VERSION}" / digest(key)
 
 
 def _publish(path: Path, build: Callable[[Writer], Any], description: str) -> None:

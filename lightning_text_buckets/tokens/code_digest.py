@@ -1,7 +1,7 @@
 """A digest of what a callable does: its code, and the values that it can reach.
 
-Pickle walks the objects; the bytes go into a hash and are never loaded. Pickle would name a function or a
-class, so the user's own are spelt out instead, and an installed library's are tied to its version.
+Pickle walks the objects; the bytes go into a hash and are never loaded. Pickle would only name a function or
+a class, so the user's own are spelt out instead, and an installed library's are tied to its version.
 """
 
 from __future__ import annotations
@@ -14,31 +14,44 @@ import pickle
 import site
 import sys
 import sysconfig
+import threading
 import uuid
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LOCKS = type(threading.Lock()), type(threading.RLock())
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"}
 _CLASS_BOOKKEEPING |= {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
 
 
-def code_digest(*values: Any) -> str:
-    """The same in every process for the same code and values. Where those cannot be read, it never repeats."""
-    try:
-        return _digest(values, {})
-    except Exception as error:  # an object may refuse to be pickled with any error at all
-        warnings.warn(
-            f"The tokenizer holds a value that cannot be fingerprinted ({error}), so its tokens will not be "
-            "reused from the cache, and a checkpoint will see another tokenizer. Make that value picklable, or "
-            "create it inside a function decorated with functools.cache.",
-            stacklevel=2,
-        )
-        return uuid.uuid4().hex
+class Code(NamedTuple):
+    """What is known of a callable.
+
+    Attributes:
+        digest: The same in every process, for the same code and values.
+        nonce: Where some value could not be read: a string that never repeats, to put in cache keys.
+    """
+
+    digest: str
+    nonce: str | None = None
+
+    @classmethod
+    def of(cls, function: Any) -> Code:
+        try:
+            return cls(_digest(function, {}))
+        except Exception as error:  # an object may refuse to be pickled with any error at all
+            warnings.warn(
+                f"The tokenizer holds a value that cannot be fingerprinted ({error}), so every run will "
+                "tokenize anew. Make that value picklable, or create it in a function under functools.cache.",
+                stacklevel=2,
+            )
+            return cls(getattr(function, "__qualname__", type(function).__qualname__), uuid.uuid4().hex)
 
 
 def _digest(value: Any, seen: dict[int, tuple[int, Any]]) -> str:
@@ -74,7 +87,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount
     if isinstance(value, ModuleType):
-        return _library_version(value.__name__) or "a module of the user's"
+        return _library_version(value.__name__) or _source(value)
     if isinstance(value, FunctionType):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         if version := _library_version(value.__globals__.get("__name__")):
@@ -95,9 +108,16 @@ def _parts(value: Any) -> Any:
         return [value.func]
     if isinstance(value, functools._lru_cache_wrapper):
         return [value.__wrapped__]
+    if isinstance(value, _LOCKS):
+        return "a lock"
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     return None
+
+
+def _source(module: ModuleType) -> bytes:
+    file = getattr(module, "__file__", None)
+    return Path(file).read_bytes() if file else b""
 
 
 def _reached(function: FunctionType, captured: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -69,9 +69,13 @@ class FieldEncoder:
 
     @property
     def key(self) -> dict[str, Any]:
-        """Plain values that, with the text, determine the output."""
+        """Plain values that, with the text, determine the output.
+
+        "nonce" is None, except for a function that cannot be fingerprinted: then it differs in every process.
+        """
         return {
             "tokenizer": self.tokenizer.fingerprint,
+            "nonce": self.tokenizer._nonce,
             "role": self._role,
             "max_length": self._max_length,
             "start": self._start,
@@ -91,7 +95,7 @@ class FieldEncoder:
         return np.dtype(np.uint8 if limit <= 2**8 else np.uint16 if limit <= 2**16 else np.int32)
 
     def encode(self, columns: Sequence[pa.Array]) -> Encoded:
-        """Encode one column, or two as pairs. A column holds text, or lists of ids that were made elsewhere."""
+        """Encode one column, or two as pairs. A column holds text, or lists of ids made elsewhere."""
         if len(columns) not in (1, 2) or len({(len(column), holds_ids(column)) for column in columns}) > 1:
             found = ", ".join(f"{len(column)} rows of {column.type}" for column in columns)
             raise ValueError(f"A field is one column, or two of the same length and kind, but got: {found}")
@@ -168,7 +172,7 @@ class FieldEncoder:
         return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
 
     def _own_specials(self, text: Ragged) -> tuple[Ints, Ints]:
-        """For ids made elsewhere: 1 where a row opens with a start token, and 1 where it closes with an end."""
+        """For ids made elsewhere: 1 where a row opens with a start token; 1 where it has an end token."""
         layout = self.tokenizer._layout(1, self._role)
         opening = [id_ for id_ in (self.tokenizer.bos_id, layout[0].id) if id_ is not None]
         closing = [id_ for id_ in (self.tokenizer.eos_id, layout[-1].id) if id_ is not None]

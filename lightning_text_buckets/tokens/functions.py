@@ -24,7 +24,7 @@ from lightning_text_buckets.tokens.base import (
     require_int,
     training_text,
 )
-from lightning_text_buckets.tokens.code_digest import code_digest
+from lightning_text_buckets.tokens.code_digest import Code
 from lightning_text_buckets.tokens.processes import map_texts
 from lightning_text_buckets.tokens.ragged import Ragged
 from lightning_text_buckets.tokens.splitters import distinct
@@ -81,11 +81,12 @@ class ExternalIds(Tokenizer):
         bos_id: int | None = None,
         encode: Function | None = None,
         decode: Callable[[list[int]], str] | None = None,
-        code: str | None = None,
+        code: Code | None = None,
     ) -> None:
         self._size, self._encode, self._decode = vocab_size, encode, decode
         self.pad_id, self.eos_id, self.bos_id, self.decoder_start_id = pad_id, eos_id, bos_id, bos_id
-        self._code = code or (code_digest(encode) if encode else None)
+        self._code = code or (Code.of(encode) if encode else None)
+        self._nonce = self._code.nonce if self._code else None
 
     @property
     def vocab_size(self) -> int:
@@ -116,7 +117,7 @@ class ExternalIds(Tokenizer):
 
     def _state(self) -> dict[str, Any]:
         ids = {"vocab_size": self._size, "pad_id": self.pad_id, "eos_id": self.eos_id, "bos_id": self.bos_id}
-        return {"ids": ids, "code": self._code}
+        return {"ids": ids, "code": self._code and self._code.digest}
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,11 @@ class FunctionSplitter:
     """A function from a text to its string tokens."""
 
     function: Function
-    code: str
+    code: Code
+
+    @property
+    def nonce(self) -> str | None:
+        return self.code.nonce
 
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
         tokens, rows = distinct(_run(self.function, texts, pa.string()))
@@ -137,7 +142,7 @@ class FunctionSplitter:
         return text
 
     def state(self) -> dict[str, Any]:
-        return {"split": "function", "code": self.code}
+        return {"split": "function", "code": self.code.digest}
 
 
 class FunctionVocab(Trainable):
@@ -148,19 +153,22 @@ class FunctionVocab(Trainable):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.splitter.state())
+        return digest(self.splitter.code)
 
     def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
         blocks = iter(training_text(texts))
         first = next(filter(len, blocks), pa.array([], pa.string()))
         # A function that gave nothing for the probe shows here what it returns.
         if _returns_ids(self.splitter.function, first[:100].to_pylist()):
-            return ExternalIds(encode=self.splitter.function, code=self.splitter.code)
+            return self.as_ids()
         return Vocabulary.count(self.splitter, chain([first], blocks))
+
+    def as_ids(self) -> ExternalIds:
+        return ExternalIds(encode=self.splitter.function, code=self.splitter.code)
 
 
 def from_function(function: Function) -> Tokenizer | Trainable:
-    code = code_digest(function)  # before the first call, which may fill the function's own caches
+    code = Code.of(function)  # before the first call, which may fill the function's own caches
     if _returns_ids(function, [_PROBE]):
         return ExternalIds(encode=function, code=code)
     return FunctionVocab(FunctionSplitter(function, code))
@@ -202,7 +210,8 @@ class PythonHuggingFace(Tokenizer):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._code = code_digest(tokenizer)
+        self._code = Code.of(tokenizer)
+        self._nonce = self._code.nonce
         self.bos_id, self.eos_id, self.unk_id = (
             tokenizer.bos_token_id,
             tokenizer.eos_token_id,
@@ -251,4 +260,4 @@ class PythonHuggingFace(Tokenizer):
         return self._tokenizer.get_vocab().get(token)
 
     def _state(self) -> dict[str, Any]:
-        return {"code": self._code}
+        return {"code": self._code.digest}

@@ -134,7 +134,7 @@ def vocabulary(definition: Json) -> dict[str | None, int]:
 
 
 def _layouts(definition: Json) -> list[list[list[int | None]]]:
-    """The layouts of one text and of a pair, learnt by running the post-processor on a vocabulary of two words."""
+    """The layouts of one text and of a pair, learnt by running the post-processor on two made-up words."""
 
     def probe(markers: list[int]) -> Backend:
         model = {"type": "WordLevel", "vocab": dict(zip("ab", markers, strict=True)), "unk_token": "a"}

@@ -103,7 +103,7 @@ class WordMemo:
 
 
 def _cut(texts: pa.Array) -> tuple[pa.Array, Ints]:
-    """The words of all texts, each with the space before it, and how many each text has. No text is copied."""
+    """The words of all texts, each with the space before it, and how many each text has."""
     texts = texts.cast(pa.large_string())
     _, offsets, buffer = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]

@@ -1,4 +1,4 @@
-"""Find a Hugging Face tokenizer: on the Hub, in a folder or in an object.
+"""Read a Hugging Face tokenizer from its files, or from an object.
 
 Importing `transformers` takes seconds, and it does not run on `tokenizers` 1.0. So the commonest families
 are read from their files, and set up as `AutoTokenizer` would. The rest go through it where it is installed.
@@ -11,7 +11,6 @@ import importlib.util
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,25 +70,21 @@ class _Family:
     type_ids: bool = False
 
 
-# By class name or model type, without "Tokenizer" and punctuation.
+# By the name of the class, or else by the model's type.
 _FAMILIES = {
-    "bert": _Family(_wordpiece, type_ids=True),
-    "distilbert": _Family(_wordpiece),
-    "gpt2": _Family(_byte_level),
-    "roberta": _Family(_byte_level),
-    "bart": _Family(_byte_level),
-    "t5": _Family(_unigram),
-    "xlmroberta": _Family(_xlm_roberta),
+    name: family
+    for names, family in {
+        ("BertTokenizer", "bert", "distilbert", "electra"): _Family(_wordpiece, type_ids=True),
+        ("DistilBertTokenizer",): _Family(_wordpiece),
+        ("GPT2Tokenizer", "gpt2", "RobertaTokenizer", "roberta", "BartTokenizer", "bart"): _Family(
+            _byte_level
+        ),
+        ("T5Tokenizer", "t5", "mt5"): _Family(_unigram),
+        ("XLMRobertaTokenizer", "xlm-roberta"): _Family(_xlm_roberta),
+    }.items()
+    for name in names
 }
 _GENERIC = _Family(lambda definition, config: {})
-
-
-def from_hub(name: str) -> Tokenizer:
-    return _from_files(name, partial(_hub_file, name))
-
-
-def from_folder(folder: Path) -> Tokenizer:
-    return _from_files(str(folder), lambda file: folder / file if (folder / file).is_file() else None)
 
 
 def from_definition(text: str, definition: Json) -> Tokenizer:
@@ -137,7 +132,9 @@ def _without_call_state(definition: Json) -> str:
     return json.dumps(definition | {"padding": None, "truncation": None}, ensure_ascii=False)
 
 
-def _from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
+def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
+    """The tokenizer of a folder or a Hub repository, whose files `find` locates."""
+
     def read(file: str) -> Json:
         return json.loads(path.read_bytes()) if (path := find(file)) else {}
 
@@ -147,10 +144,8 @@ def _from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     if kind is None:
         model = read("config.json")
         kind = model.get("tokenizer_class") or model.get("model_type")
-    family = _FAMILIES.get(
-        (kind or "").removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
-    )
-    if kind and (path is None or family is None) and _transformers_runs():
+    family = _FAMILIES.get((kind or "").removesuffix("Fast"))
+    if kind and (path is None or family is None) and transformers_runs():
         return _through_transformers(name)
     if path is None:
         raise ValueError(
@@ -162,7 +157,7 @@ def _from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     definition = json.loads(text)
     if "added_tokens_decoder" not in config:
         config |= read("special_tokens_map.json")
-    if _adds_tokens(config, definition) and _transformers_runs():
+    if _adds_tokens(config, definition) and transformers_runs():
         return _through_transformers(name)
     if definition.get("version") == "1.0":
         components = (family or _GENERIC).components(definition, config)
@@ -184,26 +179,7 @@ def _from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     return HuggingFace(text, settings)
 
 
-def _hub_file(repo: str, file: str) -> Path | None:
-    """A file of a Hub repository, or None if it has no such file. What was fetched once is not checked again."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(repo, file)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repo, file))
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        absent = isinstance(error, errors.EntryNotFoundError)
-        offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if absent and not (offline and file == "tokenizer.json"):
-            return None
-        raise ValueError(
-            f"tokenizer={repo!r} is not a file or folder, and could not be fetched from the Hugging Face Hub: {error}"
-        ) from error
-
-
-def _transformers_runs() -> bool:
+def transformers_runs() -> bool:
     return importlib.util.find_spec("transformers") is not None and hasattr(tokenizers, "trainers")
 
 

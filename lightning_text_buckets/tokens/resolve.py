@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_text_buckets.tokens import pretrained
+from lightning_text_buckets.tokens import hub, pretrained
 from lightning_text_buckets.tokens.base import STATE_FORMAT, STATE_VERSION, Tokenizer, Trainable
+from lightning_text_buckets.tokens.cache import Cache
 from lightning_text_buckets.tokens.functions import ExternalIds, FunctionVocab, TokenIds, from_function
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 from lightning_text_buckets.tokens.splitters import Characters, Words
@@ -17,8 +18,11 @@ from lightning_text_buckets.tokens.subwords import SentencePiece, Subwords
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 
-def resolve_tokenizer(spec: Any) -> Tokenizer | Trainable:
-    """The tokenizer that `spec` names, or the recipe for one that needs the training text."""
+def resolve_tokenizer(spec: Any, cache: Cache | None = None) -> Tokenizer | Trainable:
+    """The tokenizer that `spec` names, or the recipe for one that needs the training text.
+
+    With a `cache`, a Hub name or a folder is quick to resolve the second time, and needs no network.
+    """
     if isinstance(spec, SentencePiece) and spec.model_file is not None:
         return spec.fit([])
     if isinstance(spec, Tokenizer | Trainable):
@@ -26,7 +30,7 @@ def resolve_tokenizer(spec: Any) -> Tokenizer | Trainable:
     if isinstance(spec, TokenIds):
         return ExternalIds(**vars(spec))
     if isinstance(spec, str | os.PathLike):
-        return _from_name(spec)
+        return _from_name(spec, cache)
     # By name, so that no optional library is imported to ask.
     ancestors = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(spec).__mro__}
     if "transformers.PreTrainedTokenizerBase" in ancestors:
@@ -43,55 +47,53 @@ def resolve_tokenizer(spec: Any) -> Tokenizer | Trainable:
     )
 
 
-def restore_tokenizer(
-    state: Mapping[str, Any], resolved: Tokenizer | Trainable | None = None
-) -> Tokenizer | None:
+def restore_tokenizer(state: Mapping[str, Any], *, like: Any = None) -> Tokenizer | None:
     """The tokenizer whose `state()` this is.
 
-    Code is never stored, so the result is None for a tokenizer that is a function, unless `resolved` is what
-    `resolve_tokenizer` made of the function, passed again. Its `fingerprint` then tells whether it changed.
+    Code is never stored. So for a tokenizer that is a function the result is None, unless `like` is that
+    function again (or what `resolve_tokenizer` made of it). The `fingerprint` then tells whether it changed.
     """
     if state["version"] > STATE_VERSION:
         raise ValueError(
-            f"This tokenizer was stored in format {state['version']}, and this release reads up to {STATE_VERSION}. "
-            "Upgrade lightning-text-buckets."
+            f"This tokenizer was stored in format {state['version']}, and this release reads up to "
+            f"{STATE_VERSION}. Upgrade lightning-text-buckets."
         )
     match state:
         case {"kind": "vocabulary", "split": "words"}:
             return Vocabulary(Words(state["lowercase"]), state["tokens"])
         case {"kind": "vocabulary", "split": "characters"}:
             return Vocabulary(Characters(), state["tokens"])
-        case {"kind": "vocabulary", "split": "function"}:
-            return (
-                Vocabulary(resolved.splitter, state["tokens"])
-                if isinstance(resolved, FunctionVocab)
-                else None
-            )
         case {"kind": "huggingface"}:
             return HuggingFace.restore(state)
         case {"kind": "sentencepiece"}:
             return Subwords.restore(state)
-        case {"kind": "ids", "code": None} if not isinstance(resolved, ExternalIds):
-            return ExternalIds(**state["ids"])
-        case {"kind": "ids"} if isinstance(resolved, FunctionVocab):
-            return ExternalIds(encode=resolved.splitter.function, code=resolved.splitter.code)
-        case {"kind": "ids" | "transformers"}:
-            return resolved if isinstance(resolved, Tokenizer) else None
+        case {"kind": "ids", "code": None}:
+            return ExternalIds(**state["ids"], decode=like.decode if isinstance(like, TokenIds) else None)
+        case {"code": _}:
+            return None if like is None else _with_code(state, resolve_tokenizer(like))
     raise ValueError(f"This is not the state of a tokenizer: its kind is {state.get('kind')!r}")
 
 
-def _from_name(name: str | os.PathLike[str]) -> Tokenizer:
+def _with_code(state: Mapping[str, Any], given: Tokenizer | Trainable) -> Tokenizer | None:
+    if not isinstance(given, FunctionVocab):
+        return given if isinstance(given, Tokenizer) and given._kind == state["kind"] else None
+    if state["kind"] == "vocabulary":
+        return Vocabulary(given.splitter, state["tokens"])
+    return given.as_ids() if state["kind"] == "ids" else None
+
+
+def _from_name(name: str | os.PathLike[str], cache: Cache | None) -> Tokenizer:
     path = Path(name).expanduser()
     if not name or not path.exists():
         if isinstance(name, str) and name and path.suffix not in (".json", ".model") and name[0] not in "./~":
-            return pretrained.from_hub(name)
+            return hub.from_hub(name, cache)
         raise FileNotFoundError(f"tokenizer={os.fspath(name)!r}: there is no such file or folder")
     if path.is_dir():
-        return pretrained.from_folder(path)
+        return hub.from_folder(path, cache)
     if path.suffix == ".model":
         return Subwords.load(path)
     if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file():
-        return pretrained.from_folder(path.parent)
+        return hub.from_folder(path.parent, cache)
     return _from_json(path)
 
 

@@ -32,7 +32,7 @@ class SentencePiece(Trainable):
         model_type: "unigram" or "bpe".
         character_coverage: The share of the text's characters that get an id.
         byte_fallback: Whether other characters become bytes, in place of `<unk>`.
-        normalization: One of SentencePiece's rules, such as "nmt_nfkc". The default keeps the text as written.
+        normalization: One of SentencePiece's rules, such as "nmt_nfkc". The default changes nothing.
         max_sentences: The most distinct rows to train on. They are chosen by hash, so their order is moot.
     """
 

@@ -29,6 +29,7 @@ class Vocabulary(Tokenizer):
     def __init__(self, splitter: Splitter, tokens: Sequence[str]) -> None:
         self._splitter = splitter
         self._tokens = list(tokens)
+        self._nonce = getattr(splitter, "nonce", None)
 
     @classmethod
     def count(

@@ -1,0 +1,5 @@
+# Words and signs, counted from the training split.
+_target_: lightning_text_buckets.WordVocab
+min_count: 1
+max_size: null # the four special tokens included
+lowercase: false
