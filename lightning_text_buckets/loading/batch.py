@@ -1,0 +1,86 @@
+"""What a training step receives."""
+
+from collections.abc import Callable, ItemsView, KeysView, ValuesView
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+@dataclass(eq=False, kw_only=True)
+class Batch:
+    """A model's inputs, and what is known about them.
+
+    ``batch[key]`` and ``model(**batch)`` give exactly the inputs; the rest are attributes. Real rows
+    come first, and filler, if any, follows them.
+
+    It is a dataclass because DDP and Lightning's precision plugins rebuild a mapping without its attributes.
+
+    Attributes:
+        loss_scale: ``num_targets`` over the epoch's mean per batch. Multiply a mean loss by it, and every
+            target weighs the same whichever batch it fell into.
+        num_rows: Real rows.
+        num_targets: Real rows for classification, their label tokens for seq2seq.
+        references: For each real row of a seq2seq validation or test split, its references as raw text.
+        corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
+        row_mask: True for real rows, false for filler.
+        lengths: For each field, every row's length before padding. Stays on the CPU.
+    """
+
+    # Plain values come first: `self.log` infers a batch size from the fields in order, and warns
+    # of anything after the first tensor that has another size.
+    loss_scale: float
+    num_rows: int
+    num_targets: int
+    references: list[list[str]] | None = None
+    corpus: list[str] | None = None
+    inputs: dict[str, Tensor]
+    row_mask: Tensor
+    lengths: dict[str, Tensor]
+    _row_numbers: Tensor
+
+    # Were it iterable, `self.log` would look for the batch size among the keys.
+    __iter__: ClassVar[None] = None
+
+    @property
+    def indices(self) -> Tensor:
+        """The real rows' numbers in their split, from 0. Stays on the CPU."""
+        return self._row_numbers[: self.num_rows]
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self.inputs[key]
+
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        self.inputs[key] = value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.inputs
+
+    def get(self, key: str, default: Tensor | None = None) -> Tensor | None:
+        return self.inputs.get(key, default)
+
+    def keys(self) -> KeysView[str]:
+        return self.inputs.keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self.inputs.values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self.inputs.items()
+
+    def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
+        """Return a copy with the inputs and ``row_mask`` on ``device``. Copies to CUDA do not block."""
+        if non_blocking is None:
+            non_blocking = torch.device(device).type == "cuda"
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """Return a copy with the tensors that :meth:`to` moves in page-locked memory."""
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        inputs = {key: move(tensor) for key, tensor in self.items()}
+        return replace(self, inputs=inputs, row_mask=move(self.row_mask))

@@ -1,0 +1,136 @@
+"""What a loader draws its batches from, and what that needs to know about the run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from lightning_text_buckets.loading.batch import Batch
+
+T = TypeVar("T")
+
+BATCHES_AHEAD = 8
+
+
+class Position(NamedTuple):
+    """The next batch to train on."""
+
+    epoch: int
+    step: int
+
+
+class Run:
+    """The process that consumes a loader: its rank, its peers and its device.
+
+    This one serves plain PyTorch; the DataModules have another that asks the Trainer. Every answer is
+    given when it is needed, since a loader may be made before the process group is.
+    """
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if _in_group() else 0
+
+    @property
+    def world_size(self) -> int:
+        return dist.get_world_size() if _in_group() else 1
+
+    @property
+    def pins(self) -> bool:
+        return torch.cuda.is_available()
+
+    def gather(self, value: T) -> list[T]:
+        """Exchange a small value with all other ranks."""
+        if self.world_size == 1:
+            return [value]
+        values = [value] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise on every rank if the block raises on any, so that none is left waiting for it."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.gather("")):
+            if failure:
+                raise RuntimeError(f"rank {rank} could not read its data: {failure}")
+
+    def start(self) -> Position | None:
+        """Where the next pass over the training data begins, or None to let the loader count."""
+        return None
+
+    def on_epoch_start(self) -> None:
+        """Called through ``set_epoch`` of the training loader's sampler."""
+
+
+def _in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+class Feed(DistributedSampler[Any], SequentialSampler, ABC):
+    """One rank's batches, for any epoch and from any step. It is its loader's ``sampler``.
+
+    The two bases are marks for Lightning, which would shard any other sampler a second time and
+    replace it under ``overfit_batches``. Nothing of theirs is used.
+    """
+
+    def __init__(self, run: Run, *, training: bool) -> None:
+        self.run = run
+        self.training = training
+        self.next = Position(0, 0)
+        self.epoch_is_set = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. A loader on which this is never called goes on to the next by itself."""
+        self.epoch_is_set = True
+        if self.training:
+            self.run.on_epoch_start()
+            if epoch != self.next.epoch:
+                self.next = Position(epoch, 0)
+
+    def start(self) -> Position:
+        """Where a pass that starts now begins."""
+        return (self.run.start() or self.next) if self.training else Position(0, 0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (batch.indices.tolist() for batch in self.batches(self.start()))
+
+    @property
+    @abstractmethod
+    def rows(self) -> object:
+        """The loader's ``dataset``: something with the length of an epoch in rows, where that is known."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Steps in an epoch, the same for every rank and epoch. Raises ``TypeError`` where unknown."""
+
+    @abstractmethod
+    def batches(self, start: Position) -> Iterator[Batch]:
+        """Yield this rank's batches from ``start`` to the end of that epoch."""
+
+    @abstractmethod
+    def rehearsal(self) -> Iterator[Batch]:
+        """Yield batches without end from the start of training, leaving no trace on the feed."""
+
+    @abstractmethod
+    def worst_batches(self) -> list[Batch]:
+        """The batches, of any rank, most likely to run out of memory."""
+
+    @abstractmethod
+    def state_at(self, position: Position) -> dict[str, Any]:
+        """Plain values, the same on all ranks, from which :meth:`restore` goes on at ``position``."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any]) -> Position:
+        """Make ready to go on from a saved state, and return the position under today's settings."""
+
+    def earliest_step(self, epoch: int) -> int:
+        """The first step of ``epoch`` that this feed can go back to."""
+        return 0

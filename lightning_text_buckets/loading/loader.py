@@ -1,0 +1,86 @@
+"""The DataLoader that the DataModules return."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.feed import Feed, Position
+from lightning_text_buckets.loading.versions import check_version
+
+STATE_VERSION = 1
+
+
+class TextLoader(DataLoader[Any]):
+    """Hands out a feed's batches, applies the user's transform, and remembers what it handed out.
+
+    Attributes:
+        name: The name of this set in ``NamedSets``, or None.
+        seconds_waited: Time that the consumer has spent waiting for batches, in all.
+    """
+
+    sampler: Feed
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        sampler: Feed,
+        transform: Callable[[Batch], Any] | None = None,
+        name: str | None = None,
+        **_: Any,  # to predict, Lightning rebuilds a loader with DataLoader's arguments
+    ) -> None:
+        # No worker is ever started. These values keep Lightning from advising the user to add some.
+        super().__init__(dataset, batch_size=None, sampler=sampler, num_workers=2, persistent_workers=True)
+        self.transform = transform
+        self.name = name
+        self.seconds_waited = 0.0
+        self._position: Position | None = None
+        self._recent: deque[tuple[int, Batch]] = deque(maxlen=4)
+
+    def check_worker_number_rationality(self) -> None:
+        """There are no workers to check."""
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, since Lightning calls iter() before it sets the epoch and masks errors raised there.
+        asked = time.perf_counter()
+        feed = self.sampler
+        epoch, first = start = feed.start()
+        following = Position(epoch if feed.epoch_is_set else epoch + 1, 0)
+        feed.next = following
+        for step, batch in enumerate(feed.batches(start), first):
+            self._position = Position(epoch, step + 1)
+            self._recent.append((step, batch))
+            transformed = self.apply_transform(batch)
+            self.seconds_waited += time.perf_counter() - asked
+            yield transformed
+            asked = time.perf_counter()
+        self._position = Position(epoch + 1, 0)
+
+    def apply_transform(self, batch: Batch) -> Any:
+        """Return what the model is given for ``batch``."""
+        # On the consumer's thread, so that a transform that draws random numbers is reproducible.
+        return batch if self.transform is None else self.transform(batch)
+
+    def batch_at(self, batch_idx: int) -> Batch:
+        """The batch lately handed out as step ``batch_idx``, as it was before the transform, on the CPU."""
+        for step, batch in reversed(self._recent):
+            if step == batch_idx:
+                return batch
+        raise LookupError(f"batch {batch_idx} is not among the last {self._recent.maxlen} of this loader")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, for a training loop without a Trainer."""
+        return {"version": STATE_VERSION, **self.sampler.state_at(self._position or self.sampler.next)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next pass go on from a saved position."""
+        check_version(state_dict, STATE_VERSION, "loader state")
+        self._position = None
+        self.sampler.next = self.sampler.restore(state_dict)

@@ -1,0 +1,31 @@
+"""Work done ahead of the training step, on threads.
+
+A batch takes less time to gather than to receive from a worker process, so there are no workers.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from torchdata.nodes import BaseNode, IterableWrapper, PinMemory, Prefetcher
+
+T = TypeVar("T")
+
+
+def prefetch(items: Iterable[T], *, ahead: int, pin: bool = False) -> Iterator[T]:
+    """Yield ``items``, made up to ``ahead`` in advance on one thread and, with ``pin``, pinned on another."""
+    # Positions are ours to keep, so the nodes take no snapshots.
+    node: BaseNode[Any] = Prefetcher(IterableWrapper(_or_error(items)), ahead, snapshot_frequency=0)
+    if pin:
+        node = PinMemory(node, pin_memory_device="cuda", snapshot_frequency=0)
+    for item in node:
+        if isinstance(item, Exception):
+            raise item
+        yield item
+
+
+def _or_error(items: Iterable[T]) -> Iterator[T | Exception]:
+    # torchdata would raise a copy, with the thread's whole traceback for its message.
+    try:
+        yield from items
+    except Exception as error:
+        yield error

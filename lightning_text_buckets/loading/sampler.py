@@ -1,0 +1,134 @@
+"""Length-aware batches for any map-style dataset, without Lightning."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike
+from torch.utils.data import Sampler
+
+from lightning_text_buckets.batching import BatchingPolicy, Plan, Planner, describe_policy
+from lightning_text_buckets.loading.versions import check_version
+
+STATE_VERSION = 1
+
+
+class LengthBatchSampler(Sampler[list[int]]):
+    """A ``batch_sampler`` that yields one rank's batches as lists of row numbers.
+
+    Every rank takes the same number of steps in every epoch, and together they see each row once. Call
+    :meth:`set_epoch` before each epoch for new batches.
+
+    Where rows are too few to give this rank a batch, it is given the shortest row as filler;
+    :meth:`is_filler` tells. Static shapes need the masks of a DataModule, and are not filled here.
+
+    Args:
+        lengths: ``[rows]`` or ``[rows, fields]``.
+        batching: The policy, such as ``MaxTokens(4096)``. It names fields by position.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        batching: BatchingPolicy,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+    ) -> None:
+        self._lengths = np.asarray(lengths)
+        self._planner = Planner(self._lengths, batching, world_size=world_size, seed=seed, shuffle=shuffle)
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, got {rank}")
+        self.rank = rank
+        self._settings = {
+            "lengths": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32)),
+            "batching": describe_policy(batching),
+            "world_size": world_size,
+            "seed": int(seed),
+            "shuffle": shuffle,
+        }
+        self._planned: tuple[int, Plan] | None = None
+        self._cursor = _Cursor(self, epoch=0, step=0)
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. A restored position survives the choice of its own epoch."""
+        if epoch != self.epoch or self._cursor.started:
+            self._cursor = _Cursor(self, epoch=int(epoch), step=0)
+        self._cursor.chosen = True
+
+    def is_filler(self, step: int) -> bool:
+        """Whether this rank's batch at ``step`` of the current epoch is filler, whose loss must count 0."""
+        return not len(self._plan(self.epoch).batch(step, self.rank).rows)
+
+    def __len__(self) -> int:
+        return self._planner.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._cursor.started:
+            self._cursor = _Cursor(self, epoch=self.epoch, step=0)
+        return self._cursor
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch yielded, in plain values that are the same on all ranks."""
+        epoch, step = self._cursor.epoch, self._cursor.step
+        position = {"epoch": epoch, "step": step, "digest": self._plan(epoch).digest}
+        return {"version": STATE_VERSION, **self._settings, **position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next pass go on from a saved position."""
+        check_version(state_dict, STATE_VERSION, "sampler state")
+        if changed := [name for name, value in self._settings.items() if state_dict[name] != value]:
+            raise ValueError(
+                f"the sampler's state was saved with other {' and '.join(changed)}: build the sampler as "
+                f"it was, or skip the state and call set_epoch({state_dict['epoch']}) to start that epoch again"
+            )
+        epoch, step = state_dict["epoch"], state_dict["step"]
+        if self._cursor.chosen and not self._cursor.started and self.epoch > epoch and step == len(self):
+            # StatefulDataLoader restores inside iter(), after the loop has chosen the epoch to follow.
+            self._cursor = _Cursor(self, epoch=self.epoch, step=0)
+            return
+        if 0 < step < len(self) and self._plan(epoch).digest != state_dict["digest"]:
+            warnings.warn(
+                f"The batches of epoch {epoch} are not those that the state was saved with (another release "
+                "of lightning-text-buckets or NumPy plans differently), so that epoch starts again.",
+                stacklevel=2,
+            )
+            step = 0
+        self._cursor = _Cursor(self, epoch=epoch, step=step)
+
+    def _plan(self, epoch: int) -> Plan:
+        if self._planned is None or self._planned[0] != epoch:
+            self._planned = epoch, self._planner.plan(epoch)
+        return self._planned[1]
+
+    def _batch(self, epoch: int, step: int) -> list[int]:
+        rows = self._plan(epoch).batch(step, self.rank).rows
+        if len(rows):
+            return rows.tolist()
+        return [int(self._lengths.reshape(len(self._lengths), -1).max(axis=1).argmin())]
+
+
+class _Cursor(Iterator[list[int]]):
+    """A pass over one epoch. Making one consumes nothing, as loaders call ``iter()`` more than once."""
+
+    def __init__(self, sampler: LengthBatchSampler, *, epoch: int, step: int) -> None:
+        self._sampler = sampler
+        self.epoch = epoch
+        self.step = step
+        self.started = False
+        self.chosen = False
+
+    def __next__(self) -> list[int]:
+        self.started = True
+        if self.step >= len(self._sampler):
+            raise StopIteration
+        self.step += 1
+        return self._sampler._batch(self.epoch, self.step - 1)
