@@ -1,0 +1,1 @@
+"""Callbacks that tune a run, watch it, and gather its predictions."""

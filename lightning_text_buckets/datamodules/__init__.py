@@ -1,0 +1,1 @@
+"""The DataModules: corpora, tokens, plans and loaders, joined to Lightning."""

@@ -1,0 +1,92 @@
+"""From prepared splits to the feeds of one run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
+from lightning_text_buckets.corpus.sets import Mix
+from lightning_text_buckets.datamodules.checkpoint import check_ranks_agree
+from lightning_text_buckets.datamodules.fields import require_count
+from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
+from lightning_text_buckets.loading.feed import Feed, Run
+from lightning_text_buckets.loading.indexed import IndexedFeed
+from lightning_text_buckets.loading.streamed import StreamedFeed
+from lightning_text_buckets.loading.windows import Stream
+
+
+@dataclass(frozen=True)
+class FeedOptions:
+    batching: BatchingPolicy
+    eval_batching: BatchingPolicy | None
+    seed: int
+    buffer_size: int
+    steps_per_epoch: int | None
+
+    def __post_init__(self) -> None:
+        for argument, policy in ("batching", self.batching), ("eval_batching", self.policy("val")):
+            if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
+                raise ValueError(f"{argument} must be a policy such as MaxTokens(4096), got {policy!r}")
+        require_count("seed", self.seed, 0)
+        require_count("buffer_size", self.buffer_size, 1)
+        if self.steps_per_epoch is not None:
+            require_count("steps_per_epoch", self.steps_per_epoch, 1)
+
+    def policy(self, stage: Stage) -> BatchingPolicy:
+        return self.batching if stage == "train" or self.eval_batching is None else self.eval_batching
+
+
+def make_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run: Run) -> list[Feed]:
+    """One feed for each loader of the stage, planned now so that a row too long is found now."""
+    if stage == "train" and preparation.streaming:
+        return [_streamed(preparation, options, run)] if preparation.has(stage) else []
+    return [_indexed(split, stage, options, run) for split in preparation.splits(stage)]
+
+
+def make_agreed_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run: Run) -> list[Feed]:
+    """The same, by all ranks at once: they all succeed with the same plans, or they all raise."""
+    if run.world_size == 1:
+        return make_feeds(preparation, stage, options, run)
+    facts: dict[str, Any] = {"batching": describe_policy(options.policy(stage)), "seed": options.seed}
+    with run.failing_together():
+        feeds = make_feeds(preparation, stage, options, run)
+        facts["the number of loaders"] = len(feeds)
+        if feeds:
+            facts["the tokenizer or its options"] = preparation.layout(stage).key
+        if indexed := [feed for feed in feeds if isinstance(feed, IndexedFeed)]:
+            facts["the corpus"] = [source.fingerprint for source in preparation.sources(stage)]
+            facts["the planned batches"] = [feed.digest() for feed in indexed]
+        if feeds and stage != "predict":
+            facts |= preparation.meanings()
+    check_ranks_agree(run, stage, facts)
+    return feeds
+
+
+def _indexed(split: Split, stage: Stage, options: FeedOptions, run: Run) -> IndexedFeed:
+    policy = options.policy(stage)
+    feed = IndexedFeed(split.examples, split.selection, policy, run, seed=options.seed, training=stage == "train")
+    try:
+        len(feed)
+    except RowTooLong as error:
+        lengths = split.examples.fields[str(error.field)].lengths
+        row = split.rows[np.argmax(lengths[split.rows] == error.length)]
+        raise ValueError(f"{split.source.locate(int(row))}: {error}") from None
+    return feed
+
+
+def _streamed(preparation: Preparation, options: FeedOptions, run: Run) -> StreamedFeed:
+    split = preparation.given["train"]
+    if isinstance(split, Mix) and options.steps_per_epoch is None:
+        raise ValueError("a streamed Mix cycles its corpora without end, so it needs steps_per_epoch")
+    shares = split.shares(None) if isinstance(split, Mix) else [1.0]
+    preparation.meanings()  # classes that were not given are reported now, not at the first batch
+    stream = Stream(
+        preparation.sources("train")[0].corpora,
+        shares,
+        preparation.stream_tokenizer(),
+        options.batching,
+        options.seed,
+        options.buffer_size,
+    )
+    return StreamedFeed(stream, run, steps_per_epoch=options.steps_per_epoch)

@@ -1,0 +1,167 @@
+"""Every touch of Lightning's semi-private state. ``tests/test_lightning_facts.py`` pins what it relies on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+
+from lightning_text_buckets.loading.feed import Position, Run
+
+if TYPE_CHECKING or find_spec("lightning") is None:
+    from pytorch_lightning import Callback, LightningDataModule
+else:
+    # Lightning ships under two names, and the Trainer of each rejects the other's classes.
+    import lightning.pytorch
+
+    class LightningDataModule(pl.LightningDataModule, lightning.pytorch.LightningDataModule):
+        pass
+
+    class Callback(pl.Callback, lightning.pytorch.Callback):
+        pass
+
+
+__all__ = ["Callback", "LightningDataModule"]
+
+
+class TrainerRun(Run):
+    """A run under a Trainer.
+
+    Attributes:
+        resumed_at: Where a checkpoint left off. A stream is first read before Lightning has restored its
+            own counters, so this is not taken from them.
+    """
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        self.resumed_at: Position | None = None
+
+    @property
+    def rank(self) -> int:
+        return (self.trainer.distributed_sampler_kwargs or {}).get("rank", 0)
+
+    @property
+    def world_size(self) -> int:
+        return (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+
+    @property
+    def pins(self) -> bool:
+        return self.trainer.strategy.root_device.type == "cuda"
+
+    def start(self) -> Position:
+        # `current_epoch` counts completed epochs, and lags this one after some resumes.
+        position = Position(self.trainer.fit_loop.epoch_progress.current.processed, 0)  # type: ignore[attr-defined]
+        if self.resumed_at is not None and position.epoch <= self.resumed_at.epoch:
+            position = self.resumed_at
+        return position._replace(epoch=0) if self.trainer.overfit_batches else position
+
+    def on_epoch_start(self) -> None:
+        fit_loop = self.trainer.fit_loop
+        epoch_loop = fit_loop.epoch_loop
+        if self.resumed_at is None or not epoch_loop.restarting or fit_loop._data_fetcher is None:
+            return
+        # Left set, this would make a plateau scheduler miss the end of the resumed epoch.
+        fit_loop._restarting = False
+        # Where validation is due, a restart takes one turn with no batch, which loggers would count.
+        if epoch_loop._should_check_val_fx(fit_loop._data_fetcher) and not epoch_loop._should_accumulate():
+            epoch_loop._batches_that_stepped -= 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training has come, whichever hook a checkpoint is saved from.
+
+    Attributes:
+        position: The first batch whose gradient is not in the weights.
+        batches: The number of batches before it, over all epochs.
+        validation_pending: Whether the validation that follows the previous batch has yet to finish.
+        is_last_batch: Whether nothing else is left of the epoch.
+    """
+
+    position: Position
+    batches: int
+    validation_pending: bool = False
+    is_last_batch: bool = False
+
+
+def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> Progress:
+    """Tell from Lightning's counters where to resume. ``earliest_step(epoch)`` bounds how far back."""
+    loop: Any = trainer.fit_loop
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    step, total = batches.current.processed, batches.total.processed
+    inside_epoch = epochs.started > epochs.processed
+    if epochs.ready > epochs.started or not (inside_epoch or step):
+        return Progress(Position(epochs.processed, 0), total)
+
+    # Lightning counts an epoch as done when max_steps or a Timer cuts it short. We finish it.
+    epoch = epochs.processed if inside_epoch else epochs.processed - 1
+    between_batches = batches.current.ready == step
+    pending = inside_epoch and between_batches and _validation_is_pending(trainer)
+    if step >= trainer.num_training_batches or (batches.is_last_batch and between_batches):
+        if pending:
+            return Progress(Position(epoch, step), total, validation_pending=True, is_last_batch=True)
+        return Progress(Position(epoch + 1, 0), total)
+
+    # Gradients are not saved, so batches since the last optimizer step are run again.
+    stepped = max(step - step % trainer.accumulate_grad_batches, earliest_step(epoch))
+    return Progress(Position(epoch, stepped), total - (step - stepped), pending and stepped == step)
+
+
+def _validation_is_pending(trainer: pl.Trainer) -> bool:
+    loop: Any = trainer.fit_loop.epoch_loop
+    if trainer.validating:
+        seen = loop.val_loop.batch_progress
+        return not (seen.is_last_batch and seen.current.completed == seen.current.ready)
+    in_batch_end = loop.batch_progress.current.completed < loop.batch_progress.current.processed
+    has_batches = bool(trainer.val_dataloaders)
+    return in_batch_end and has_batches and loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+
+
+def loaded_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
+    """The checkpoint that is being restored, or an empty dict."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def write_progress(trainer: pl.Trainer, progress: Progress) -> None:
+    """Rewrite the counters of the checkpoint being restored, before Lightning reads them.
+
+    Lightning guesses from them which hook saved it, and for some hooks skips batches, validation or a
+    whole epoch. They are reduced here to two cases that it gets right: before an epoch, or between batches.
+    """
+    checkpoint = loaded_checkpoint(trainer)
+    loop = checkpoint["loops"]["fit_loop"]
+    epoch, step = progress.position
+    begun = epoch + bool(step)
+    epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+    loop["epoch_loop.batch_progress"] = {
+        "total": dict.fromkeys(epochs, progress.batches),
+        "current": dict.fromkeys(epochs, step),
+        "is_last_batch": progress.is_last_batch,
+    }
+    # One validation batch begun and not finished makes Lightning validate, from the first batch.
+    begun = int(progress.validation_pending)
+    loop["epoch_loop.val_loop.batch_progress"] = {
+        "total": {"ready": begun, "started": begun, "processed": 0, "completed": 0},
+        "current": dict.fromkeys(epochs, 0),
+        "is_last_batch": False,
+    }
+    automatic = trainer.lightning_module.automatic_optimization
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = (
+        checkpoint["global_step"] if automatic else progress.batches
+    )
+    loop["state_dict"].pop("combined_loader", None)
+
+
+def restart_train_iterator(trainer: pl.Trainer) -> None:
+    """Drop what was fetched before the checkpoint was read, as by ``estimated_stepping_batches`` under FSDP."""
+    if (fetcher := trainer.fit_loop._data_fetcher) is not None:
+        iter(fetcher)
+
+
+def forgo_validation(trainer: pl.Trainer) -> None:
+    """With no validation split and no ``validation_step``, spare the user a warning that one lacks the other."""
+    model = trainer.lightning_module
+    if model is not None and type(model).validation_step.__qualname__ == "LightningModule.validation_step":
+        trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model
