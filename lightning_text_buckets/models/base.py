@@ -1,0 +1,79 @@
+"""What the reference models share: the weighted loss, exact metrics and the optimizer."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.feed import Run
+from lightning_text_buckets.models.tasks import Totals, add_up, metrics_from
+
+WARM_UP_SHARE = 0.1
+ENDLESS_WARM_UP_STEPS = 100
+
+
+class ReferenceModel(pl.LightningModule):
+    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters, and gives a loss and totals."""
+
+    hparams: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._totals: defaultdict[int, Totals] = defaultdict(dict)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        """The loss, added up over the targets of the real rows."""
+        raise NotImplementedError
+
+    def totals(self, batch: Batch) -> Totals:
+        """The sums over the real rows from which the metrics follow."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.summed_loss(batch) / max(batch.num_targets, 1)
+        self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
+        return loss * batch.loss_scale
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if batch.num_rows:
+            self._totals[dataloader_idx] = add_up(self._totals[dataloader_idx], self.totals(batch))
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test", self.trainer.test_dataloaders)
+
+    def _log_metrics(self, stage: str, loaders: Any) -> None:
+        # Batches and ranks differ in size, so sums are exchanged and divided once; a mean of means would be off.
+        ranks = Run().gather(self._totals)
+        self._totals = defaultdict(dict)
+        loaders = loaders if isinstance(loaders, list) else [loaders]
+        for index, loader in enumerate(loaders):
+            name = loader.name or (index if len(loaders) > 1 else None)
+            prefix = stage if name is None else f"{stage}/{name}"
+            if totals := add_up(*(rank[index] for rank in ranks)):
+                metrics = {f"{prefix}/{metric}": value for metric, value in metrics_from(totals).items()}
+                self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr, weight_decay=self.hparams.weight_decay)
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def rate_factor(step: int, steps: float) -> float:
+    """Rise in a line, then fall in a line to 0 or, where no end is known, as the inverse square root."""
+    if not 0 < steps < math.inf:
+        progress = (step + 1) / ENDLESS_WARM_UP_STEPS
+        return min(progress, progress**-0.5)
+    warm_up = math.ceil(WARM_UP_SHARE * steps)
+    return max(0.0, min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)))

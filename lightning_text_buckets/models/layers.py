@@ -1,0 +1,94 @@
+"""A plain pre-norm Transformer. Torch's own layers have no key-value cache."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Embedding(nn.Module):
+    """Token vectors plus sinusoids, which put no limit on the length."""
+
+    def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(vocab_size, width) * width**-0.5)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        width = self.weight.shape[1]
+        angles = positions[..., None] * 10_000 ** (-torch.arange(0, width, 2, device=ids.device) / width)
+        waves = torch.cat([angles.sin(), angles.cos()], dim=-1)[..., :width]
+        return self.dropout(F.embedding(ids, self.weight) * width**0.5 + waves.to(self.weight))
+
+
+class Attention(nn.Module):
+    """Attention over a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise ValueError(f"width must be a multiple of heads, got width={width}, heads={heads}")
+        self.heads = heads
+        self.query = nn.Linear(width, width)
+        self.remember = nn.Linear(width, 2 * width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, states: Tensor, memory: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        parts = self.query(states), *memory.chunk(2, dim=-1)
+        queries, keys, values = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        visible = None if mask is None else mask.bool()[:, None, None]
+        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal)
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads)
+        self.feed_forward = _feed_forward(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        normed = self.norm(states)
+        states = states + self.dropout(self.attention(normed, self.attention.remember(normed), mask))
+        return states + self.dropout(self.feed_forward(states))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.source_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention, self.source_attention = Attention(width, heads), Attention(width, heads)
+        self.feed_forward = _feed_forward(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, source: Tensor, mask: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take a whole target, or one position after ``past``. Return the states, and the next ``past``."""
+        normed = self.norm(states)
+        memory = self.attention.remember(normed)
+        if past is not None:
+            memory = torch.cat([past, memory], dim=1)
+        states = states + self.dropout(self.attention(normed, memory, causal=past is None))
+        states = states + self.dropout(self.source_attention(self.source_norm(states), source, mask))
+        return states + self.dropout(self.feed_forward(states)), memory
+
+
+class Encoder(nn.Module):
+    def __init__(self, vocab_size: int, width: int, layers: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        if width < 1 or layers < 1:
+            raise ValueError(f"width and layers must be at least 1, got width={width}, layers={layers}")
+        self.embedding = Embedding(vocab_size, width, dropout)
+        self.layers = nn.ModuleList(EncoderLayer(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        # Positions count real tokens, so padding on either side changes nothing.
+        states = self.embedding(ids, mask.cumsum(1) - 1)
+        for layer in self.layers:
+            states = layer(states, mask)
+        return self.norm(states)
+
+
+def _feed_forward(width: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))

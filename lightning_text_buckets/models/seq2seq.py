@@ -1,0 +1,115 @@
+"""The reference model for ``Seq2SeqDataModule``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from typing_extensions import Self
+
+from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.models.base import ReferenceModel
+from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder
+from lightning_text_buckets.models.tasks import Totals, bleu_totals
+
+
+class TransformerSeq2Seq(ReferenceModel):
+    """A Transformer encoder-decoder with greedy decoding.
+
+    Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``.
+
+    Args:
+        vocab_size: That of the target.
+        start_id, eos_id: The decoder's first input, and the token at which it stops.
+        source_vocab_size: None where the source has the target's vocabulary; the two then share their vectors.
+        max_new_tokens: The most tokens to generate for a row.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        start_id: int,
+        eos_id: int,
+        source_vocab_size: int | None = None,
+        width: int = 128,
+        layers: int = 2,
+        heads: int = 4,
+        dropout: float = 0.1,
+        max_new_tokens: int = 200,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.encoder = Encoder(source_vocab_size or vocab_size, width, layers, heads, dropout)
+        self.embedding = Embedding(vocab_size, width, dropout) if source_vocab_size else self.encoder.embedding
+        self.layers: Any = nn.ModuleList(DecoderLayer(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    @classmethod
+    def from_data(cls, data: Seq2SeqDataModule, **options: Any) -> Self:
+        """A model with the vocabulary sizes and the special tokens of ``data``."""
+        if not isinstance(data, Seq2SeqDataModule):
+            raise ValueError(f"{cls.__name__} takes a Seq2SeqDataModule, got a {type(data).__name__}")
+        source, target = data.tokenizers["source"], data.tokenizers["target"]
+        found: dict[str, Any] = {
+            "start_id": data.pad_id if data.decoder_start_id is None else data.decoder_start_id,
+            "eos_id": target.eos_id,
+            "source_vocab_size": None if source.fingerprint == target.fingerprint else source.vocab_size,
+        } | options
+        if found["eos_id"] is None:
+            raise ValueError("the target's tokenizer has no EOS; pass eos_id=, the token that ends each target")
+        return cls(data.vocab_size, **found)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Tensor) -> Tensor:
+        """The decoder's state before each label, as ``[rows, positions, width]``."""
+        previous = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.hparams.start_id)
+        states = self.embedding(previous, torch.arange(previous.shape[1], device=previous.device))
+        for layer, source in zip(self.layers, self._encode(input_ids, attention_mask), strict=True):
+            states = layer(states, source, attention_mask, None)[0]
+        return states
+
+    @torch.no_grad()
+    def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Decode greedily. Each row has its ids up to EOS, and then -100."""
+        rows, device = len(input_ids), input_ids.device
+        output = torch.full((rows, self.hparams.max_new_tokens), IGNORED_LABEL, device=device)
+        unfinished = torch.arange(rows, device=device)
+        tokens = torch.full_like(unfinished, self.hparams.start_id)
+        sources = self._encode(input_ids, attention_mask)
+        pasts = [source[:, :0] for source in sources]
+        for position in range(output.shape[1]):
+            states = self.embedding(tokens[:, None], torch.tensor([position], device=device))
+            for index, layer in enumerate(self.layers):
+                states, pasts[index] = layer(states, sources[index], attention_mask, pasts[index])
+            output[unfinished, position] = tokens = self._logits(states[:, 0]).argmax(1)
+            going = tokens != self.hparams.eos_id
+            if not going.any():
+                return output[:, : position + 1]
+            if not going.all():  # finished rows leave, so that one long row costs little
+                unfinished, tokens, attention_mask = unfinished[going], tokens[going], attention_mask[going]
+                sources, pasts = [source[going] for source in sources], [past[going] for past in pasts]
+        return output
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        scored = (batch["labels"] != IGNORED_LABEL) & batch.row_mask[:, None]
+        return F.cross_entropy(self._logits(self(**batch)[scored]), batch["labels"][scored], reduction="sum")
+
+    def totals(self, batch: Batch) -> Totals:
+        totals: Totals = {"loss": self.summed_loss(batch).item(), "targets": batch.num_targets}
+        if (data := getattr(self.trainer, "datamodule", None)) and batch.references:
+            totals |= bleu_totals(self.predict_step(batch, 0), batch, data.decode)
+        return totals
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self.generate(batch["input_ids"], batch["attention_mask"])[: batch.num_rows]
+
+    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
+        """The source, as each decoder layer attends to it."""
+        states = self.encoder(input_ids, attention_mask)
+        return [layer.source_attention.remember(states) for layer in self.layers]
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return F.linear(self.norm(states), self.embedding.weight)
