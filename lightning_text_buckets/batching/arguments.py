@@ -100,6 +100,6 @@ def length_columns(lengths: ArrayLike) -> Ints:
     if table.min(initial=0) < 0 or longest > MAX_LENGTH:
         row = np.argwhere((table < 0) | (table > MAX_LENGTH))[0, 0]
         raise ValueError(f"lengths must be from 0 to {MAX_LENGTH}, got {array[row]} in row {row}")
-    columns = np.array(table.T, dtype=np.int16 if longest < 2**15 else np.int32, order="C")
+    columns: Ints = np.array(table.T, dtype=np.int16 if longest < 2**15 else np.int32, order="C")
     columns.flags.writeable = False
     return columns

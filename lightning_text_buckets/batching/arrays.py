@@ -32,7 +32,7 @@ def gather(columns: Ints, rows: Ints) -> Ints:
     by_row = np.stack(list(columns), axis=1)
     gathered = np.empty((len(columns), len(rows)), columns.dtype)
     for chunk in chunks(len(rows)):
-        gathered[:, chunk] = by_row.take(rows[chunk], axis=0).T
+        gathered[:, chunk] = by_row.take(rows[chunk], axis=0, mode="clip").T  # skips the bounds check
     return gathered
 
 
@@ -44,9 +44,7 @@ def map_lengths(function: Callable[[Ints], Ints], lengths: Ints) -> Ints:
     return function(lengths.astype(np.int64))
 
 
-def sort_rows(
-    count: int, keys_of: Callable[[slice], Ints], key_limit: int, rng: np.random.Generator | None
-) -> Ints:
+def sort_rows(count: int, keys_of: Callable[[slice], Ints], key_limit: int, rng: np.random.Generator | None) -> Ints:
     """Order rows by keys in `[0, key_limit)`, with ties shuffled, or left in order if there is no `rng`.
 
     Key, random bits and row number share one 64-bit word, so a single in-place SIMD sort does the work of a

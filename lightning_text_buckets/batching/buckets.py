@@ -123,7 +123,7 @@ class _StaticGrouper(_BucketGrouper):
         longest = np.zeros((len(members), len(fitting.fields)), np.int64)
         longest[used] = Groups(rows, gather(fitting.columns, rows), np.unique(segments)).longest()
         if policy.boundaries is not None:
-            # Given boundaries are the widths, so that every split and every buffer compiles to the same shapes.
+            # Given boundaries are the widths, so that all splits and buffers compile to the same shapes.
             widest = policy.max_tokens or policy.boundaries[-1]
             longest[:-1, self._keyed] = np.minimum(self._boundaries, widest)[:, None]
         widths = self.budget.padded(longest)
@@ -168,9 +168,7 @@ def _find_boundaries(columns: Ints, keyed: slice, count: int, spacing: Spacing) 
     if len(lengths) <= count:
         return lengths
     if len(lengths) > (most := max(_MOST_CANDIDATES, count)):
-        lengths = np.union1d(
-            _quantile_boundaries(lengths, rows, most // 2), _uniform_boundaries(lengths, most // 2)
-        )
+        lengths = np.union1d(_quantile_boundaries(lengths, rows, most // 2), _uniform_boundaries(lengths, most // 2))
     return _optimal_boundaries(columns, keys, lengths, count)
 
 

@@ -41,7 +41,7 @@ class Budget:
         return -(-columns // min(self.width_multiple, np.iinfo(columns.dtype).max))
 
     def row_cost(self, widths: Ints) -> Ints:
-        """What one row of a padded width takes from `max_tokens`, times `quadratic_length` if there is one."""
+        """What a row of this padded width takes from `max_tokens`, times `quadratic_length` if set."""
         return widths if self.quadratic_length is None else widths * (widths + self.quadratic_length)
 
     def capacities(self, columns: Ints) -> Ints:
@@ -73,7 +73,7 @@ class Budget:
         def too_long(row: int, field: int, needed: int, cap: str) -> RowTooLong:
             label, length = fields.labels[field], int(columns[field, row])
             return RowTooLong(
-                f"Row {row} has {length} tokens in field {label!r} and needs a budget of {needed} on its own, "
+                f"Row {row} has {length} tokens in field {label!r} and alone needs a budget of {needed}, "
                 f"but {cap}. Raise that to at least {needed}, or truncate or drop long rows (max_length).",
                 row,
                 label,

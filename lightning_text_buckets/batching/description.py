@@ -35,9 +35,7 @@ def describe_policy(policy: BatchingPolicy) -> dict[str, Any]:
     return {"version": _VERSION, "name": _name_of(type(policy)), "options": options}
 
 
-def restore_policy(
-    description: Mapping[str, Any], like: BatchingPolicy | None = None
-) -> BatchingPolicy | None:
+def restore_policy(description: Mapping[str, Any], like: BatchingPolicy | None = None) -> BatchingPolicy | None:
     """The policy that was described, or `None` if it cannot be rebuilt.
 
     Nothing is imported by name. A user's policy is rebuilt only from `like`, a dataclass of the same class,

@@ -43,9 +43,7 @@ class _FixedSizeGrouper(Grouper):
         rows = row_numbers(columns.shape[1])
         if self._fitting.shuffle:
             rng.shuffle(rows)
-        return fill_batches(
-            self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=None
-        )
+        return fill_batches(self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=None)
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         """Share the last step's rows evenly, so that every batch before it keeps its full size."""

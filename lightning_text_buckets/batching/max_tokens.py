@@ -28,7 +28,7 @@ class MaxTokens(BuiltInPolicy):
         max_real_tokens: Most tokens without padding, all fields together.
         quadratic_length: The width at which attention costs as much as the rest of the model. A row of
             width `w` then takes `w + w² / quadratic_length` from the budget.
-        row_multiple: Round the number of rows down to a multiple of this, wherever that many fit and are left.
+        row_multiple: Round the number of rows down to a multiple of this, where that many fit and are left.
         width_multiple: Pad widths up to a multiple of this. The budget counts that padding.
         noise: Scale each length at random by up to this share before grouping, so that batches vary more.
             By default, a corpus gets only the little that it needs; 0 gives none.
@@ -101,15 +101,13 @@ class _MaxTokensGrouper(Grouper):
     def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
         rows = self._order.sort(self.budget.in_width_units(columns), self._first_turn + turn, shuffler)
-        return fill_batches(
-            self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=shuffler
-        )
+        return fill_batches(self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=shuffler)
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         """Cut the last batches anew into whole steps of equal, smaller batches.
 
-        The greedy cut leaves a short batch and a short step, which would keep ranks waiting. The last rows are
-        also the longest and least alike, so that is where smaller batches save the most padding.
+        The greedy cut leaves a short batch and a short step, which would keep ranks waiting. The last rows
+        are also the longest and least alike, so that is where smaller batches save the most padding.
         """
         spare = count - len(groups)
         parts = min(count, round_up(max(3 * spare, 2), world_size))

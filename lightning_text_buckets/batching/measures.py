@@ -23,9 +23,7 @@ def step_efficiency(plan: Plan, lengths: ArrayLike) -> float:
 
 def mate_repeat(plan: Plan, next_plan: Plan) -> float:
     """Of the pairs of rows that share a batch in `plan`, the share that do so again in `next_plan`."""
-    return shared_pairs(
-        (plan.rows_from(0), plan.counts.ravel()), (next_plan.rows_from(0), next_plan.counts.ravel())
-    )
+    return shared_pairs((plan.rows_from(0), plan.counts.ravel()), (next_plan.rows_from(0), next_plan.counts.ravel()))
 
 
 def worst_batches(plan: Plan) -> list[tuple[int, int]]:

@@ -69,9 +69,7 @@ class Planner:
         self._columns = length_columns(lengths)
         names = Fields.named(fields, len(self._columns))
         sort_by = getattr(policy, "sort_by", None)
-        self._sort_field = (
-            None if sort_by is None else names.position("sort_by", field_choice("sort_by", sort_by))
-        )
+        self._sort_field = None if sort_by is None else names.position("sort_by", field_choice("sort_by", sort_by))
 
         self._grouper: Grouper
         if isinstance(policy, BuiltInPolicy) and type(policy).group is BuiltInPolicy.group:
@@ -102,7 +100,8 @@ class Planner:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(stream, epoch, attempt)))
 
     def _draw(self, columns: Ints, epoch: int, attempt: int = 0) -> Groups:
-        turn = epoch + attempt / (2 * _ATTEMPTS)  # edge away from an unlucky turn, but stay clear of the next
+        # A retry edges away from its turn, which may be an unlucky one, but stays clear of the next epoch's.
+        turn = epoch + attempt / (2 * _ATTEMPTS)
         return self._grouper.draw(columns, turn, self._rng(_Stream.GROUP, epoch, attempt))
 
     def _count_steps(self) -> int:
@@ -142,15 +141,16 @@ class Planner:
 
     def _groups_within(self, slots: int, columns: Ints, epoch: int) -> Groups:
         """At most `slots` batches: a fresh draw if one fits, and otherwise epoch 0's, which always do."""
-        first = self._first_groups
-        groups = first if epoch == 0 and columns is self._columns else self._draw(columns, epoch)
-        attempts = iter(range(1, _ATTEMPTS if self._shuffle and self._grouper.count_varies else 1))
-        # With drop_last, too many batches are no fault, but too few rows to go round are.
-        while len(groups.rows) < min(slots, len(first.rows)) if self._drop_last else len(groups) > slots:
-            if (attempt := next(attempts, None)) is None:
-                groups = replace(first, lengths=gather(columns, first.rows))
-                break
-            groups = self._draw(columns, epoch, attempt)
+        if epoch == 0 and columns is self._columns:
+            groups = self._first_groups
+        else:
+            for attempt in range(_ATTEMPTS if self._shuffle and self._grouper.count_varies else 1):
+                groups = self._draw(columns, epoch, attempt)
+                # Under drop_last, too many batches are no fault, but too few rows to go round are.
+                if len(groups.rows) >= slots if self._drop_last else len(groups) <= slots:
+                    break
+            else:
+                groups = replace(self._first_groups, lengths=gather(columns, self._first_groups.rows))
         if len(groups) <= slots:
             return groups
         keep = np.arange(len(groups)) < slots

@@ -99,9 +99,7 @@ class BuiltInPolicy(BatchingPolicy):
 
     def _require(self, check: Callable[[str, Any], object], *options: str) -> None:
         for option in options:
-            object.__setattr__(
-                self, option, check(f"{type(self).__name__}'s {option}", getattr(self, option))
-            )
+            object.__setattr__(self, option, check(f"{type(self).__name__}'s {option}", getattr(self, option)))
 
     def _allow(self, check: Callable[[str, Any], object], *options: str) -> None:
         self._require(check, *(option for option in options if getattr(self, option) is not None))

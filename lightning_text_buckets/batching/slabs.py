@@ -62,10 +62,7 @@ class SlabOrder:
         covariance = np.cov(sample[fields])
         left = np.linalg.cholesky(covariance + np.diag(1 / 12 + 1e-9 * covariance.diagonal())).diagonal()
         side = math.exp((np.log(left).sum() - math.log(max(batches, 1))) / len(fields))
-        axes = (
-            _axis(field, sample[field], _FINENESS * spreads[field] / side, len(fields))
-            for field in fields[:-1]
-        )
+        axes = (_axis(field, sample[field], _FINENESS * spreads[field] / side, len(fields)) for field in fields[:-1])
         return cls(tuple(axes), fields[-1])
 
     def sort(self, columns: Ints, turn: float, rng: np.random.Generator | None) -> Ints:
@@ -89,16 +86,14 @@ class SlabOrder:
 
     def _blur(self, lengths: Ints, rng: np.random.Generator | None) -> Ints:
         if rng is not None and self.noise:
-            return (lengths * rng.uniform(1 - self.noise, 1 + self.noise, len(lengths)) + 0.5).astype(
-                np.int64
-            )
+            return (lengths * rng.uniform(1 - self.noise, 1 + self.noise, len(lengths)) + 0.5).astype(np.int64)
         if rng is not None and self.jitter > 1:
             return lengths + (rng.random(len(lengths), np.float32) * self.jitter).astype(np.int64)
         return lengths
 
 
 def _snake(outer: Ints | None, inner: Ints, limit: int) -> Ints:
-    """Keys that sort by `outer`, then by `inner`: upwards where `outer` is even, downwards where it is odd."""
+    """Keys that sort by `outer`, then by `inner`: upwards where `outer` is even, else downwards."""
     if outer is None:
         return inner.astype(np.int64, copy=False)
     odd = outer & 1

@@ -13,12 +13,12 @@ from .slabs import SlabOrder
 _SAMPLE_ROWS = 50_000
 _TRIAL_BATCHES = 400
 _MATE_REPEAT_GOAL = 0.45
-# As shares of the mean length. About half of the jitter turns into padding, so the last is all that it may cost.
+# As shares of the mean length. About half turns into padding, so the last caps what jitter may cost.
 _JITTERS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.06, 0.08, 0.1)
 
 
 def choose_order(columns: Ints, budget: Budget, noise: float | None, rng: np.random.Generator) -> SlabOrder:
-    """Slabs that suit the corpus. With `noise=None`, also the least jitter that gives rows new batch mates."""
+    """Slabs that suit the corpus and, with `noise=None`, the least jitter that gives rows new mates."""
     count, batch_size = columns.shape[1], budget.mean_size(columns)
     sample = _sample(columns, _SAMPLE_ROWS, rng)
     order = SlabOrder.fit(budget.in_width_units(sample), count / batch_size)
