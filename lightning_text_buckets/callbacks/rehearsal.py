@@ -1,0 +1,75 @@
+"""Batches for a sweep, from any loaders, drawn so that training's own are not disturbed."""
+
+import copy
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader
+
+from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
+from lightning_text_buckets.callbacks.curve import NoSuggestion
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.loader import TextLoader
+
+
+class Drawn(NamedTuple):
+    """A batch as the model gets it. That of a plain loader counts as one target, as it does in training."""
+
+    batch: Any
+    targets: int = 1
+    loss_scale: float = 1.0
+
+
+def draw(loader: TextLoader, batch: Batch) -> Drawn:
+    return Drawn(loader.apply_transform(batch), batch.num_targets, batch.loss_scale)
+
+
+def training_batches(trainer: pl.Trainer) -> Generator[Drawn, None, None]:
+    """Yield batches without end, from the start of training."""
+    if isinstance(loader := trainer.train_dataloader, TextLoader):
+        yield from (draw(loader, batch) for batch in loader.sampler.rehearsal())
+    stand_ins = [_stand_in(loader) for loader in lightning_state.train_loaders(trainer)]
+    while True:
+        epoch = map(Drawn, lightning_state.combine_like_train_loaders(trainer, stand_ins))
+        if (first := next(epoch, None)) is None:
+            raise NoSuggestion("the training loader gave no batch")
+        yield first
+        yield from epoch
+
+
+def validation_batches(trainer: pl.Trainer, count: int) -> list[Drawn]:
+    """Up to ``count`` batches of the first validation loader."""
+    loader = lightning_state.first_val_loader(trainer)
+    if loader is None:
+        raise ValueError(f"LRFinder's val_batches needs validation data, and there is none; got {count}")
+    if not isinstance(loader, TextLoader):
+        return [Drawn(batch) for batch in itertools.islice(_stand_in(loader), count)]
+    # Ours come in order of length, so the first few would not stand for the rest.
+    stride = max(len(loader) // count, 1)
+    spread = itertools.islice(loader.sampler.rehearsal(), 0, min(len(loader), stride * count), stride)
+    return [draw(loader, batch) for batch in spread]
+
+
+def _stand_in(loader: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(loader, TextLoader):
+        return _Rehearsed(loader)
+    if isinstance(loader, Iterator):
+        raise NoSuggestion("the loader is an iterator, and a sweep would use up its batches")
+    if not isinstance(loader, DataLoader):
+        return loader
+    # The copy has samplers, generators and workers of its own, over the same data.
+    kept = {id(part): part for part in (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
+    return copy.deepcopy(loader, kept | {id(loader._iterator): None})
+
+
+@dataclass
+class _Rehearsed:
+    """One of our loaders among several that Lightning combines."""
+
+    loader: TextLoader
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.loader.apply_transform, self.loader.sampler.rehearsal())

@@ -1,0 +1,87 @@
+"""The range test: train at rising rates, and note the loss."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from lightning_text_buckets.callbacks.curve import Curve
+from lightning_text_buckets.callbacks.rates import Rates
+from lightning_text_buckets.callbacks.rehearsal import Drawn, training_batches, validation_batches
+from lightning_text_buckets.callbacks.trial import Trial, trial_run
+from lightning_text_buckets.loading.loader import TextLoader
+
+_PROBE_SCALE = 256.0
+
+
+def sweep(
+    trainer: pl.Trainer,
+    rates: Rates,
+    schedule: Iterable[float],
+    *,
+    window: float,
+    divergence: float | None,
+    accumulation: int,
+    val_batches: int,
+) -> Curve:
+    """Take a step at each rate of ``schedule``, until the loss diverges. All ranks return the same curve."""
+    curve = Curve(window)
+    with trial_run(trainer, shared_gradients=True) as trial, closing(training_batches(trainer)) as batches:
+        scaled = _loss_is_scaled(trainer, trial, rates)
+        held_out = validation_batches(trainer, val_batches) if val_batches else []
+        trial.start()
+        for rate in schedule:
+            drawn = list(itertools.islice(batches, accumulation))
+            rates.hold(rate)
+            losses = trial.step([each.batch for each in drawn])
+            if held_out:
+                drawn, losses = held_out, trial.evaluate([each.batch for each in held_out])
+            total, targets = _add_over_ranks(trainer, _totals(drawn, losses, scaled))
+            if not math.isfinite(total):
+                break
+            if targets:
+                curve.add(rate, total / targets, targets)
+                if divergence is not None and curve.has_diverged(divergence):
+                    break
+    return curve
+
+
+def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates) -> bool:
+    """Whether ``training_step`` multiplies its loss by ``loss_scale``: try one batch at two scales.
+
+    Watching the attribute would not do, as copies and transforms read it too.
+    """
+    loader = trainer.train_dataloader
+    if not isinstance(loader, TextLoader):
+        return False
+    batch = next(loader.sampler.rehearsal())
+    sizes = []
+    trial.start()
+    for scale in 1.0, _PROBE_SCALE:
+        rates.hold(0.0)
+        (loss,) = trial.step([loader.apply_transform(replace(batch, loss_scale=scale, inputs=dict(batch.inputs)))])
+        sizes.append(0.0 if loss is None else abs(float(loss)))
+    plain, magnified = _add_over_ranks(trainer, sizes)
+    return magnified > math.sqrt(_PROBE_SCALE) * plain
+
+
+def _totals(drawn: Sequence[Drawn], losses: Sequence[Tensor | None], scaled: bool) -> list[float]:
+    """The loss summed over all targets, and their number."""
+    total = targets = 0.0
+    for each, loss in zip(drawn, losses, strict=True):
+        if loss is not None and each.targets:
+            total += float(loss) / (each.loss_scale if scaled else 1) * each.targets
+            targets += each.targets
+    return [total, targets]
+
+
+def _add_over_ranks(trainer: pl.Trainer, values: list[float]) -> list[float]:
+    if trainer.world_size == 1:
+        return values
+    own = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
+    return trainer.strategy.reduce(own, reduce_op="sum").tolist()

@@ -1,0 +1,144 @@
+"""Training steps that leave no trace, for both finders."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
+from lightning_text_buckets.callbacks.snapshot import Snapshot
+
+
+def obstacle(trainer: pl.Trainer) -> str | None:
+    """Why steps under this Trainer could not be run or undone, if they could not."""
+    module = trainer.lightning_module
+    wrapped_by_ddp = isinstance(trainer.model, DistributedDataParallel)
+    if not wrapped_by_ddp and (trainer.model is not module or trainer.world_size > 1):
+        return f"it works on one device or under DDP, and the strategy is {type(trainer.strategy).__name__}"
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        return "the model has lazy parameters, which have no values yet to go back to"
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        return "training_step takes dataloader_iter, and not a batch"
+    return None
+
+
+class Trial:
+    """Runs the model's own ``training_step``, with the Trainer's precision, clipping and optimizers."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._batch_idx = 0
+        self._manual_loss: Tensor | None = None
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._snapshot = Snapshot(self._module, *trainer.optimizers, *schedulers, scaler)
+
+    def undo(self) -> None:
+        """Put the model and its optimizers back as they were before the trial."""
+        self._snapshot.restore()
+        self._module.zero_grad()
+
+    def start(self, *, fit_started: bool = True) -> None:
+        """Begin from the untouched model, as its first epoch would."""
+        self.undo()
+        self._batch_idx = 0
+        module, manual_backward = self._module, self._module.manual_backward
+
+        def note_loss(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            self._manual_loss = loss.detach()
+            manual_backward(loss, *args, **kwargs)
+
+        vars(module).update(log=lambda *_, **__: None, manual_backward=note_loss)
+        # A training step may rely on what these set up.
+        if not fit_started:
+            module.on_fit_start()
+        module.on_train_start()
+        module.on_train_epoch_start()
+
+    def step(self, batches: Sequence[Any]) -> list[Tensor | None]:
+        """Take one optimizer step over some batches from a loader, and return the loss of each."""
+        if not self._module.automatic_optimization:
+            return [self._train_on(batch, len(batches)) for batch in batches]
+        trainer, optimizer = self._trainer, self._trainer.optimizers[0]
+        losses: list[Tensor | None] = []
+
+        def closure() -> Tensor | None:
+            optimizer.zero_grad()
+            for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
+                with getattr(trainer.model, "no_sync", nullcontext)() if left else nullcontext():
+                    losses.append(self._train_on(batch, len(batches)))
+            return losses[-1]
+
+        trainer.strategy.optimizer_step(optimizer, closure)
+        return losses[: len(batches)]  # L-BFGS calls the closure several times
+
+    def evaluate(self, batches: Sequence[Any]) -> list[Tensor | None]:
+        """The loss that ``training_step`` gives each batch in evaluation mode. Nothing is trained."""
+        trainer = self._trainer
+        modes = [(module, module.training) for module in self._module.modules()]
+        self._module.eval()
+        losses = []
+        with torch.no_grad(), trainer.precision_plugin.val_step_context():
+            for index, batch in enumerate(batches):
+                arguments = lightning_state.step_arguments(trainer, lightning_state.move_batch(trainer, batch), index)
+                losses.append(_loss_in(self._module.training_step(*arguments)))
+        for module, training in modes:
+            module.training = training
+        return losses
+
+    def _train_on(self, batch: Any, accumulated: int) -> Tensor | None:
+        trainer, module, index = self._trainer, self._module, self._batch_idx
+        self._batch_idx, self._manual_loss = index + 1, None
+        batch = lightning_state.move_batch(trainer, batch)
+        module.on_train_batch_start(batch, index)
+        output = trainer.strategy.training_step(*lightning_state.step_arguments(trainer, batch, index))
+        loss = _loss_in(output)
+        if loss is None:
+            return self._manual_loss
+        if module.automatic_optimization:
+            trainer.strategy.backward(loss / accumulated, trainer.optimizers[0])
+        return loss.detach()
+
+
+def _loss_in(output: Any) -> Tensor | None:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+@contextmanager
+def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]:
+    """Let all ranks train, unseen by loggers and callbacks, and then undo it, down to the random generators.
+
+    Without ``shared_gradients`` each rank trains alone, so one may fail while the others go on.
+    """
+    with isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda"):
+        with ExitStack() as hidden:
+            hidden.enter_context(torch.enable_grad())
+            hidden.enter_context(_replaced(trainer, "callbacks", []))
+            hidden.enter_context(_replaced(trainer, "loggers", [DummyLogger() for _ in trainer.loggers]))
+            hidden.enter_context(_replaced(trainer, "should_stop", False))
+            if not shared_gradients:
+                hidden.enter_context(_replaced(trainer.strategy, "model", trainer.lightning_module))
+            trial = Trial(trainer)
+            hidden.callback(trial.undo)
+            yield trial
+        # Not after an error: this needs every rank.
+        if isinstance(trainer.model, DistributedDataParallel):
+            lightning_state.renew_ddp(trainer)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
