@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from .block import BLOCK_BYTES, Block, Places
 from .columns import Fields, KeyPath, Selection, dotted, select_named, select_unnamed
 from .source import Source
+from .spec import LARGEST_LIMIT
 from .values import Values, typed_blocks
 
 BATCH_ROWS = 16_384
@@ -58,7 +59,11 @@ def select_paths(schema: pa.Schema, wanted: Fields, where: str) -> dict[str, lis
 
 
 def read_batches(
-    batches: Iterable[pa.RecordBatch], paths: dict[str, list[KeyPath]], wanted: Fields, name: str, limit: int
+    batches: Iterable[pa.RecordBatch],
+    paths: dict[str, list[KeyPath]],
+    wanted: Fields,
+    name: str,
+    limit: int = LARGEST_LIMIT,
 ) -> Iterator[Block]:
     """Blocks from record batches of any size."""
     done = 0
@@ -69,9 +74,7 @@ def read_batches(
                 field: [pc.struct_field(rows[top], deeper) if deeper else rows[top] for top, *deeper in group]
                 for field, group in paths.items()
             }
-            yield from typed_blocks(
-                columns, wanted, Places(name, "row", range(done, done + len(rows))), limit
-            )
+            yield from typed_blocks(columns, wanted, Places(name, "row", range(done, done + len(rows))), limit)
             done += len(rows)
 
 

@@ -90,7 +90,7 @@ def select_unnamed(wanted: Fields, width: int, where: str) -> Selection:
 
 
 def default_positions(wanted: Fields, width: int) -> dict[str, int]:
-    """Where the fields are in `width` unnamed columns, if the user named none and the count leaves no doubt."""
+    """Where the fields are in `width` unnamed columns, if none was named and the count leaves no doubt."""
     if any(want.required and want.position is None for want in wanted.values()):
         return {}
     placed = {field: want.position for field, want in wanted.items() if want.position is not None}
@@ -113,6 +113,4 @@ def _find(column: Column, names: Sequence[str], where: str) -> int | None:
 
 def _check_has_columns(field: str, want: Wanted, where: str) -> None:
     if not want.columns:
-        raise CorpusError(
-            f"{where}: no column is named for `{field}`. Name one, or map each field to a file."
-        )
+        raise CorpusError(f"{where}: no column is named for `{field}`. Name one, or map each field to a file.")

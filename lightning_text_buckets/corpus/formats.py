@@ -96,11 +96,7 @@ class FilePart:
             return "table"
         if _JSON_START.match(sample):
             return "json"
-        if (
-            "text" in self.wanted
-            and lines
-            and any(word.startswith(LABEL_PREFIX) for word in lines[0].split())
-        ):
+        if "text" in self.wanted and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
             return "fasttext"
         columns = required_columns(self.wanted)
         if len(columns) != 1 or (isinstance(columns[0], int) and columns[0] > 0):
@@ -118,6 +114,7 @@ class FilePart:
         cells = re.split(f"[{DELIMITERS}]", lines[0])
         if len(cells) > 1 and names & set(map(fold, cells)):
             return True
+        if 2 * sum("\t" in line.strip() for line in lines) > len(lines):
+            return True
         # In prose, a space follows a comma or a semicolon.
-        separators = [r"\S *\t", *(rf"[{mark}]\S" for mark in DELIMITERS[1:] if len(lines) > 2)]
-        return any(all(re.search(separator, line) for line in lines) for separator in separators)
+        return len(lines) > 2 and any(all(re.search(rf"[{mark}]\S", line) for line in lines) for mark in ",;|")

@@ -19,6 +19,7 @@ from .values import Values, typed_blocks
 
 _MAX_BRACKETS_FOR_ARROW = 500  # Arrow parses any depth; Python's parser refuses what is absurd
 _SPACE = re.compile(r"[ \t\r\n]*")
+_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=[^ \t\r\n])")
 _DOCUMENT = re.compile(rb"\[\s*[\[{\]]|[\[{]\s*$")  # an array of records, or indented JSON
 
 
@@ -29,38 +30,32 @@ class _Number(str):
 _DECODER = json.JSONDecoder(parse_float=_Number)
 
 
-def read_json(
-    text: Iterator[bytes], source: Source, wanted: Fields, *, lines_expected: bool
-) -> Iterator[Block]:
+def read_json(text: Iterator[bytes], source: Source, wanted: Fields, *, lines_expected: bool) -> Iterator[Block]:
     """The records of a JSON file. Its extension does not say which kind it is, so its start does."""
     head, text = peek(text)
     first, _, others = (head or b"").strip().partition(b"\n")
-    one_a_line = (
-        first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
-    )
+    one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
     if one_a_line or (lines_expected and not _DOCUMENT.match(first)):
         return _read_lines(text, source, wanted)
     return _read_document(text, source, wanted)
 
 
 def _read_lines(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterator[Block]:
-    limit = source.file.max_record_bytes
     reader, schema = None, None
     for lines in split_lines(text, source):
         if reader is None:
             for number, first in _parse_lines(lines, source.name):
-                reader = RowReader(first, wanted, f"{source.name}, line {number}", limit)
+                reader = RowReader(first, wanted, f"{source.name}, line {number}")
                 schema = _arrow_schema(first, reader)
                 break
         if reader is None:
             continue
         if schema and (table := _parse_with_arrow(lines, schema)):
             columns: dict[str, list[Values]] = {
-                field: [table[key].combine_chunks() for (key,) in paths]
-                for field, paths in reader.paths.items()
+                field: [table[key].combine_chunks() for (key,) in paths] for field, paths in reader.paths.items()
             }
             places = Places(source.name, "line", range(lines.first, lines.first + len(lines)))
-            yield from typed_blocks(columns, wanted, places, limit)
+            yield from typed_blocks(columns, wanted, places)
         elif parsed := list(_parse_lines(lines, source.name)):
             numbers, rows = zip(*parsed, strict=True)
             yield from reader.blocks(list(rows), Places(source.name, "line", numbers))
@@ -107,18 +102,14 @@ def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.Table | None:
     except pa.ArrowException:
         return None
     # To Arrow, a missing key is a null.
-    return (
-        table if len(table) == len(lines) and not any(column.null_count for column in table.columns) else None
-    )
+    return table if len(table) == len(lines) and not any(column.null_count for column in table.columns) else None
 
 
 def _read_document(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterator[Block]:
     reader, rows, numbers = None, [], []
     cursor, flushed_at = _Cursor(text, source), 0
     for number, row in cursor.records():
-        reader = reader or RowReader(
-            row, wanted, f"{source.name}, line {number}", source.file.max_record_bytes
-        )
+        reader = reader or RowReader(row, wanted, f"{source.name}, line {number}")
         rows.append(row)
         numbers.append(number)
         if cursor.consumed - flushed_at >= BLOCK_BYTES:
@@ -145,14 +136,27 @@ class _Cursor:
         closed = self._take("]")
         while not closed:
             self._next_character()
+            yield from self._whole_items()
             yield self._line, self._value()
             closed = self._take("]")
             if not closed and not self._take(","):
                 raise _invalid(self._where(), "expecting ',' or ']'; the file may be cut short")
         if self._next_character():
-            raise _invalid(
-                self._where(), "there is more after the array; for a list a line, pass format='jsonl'"
-            )
+            raise _invalid(self._where(), "there is more after the array; for a list a line, pass format='jsonl'")
+
+    def _whole_items(self) -> Iterator[tuple[int, Any]]:
+        """Run through the items that are held whole, up to one that needs more text or a closer look."""
+        text, limit = self._text, self._source.file.max_record_bytes
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(text, self._at)
+            except (ValueError, RecursionError):
+                return
+            comma = _COMMA.match(text, end)
+            if not comma or end - self._at > limit:
+                return
+            yield self._line, value
+            self._advance(comma.end())
 
     def _value(self) -> Any:
         limit = self._source.file.max_record_bytes

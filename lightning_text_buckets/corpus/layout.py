@@ -29,11 +29,17 @@ DELIMITERS = "\t,;|"
 _SAMPLE_ROWS = 50
 _HEADER_WITHIN_ROWS = 20
 _NEARLY_ALL = 0.9
+_HEADER_ADVICE = (
+    " If the file has no header, give positions. If it is cut wrongly, pass CorpusFile(..., delimiter=), "
+    "or format='lines' for one text a line."
+)
 _USUAL_NAME = re.compile(
     r"(^|_)(text|label|sentence|source|target|src|tgt|trg|input|output|question|answer|category|class|"
     r"reference|ref|summary|translation|id)s?\d*($|_)|^(en|eng|english)$"
 )
 _WORD = r"[^\W\d]([\w./-]{0,30}\w)?"
+_TSV_NAME = re.compile(rf"{_WORD}( {_WORD})?")
+_CSV_NAME = re.compile(rf"{_WORD}( {_WORD}){{0,3}}")  # a CSV has a header more often than not
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
 
@@ -84,13 +90,18 @@ class _Sample:
         fits = (self.records.widths == self.width) & ~self.records.malformed
         return float(fits[self.indices].mean()) if self.width > 1 else 0.0
 
+    def is_title(self, row: int) -> bool:
+        """Whether a row is one cell that stands apart from the table below it."""
+        first, *others = self.rows[row]
+        if self.width == 1 or any(others) or row + 1 == len(self.rows):
+            return False
+        return not others or self.indices[row + 1] > self.indices[row] + 1 or first == "sep="
+
     def line(self, row: int) -> int:
         return int(self.records.line_numbers[self.indices[row]])
 
 
-def find_layout(
-    head: Lines, source: Source, usual: str, wanted: Fields, header: bool | None
-) -> Layout | None:
+def find_layout(head: Lines, source: Source, usual: str, wanted: Fields, header: bool | None) -> Layout | None:
     """The layout of a table that begins with `head`, or None if that is blank.
 
     `usual` is the delimiter that the file's format stands for, if it has one.
@@ -106,6 +117,8 @@ def find_layout(
                 _refuse_rows_above(sample, row, source.name)
             return _with_header(sample, row, wanted, source.name)
 
+    if usual == "\t" and len(required_columns(wanted)) < 2 and not samples[0].evenness:
+        samples = samples[:1]  # one column of prose, which its commas must not cut
     sample = _most_even(samples, usual, source.name)
     where = f"{source.name}, line {sample.line(0)}"
     filled = (index + 1 for row in sample.rows for index, cell in enumerate(row) if cell.strip())
@@ -114,6 +127,8 @@ def find_layout(
     if header or (header is None and names and not defaults):
         return _with_header(sample, _likeliest_header(sample, names), wanted, source.name)
     selection = select_unnamed(wanted, len(defaults) or sample.width, where)
+    if header is None and sample.is_title(0) and len(sample.rows[0]) == sample.width:
+        raise CorpusError(f"{where}: this looks like a title. Delete it or, if it is data, pass header=False.")
     if header is None and _looks_like_header(sample, selection, wanted, by_default=bool(defaults)):
         raise CorpusError(
             f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
@@ -132,10 +147,12 @@ def _headers(samples: list[_Sample], names: set[str]) -> Iterator[tuple[_Sample,
 
 
 def _likeliest_header(sample: _Sample, names: set[str]) -> int:
-    """The first row that has some of the names or, failing that, is as wide as the table."""
-    rows = sample.rows[:_HEADER_WITHIN_ROWS]
-    ranks = [(len(names & set(map(fold, row))), len(row) >= sample.width) for row in rows]
-    return ranks.index(max(ranks))
+    """The first row that has some of the names or, failing that, is not a title."""
+
+    def rank(row: int) -> tuple[int, bool]:
+        return len(names & set(map(fold, sample.rows[row]))), not sample.is_title(row)
+
+    return max(range(min(len(sample.rows), _HEADER_WITHIN_ROWS)), key=rank)
 
 
 def _with_header(sample: _Sample, row: int, wanted: Fields, name: str) -> Layout:
@@ -144,8 +161,7 @@ def _with_header(sample: _Sample, row: int, wanted: Fields, name: str) -> Layout
     if dialect.delimiter != "\t" and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         dialect = replace(dialect, padded=True)
         cells = [cells[0], *(cell[1:] for cell in cells[1:])]
-    advice = " If the file has no header, give positions; if the columns are cut wrongly, pass delimiter=."
-    selection = select_named(wanted, cells, f"{name}, line {sample.line(row)}", advice)
+    selection = select_named(wanted, cells, f"{name}, line {sample.line(row)}", _HEADER_ADVICE)
     header_lines = 1 + sum(cell.count("\n") for cell in cells)
     return Layout(dialect, int(records.widths[index]), selection, cells, sample.line(row) - 1 + header_lines)
 
@@ -167,7 +183,7 @@ def _most_even(samples: list[_Sample], usual: str, name: str) -> _Sample:
     if first.delimiter == "\t" and first.evenness > 0.5:  # prose has commas, but hardly ever tabs
         return first
     even = [sample for sample in samples if sample.evenness >= _NEARLY_ALL]
-    if usual == "\t" or not even:
+    if not even:
         return first if usual else max(samples, key=lambda sample: sample.evenness)
     best = [sample for sample in even if sample.evenness == max(other.evenness for other in even)]
     if len(best) > 1:
@@ -182,28 +198,24 @@ def _looks_like_header(sample: _Sample, selection: Selection, wanted: Fields, *,
     """Positions that the user gave are doubted only for the plainest header; default ones for any sign."""
     first, *others = sample.rows
     used = [index for indices in selection.values() for index in indices if index < len(first)]
-    name = re.compile(rf"\s*{_WORD}( {_WORD}){{0,{1 if sample.delimiter == chr(9) else 3}}}\s*")
+    name = _TSV_NAME if sample.delimiter == "\t" else _CSV_NAME
+
+    def below(index: int) -> list[str]:
+        return [row[index] for row in others if index < len(row)]
+
+    def has_usual_name(index: int) -> bool:
+        usual = [_USUAL_NAME.search(fold(cell)) for cell in (first[index], *below(index))]
+        return bool(usual[0]) and not any(usual[1:])
+
+    def heads_numbers(index: int) -> bool:
+        return bool(others) and all(map(_NUMBER.fullmatch, below(index)))
 
     def all_names(row: list[str]) -> bool:
-        return all(index < len(row) and name.fullmatch(row[index]) for index in used)
+        return all(index < len(row) and name.fullmatch(row[index].strip()) for index in used)
 
-    def is_usual(cell: str) -> bool:
-        return _USUAL_NAME.search(fold(cell)) is not None
-
-    def stands_out(index: int) -> bool:
-        below = [row[index] for row in others if index < len(row)]
-        return (
-            (is_usual(first[index])
-            and not any(map(is_usual, below)))
-            or (by_default and bool(below) and all(map(_NUMBER.fullmatch, below)))
-        )
-
-    if not used or not all_names(first):
-        return by_default and bool(named_columns(wanted) & set(map(fold, first)) - _values(others))
     if not by_default:
-        return len(required_columns(wanted)) > 0 and all(map(stands_out, used))
-    return any(map(stands_out, used)) or 2 * sum(map(all_names, others)) < len(others)
-
-
-def _values(rows: list[list[str]]) -> set[str]:
-    return {fold(cell) for row in rows for cell in row}
+        return bool(used) and all_names(first) and all(map(has_usual_name, used))
+    if not all_names(first):
+        return bool(named_columns(wanted) & set(map(fold, first)))
+    unlike_the_rest = 2 * sum(map(all_names, others)) < len(others)
+    return unlike_the_rest or any(has_usual_name(index) or heads_numbers(index) for index in used)

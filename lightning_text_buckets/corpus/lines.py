@@ -102,18 +102,14 @@ class AlignedPart:
         held, done = [nothing] * len(readers), 0
         first_line = 2 if self.sources[0][1].file.header else 1
         while True:
-            held = [
-                rest if len(rest) else next(more, nothing) for rest, more in zip(held, readers, strict=True)
-            ]
+            held = [rest if len(rest) else next(more, nothing) for rest, more in zip(held, readers, strict=True)]
             if not (count := min(map(len, held))):
                 break
             fields: dict[str, list[pa.Array]] = {}
             for (field, _), strings in zip(self.sources, held, strict=True):
                 taken = pa.concat_arrays([strings[:count]])
                 fields.setdefault(field, []).append(trim_labels(taken, self.wanted[field].kind))
-            yield Block(
-                fields, Places(self.name, "line", range(first_line + done, first_line + done + count))
-            )
+            yield Block(fields, Places(self.name, "line", range(first_line + done, first_line + done + count)))
             held, done = [strings[count:] for strings in held], done + count
         if any(map(len, held)):
             counts = (

@@ -18,8 +18,7 @@ from .rows import RowReader
 from .spec import CorpusError
 from .values import Values, typed_blocks
 
-_LIMIT = 1 << 30  # what is already in memory needs no guard, but must fit Arrow's offsets
-_FIRST_ROWS = 64
+_FIRST_OBJECTS, _MOST_OBJECTS = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -75,9 +74,7 @@ class MemoryPart:
         return self._from_objects(rows[index] for index in range(len(rows)))
 
     def _from_arrow(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
-        return read_batches(
-            batches, select_paths(schema, self.wanted, self.name), self.wanted, self.name, _LIMIT
-        )
+        return read_batches(batches, select_paths(schema, self.wanted, self.name), self.wanted, self.name)
 
     def _from_pandas(self) -> Iterator[Block]:
         frame = self.rows
@@ -89,18 +86,18 @@ class MemoryPart:
                 for field, indices in selection.items()
             }
             places = Places(self.name, "row", range(start, start + len(rows)))
-            yield from typed_blocks(columns, self.wanted, places, _LIMIT)
+            yield from typed_blocks(columns, self.wanted, places)
 
     def _from_objects(self, rows: Iterator[Any]) -> Iterator[Block]:
-        reader, done, count = None, 0, _FIRST_ROWS
+        reader, done, count = None, 0, _FIRST_OBJECTS
         while batch := list(islice(rows, count)):
-            reader = reader or RowReader(batch[0], self.wanted, f"{self.name}, row 0", _LIMIT)
+            reader = reader or RowReader(batch[0], self.wanted, f"{self.name}, row 0")
             size = 1
             for block in reader.blocks(batch, Places(self.name, "row", range(done, done + len(batch)))):
                 size += sum(array.nbytes for arrays in block.fields.values() for array in arrays)
                 yield block
             # The size of a row is not known beforehand, so each batch is sized by the one before it.
-            done, count = done + len(batch), min(BATCH_ROWS, 1 + len(batch) * BLOCK_BYTES // size)
+            done, count = done + len(batch), min(_MOST_OBJECTS, 1 + len(batch) * BLOCK_BYTES // size)
 
 
 def _is_indexed(rows: object) -> bool:
@@ -118,7 +115,8 @@ def _series_values(series: Any) -> Values:
 
 
 def _layers(array: pa.Array) -> Iterator[Any]:
-    """Buffers that together spell out an array: the lengths at each level, then the values."""
+    """Buffers that together spell out an array: the kinds and lengths at each level, then the values."""
+    yield bytes([pa.types.is_list(array.type)]) * len(array)
     if pa.types.is_list(array.type):
         yield pc.list_value_length(array).to_numpy()
         yield from _layers(array.flatten())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .block import Positions
 from .records import Dialect, Mask, Records, Splitter
 from .source import Source
 from .spec import CorpusError
@@ -15,8 +16,7 @@ _STRAYS_TO_OUTWEIGH_A_PROOF = 5
 _SHARE_WRAPPED_BY_HABIT = 0.9
 
 QUOTING_ADVICE = (
-    "Pass CorpusFile(..., quoting=False) if quotes are part of the text, "
-    "or quoting=True if they wrap fields as in CSV."
+    "Pass CorpusFile(..., quoting=False) if quotes are part of the text, or quoting=True if they wrap fields as in CSV."
 )
 
 
@@ -25,10 +25,9 @@ class _Tally:
     count: int = 0
     first_line: int = 0
 
-    def add(self, lines: Iterable[int] | np.ndarray) -> None:
-        found = np.asarray(lines)
-        if len(found):
-            self.count, self.first_line = self.count + len(found), self.first_line or int(found[0])
+    def add(self, lines: Positions) -> None:
+        if len(lines):
+            self.count, self.first_line = self.count + len(lines), self.first_line or int(lines[0])
 
 
 class _Evidence:
@@ -39,17 +38,20 @@ class _Evidence:
         self._splitter = Splitter()
         self._rows = 0
         self._needed = False  # some row is ragged without quoting
+        self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
         self._wrapped, self._proofs, self._broken, self._bare = _Tally(), _Tally(), _Tally(), _Tally()
 
     def weigh(self, lines: Lines) -> None:
         if not self._splitter.unfinished and b'"' not in lines.data:
             self._rows += len(lines)
+            self._wraps_commas &= b"," not in lines.data
         elif records := self._splitter.split(lines, self._dialect):
             encloses = records.encloses_separator
             broken = records.malformed | records.joins_rows(self._width)
             broken |= encloses & (records.widths != self._width)
             self._rows += int(np.count_nonzero(~records.blank))
             self._needed |= bool((encloses & ~broken).any())
+            self._wraps_commas = self._wraps_commas and bool((records.commas == records.quoted).all())
             self._wrapped.add(records.line_numbers[records.quoted & ~broken])
             self._proofs.add(records.line_numbers[(encloses | records.doubled_quotes) & ~broken])
             self._broken.add(records.line_numbers[broken])
@@ -60,19 +62,21 @@ class _Evidence:
 
     def give_up_on_open_quote(self) -> None:
         if unfinished := self._splitter.unfinished:
-            self._broken.add([unfinished.first])
+            self._broken.add(np.array([unfinished.first]))
             self._rows += len(unfinished)
             self._splitter = Splitter()
 
     def verdict(self) -> bool:
+        """Whether the table has CSV quoting. Raises if the rows disagree."""
         by_habit = self._wrapped.count >= _SHARE_WRAPPED_BY_HABIT * self._rows
         proofs = self._wrapped if by_habit else self._proofs
-        if self._broken.count + self._bare.count >= _STRAYS_TO_OUTWEIGH_A_PROOF * proofs.count and not (
-            self._needed and not self._broken.count
-        ):
-            return False
-        if not self._broken.count and (self._needed or not self._bare.count):
+        strays = self._broken.count + self._bare.count
+        if not strays:
+            return proofs.count > 0 or (self._wrapped.count > 0 and self._wraps_commas)
+        if self._needed and not self._broken.count:
             return True
+        if strays >= _STRAYS_TO_OUTWEIGH_A_PROOF * proofs.count:
+            return False
         raise CorpusError(
             f"{self._source.name}, line {self._broken.first_line or self._bare.first_line}: a quote here "
             f"breaks the rules of CSV quoting, which line {proofs.first_line} follows. {QUOTING_ADVICE}"

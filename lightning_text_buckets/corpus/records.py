@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .block import Positions
 from .text import CR, LF, Lines, cut, starts_after
 
-QUOTE, SPACE, TAB = b'" \t'
+QUOTE, SPACE, COMMA = b'" ,'
 
 Mask = NDArray[np.bool_]
 
@@ -56,13 +56,15 @@ class _Quotes:
         self.bare = ~begins_field & ~inside_before
         closes = ~self.bare & ~inside_after
         self.doubled = ~self.bare & (sizes - self.opens - closes > 0)
-        following, after_that = raw[self.starts + sizes], raw.take(self.starts + sizes + 1, mode="clip")
-        ends_line = (following == LF) | ((following == CR) & ((after_that == LF) | (after_that == CR)))
-        self.misplaced = closes & (following != delimiter) & ~ends_line
+        one, two, three = (raw.take(self.starts + sizes + ahead, mode="clip") for ahead in range(3))
+        ends_line = (one == LF) | ((one == CR) & ((two == LF) | ((two == CR) & (three == LF))))
+        self.misplaced = closes & (one != delimiter) & ~ends_line
 
     def enclose(self, positions: Positions) -> Mask:
         """Which of these bytes are inside a quoted field."""
-        return self._inside[np.searchsorted(self.starts, positions)]
+        # Runs are usually far fewer than positions, so they are the ones to look up.
+        counts = np.diff(np.searchsorted(positions, self.starts), prepend=0, append=len(positions))
+        return np.repeat(self._inside, counts)
 
 
 class Records:
@@ -133,7 +135,7 @@ class Records:
         """Has a quote in a field that is not quoted, which a CSV writer never leaves."""
         return self._holding(self._quotes.starts[self._quotes.bare])
 
-    @property
+    @cached_property
     def doubled_quotes(self) -> Mask:
         """Has an escaped quote in a quoted field."""
         return self._holding(self._quotes.starts[self._quotes.doubled])
@@ -149,6 +151,11 @@ class Records:
         raw = self.lines.raw
         delimiters = self._enclosed[raw[self._enclosed] != LF]
         return self._holding(delimiters[raw[delimiters + 1] == SPACE])
+
+    @property
+    def commas(self) -> Mask:
+        """Has a comma anywhere."""
+        return self._holding(np.flatnonzero(self.lines.raw == COMMA))
 
     def joins_rows(self, width: int) -> Mask:
         """Runs from one line to another, though each would be a whole row if quotes were plain text."""

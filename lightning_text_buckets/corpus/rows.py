@@ -6,16 +6,26 @@ from operator import itemgetter
 from typing import Any
 
 from .block import Block, Places
-from .columns import Fields, KeyPath, dotted, key_paths, listing, select_named, select_unnamed
+from .columns import (
+    Fields,
+    KeyPath,
+    dotted,
+    key_paths,
+    listing,
+    named_columns,
+    required_columns,
+    select_named,
+    select_unnamed,
+)
 from .spec import CorpusError
 from .values import Values, typed_blocks
 
 
 class RowReader:
-    """Takes the wanted columns from mappings, tuples or lone strings. The first row settles which they are."""
+    """Takes the wanted columns from mappings, tuples or lone strings. The first row settles which."""
 
-    def __init__(self, first: Any, wanted: Fields, where: str, limit: int) -> None:
-        self._wanted, self._limit = wanted, limit
+    def __init__(self, first: Any, wanted: Fields, where: str) -> None:
+        self._wanted = wanted
         first = _as_row(first, where)
         self._width = None if isinstance(first, Mapping) else len(first)
         if self._width is None:
@@ -23,7 +33,10 @@ class RowReader:
             selection = select_named(wanted, [dotted(path) for path in paths], where)
         else:
             paths = [(index,) for index in range(self._width)]
-            selection = select_unnamed(wanted, self._width, where)
+            if self._width == len(required_columns(wanted)) == 1 and named_columns(wanted, required_only=True):
+                selection = {field: [0] for field, want in wanted.items() if want.required}  # texts alone
+            else:
+                selection = select_unnamed(wanted, self._width, where)
         self.paths = {field: [paths[index] for index in indices] for field, indices in selection.items()}
 
     def blocks(self, rows: list[Any], places: Places) -> Iterator[Block]:
@@ -33,7 +46,7 @@ class RowReader:
         columns: dict[str, list[Values]] = {
             field: [_column(rows, path, places) for path in paths] for field, paths in self.paths.items()
         }
-        return typed_blocks(columns, self._wanted, places, self._limit)
+        return typed_blocks(columns, self._wanted, places)
 
     def _like_the_first(self, row: Any, index: int, places: Places) -> Any:
         if type(row) in (tuple, list) and len(row) == self._width:
@@ -55,9 +68,7 @@ def _as_row(row: Any, where: str) -> Any:
     if type(row) is str:
         return (row,)
     if isinstance(row, str | bytes) or not isinstance(row, Mapping | Sequence) or not len(row):
-        raise CorpusError(
-            f"{where}: a row must hold named values or a list of values, but is {reprlib.repr(row)}."
-        )
+        raise CorpusError(f"{where}: a row must hold named values or a list of values, but is {reprlib.repr(row)}.")
     return row
 
 
@@ -67,9 +78,7 @@ def _column(rows: list[Any], path: KeyPath, places: Places) -> list[Any]:
         try:
             values = list(map(itemgetter(key), values))
         except (LookupError, TypeError):
-            row = next(
-                i for i, value in enumerate(values) if not isinstance(value, Mapping) or key not in value
-            )
+            row = next(i for i, value in enumerate(values) if not isinstance(value, Mapping) or key not in value)
             raise CorpusError(
                 f"{places(row)}: the key {dotted(path)!r} is missing. "
                 f"The keys found are {listing([dotted(found) for found in key_paths(rows[row])])}."

@@ -72,7 +72,7 @@ class Source:
     def chunks(self) -> Iterator[bytes]:
         """The decompressed content, in pieces of a fixed size."""
         with self._reporting(), ExitStack() as stack:
-            content = stack.enter_context(self._open_checked() if self.stream else self._local.open("rb"))
+            content = stack.enter_context(self._open_checked(self.location) if self.stream else self._local.open("rb"))
             if self.compression:
                 content = stack.enter_context(_DECOMPRESSORS[self.compression](content))
             while chunk := content.read(BLOCK_BYTES):
@@ -91,22 +91,20 @@ class Source:
         """The file on this machine, checked against its digest."""
         if _is_url(self.location):
             return self._download()
-        if self.file.sha256:
-            with self._open_checked() as stored:
-                _feed(stored, len)
+        self._verify(self.location)
         return Path(self.location)
 
     def _download(self) -> Path:
-        key = xxhash.xxh3_128_hexdigest((self.file.sha256 or self.location).lower().encode())
+        key = xxhash.xxh3_128_hexdigest(f"{self.location} {(self.file.sha256 or '').lower()}".encode())
         folder = self.download_dir / "v1"
-        folder.mkdir(parents=True, exist_ok=True)
         target, partial = folder / key, folder / f"{key}.partial"
-        if target.exists():
+        if self._is_intact(target):
             return target
+        folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{key}.lock"):
-            if not target.exists():
+            if not self._is_intact(target):  # another process may have fetched it meanwhile
                 try:
-                    with self._open_checked() as remote, partial.open("wb") as copy:
+                    with self._open_checked(self.location) as remote, partial.open("wb") as copy:
                         shutil.copyfileobj(remote, copy, BLOCK_BYTES)
                         copy.flush()
                         os.fsync(copy.fileno())
@@ -115,11 +113,20 @@ class Source:
                     partial.unlink(missing_ok=True)
         return target
 
-    def _open_checked(self) -> BinaryIO:
-        if _is_url(self.location):
-            stored = _open_url(self.location, sequential=True)
-        else:
-            stored = Path(self.location).open("rb")  # noqa: SIM115 (the wrapper closes it)
+    def _is_intact(self, copy: Path) -> bool:
+        try:
+            self._verify(str(copy))
+        except (CorpusError, FileNotFoundError):
+            return False
+        return copy.exists()
+
+    def _verify(self, path: str) -> None:
+        if self.file.sha256:
+            with self._open_checked(path) as stored:
+                _feed(stored, len)
+
+    def _open_checked(self, location: str) -> BinaryIO:
+        stored = _open_url(location, sequential=True) if _is_url(location) else Path(location).open("rb")  # noqa: SIM115
         return io.BufferedReader(_Checked(stored, self.name, self.file.sha256))
 
     def _open_by_ranges(self) -> BinaryIO | None:
@@ -203,9 +210,7 @@ def _expand_path(pattern: str) -> list[str]:
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        raise CorpusError(
-            f"{pattern} is a folder. Name its files with a glob, such as '{Path(path, '*.csv')}'."
-        )
+        raise CorpusError(f"{pattern} is a folder. Name its files with a glob, such as '{Path(path, '*.csv')}'.")
     if os.path.exists(path):  # noqa: PTH110
         raise CorpusError(f"{pattern} is a pipe or a device, but a corpus is read more than once.")
     if not glob.has_magic(path):

@@ -11,7 +11,7 @@ Kind = Literal["text", "label"]
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "fasttext", "lines"]
 
 MAX_RECORD_BYTES = 16 << 20
-_LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
+LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
 
 
 class CorpusError(ValueError):
@@ -57,8 +57,8 @@ class CorpusFile:
             "header": (isinstance(self.header, bool | None), "True, False or None"),
             "sha256": (_is_none_or_matches(self.sha256, "[0-9a-fA-F]{64}"), "64 hexadecimal digits"),
             "max_record_bytes": (
-                type(limit) is int and 0 < limit <= _LARGEST_LIMIT,
-                f"an integer from 1 to {_LARGEST_LIMIT}",
+                type(limit) is int and 0 < limit <= LARGEST_LIMIT,
+                f"an integer from 1 to {LARGEST_LIMIT}",
             ),
         }
         for option, (holds, rule) in rules.items():

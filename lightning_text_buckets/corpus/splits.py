@@ -105,7 +105,7 @@ def _as_files(value: Any) -> list[Any]:
 
 
 def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> list[AlignedPart]:
-    """A list gives a field several columns. Globs give shards, or columns where the first field is one file."""
+    """A list gives a field several columns. A glob gives shards, or columns beside a single first file."""
     given = {field: value for field, value in split.items() if value is not None}
     unknown = [str(field) for field in given if field not in wanted]
     missing = [field for field, want in wanted.items() if want.required and field not in given]
@@ -119,8 +119,8 @@ def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> l
     for field in filter(given.__contains__, wanted):
         if not (files := _as_files(given[field])):
             raise CorpusError(
-                f"`{field}` must be mapped to a file or a list of files, but is {reprlib.repr(given[field])}. "
-                "Rows in memory go in a list of dicts or tuples."
+                f"`{field}` must be mapped to a file or a list of files, but is "
+                f"{reprlib.repr(given[field])}. Rows in memory go in a list of dicts or tuples."
             )
         columns += [(field, find(file)) for file in files]
 
@@ -133,6 +133,4 @@ def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> l
                 f"Aligned globs must match the same number of files, but `{first_field}` matches {shards} "
                 f"and `{field}` matches {len(sources)}."
             )
-    return [
-        AlignedPart([(field, found[shard]) for field, found in columns], wanted) for shard in range(shards)
-    ]
+    return [AlignedPart([(field, found[shard]) for field, found in columns], wanted) for shard in range(shards)]

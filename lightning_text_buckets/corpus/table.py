@@ -1,5 +1,6 @@
 """Reading CSV and TSV."""
 
+import codecs
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -113,9 +114,11 @@ def _check(records: Records, source: Source, layout: Layout) -> None:
 
 def _data_rows(records: Records, layout: Layout) -> Positions:
     """The records that are neither blank nor the header again, as in files that were joined with `cat`."""
-    rows = repeats = np.flatnonzero(~records.blank)
+    rows = np.flatnonzero(~records.blank)
     if layout.header is None or layout.width == 1:
         return rows
+    longest = sum(len(f' "{name}",'.encode()) for name in layout.header) + len(codecs.BOM_UTF8)
+    repeats = rows[records.sizes[rows] <= longest]
     for index, name in reversed(list(enumerate(layout.header))):
         cells = records.column(index, repeats)
         same = pc.equal(pc.utf8_ltrim(cells, "\ufeff") if index == 0 else cells, name)

@@ -1,6 +1,7 @@
 """Turning the bytes of a file into runs of whole lines of UTF-8."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -10,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .block import Positions
+from .block import BLOCK_BYTES, Positions
 from .source import Source
 from .spec import CorpusError, too_large
 
 LF, CR = b"\n\r"
+
+_LAST_MULTIBYTE = re.compile(rb"[\xc0-\xff][\x80-\xbf]*\Z")
 
 T = TypeVar("T")
 
@@ -77,27 +80,41 @@ def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
 def read_utf8(source: Source) -> Iterator[bytes]:
     """The text of a file in UTF-8, without a byte-order mark, cut between characters."""
     encoding = source.file.encoding
-    decoder = codecs.getincrementaldecoder(encoding)()
     line, at_start = 1, True
-    for chunk in chain(source.chunks(), [b""]):
+    try:
+        for chunk in _transcode(source.chunks(), encoding):
+            if data := chunk.removeprefix(codecs.BOM_UTF8) if at_start else chunk:
+                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == LF))
+                at_start = False
+                yield data
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise CorpusError(
+            f"{source.name}, line {line}: the bytes are not valid {encoding}. Name the file's encoding "
+            "with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252' or 'utf-16'."
+        ) from error
+
+
+def _transcode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    if codecs.lookup(encoding).name != "utf-8":
+        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+        return
+    held = b""  # the last character of a full chunk, which may be incomplete
+    for chunk in chain(chunks, [b""]):
+        data = held + chunk
+        last = _LAST_MULTIBYTE.search(data, len(data) - 4) if len(chunk) == BLOCK_BYTES else None
+        data, held = (data[: last.start()], last[0]) if last else (data, b"")
         try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += error.object[: error.start].decode(encoding, "replace").count("\n")
-            raise CorpusError(
-                f"{source.name}, line {line}: the bytes are not valid {encoding}. Name the file's encoding "
-                "with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252' or 'utf-16'."
-            ) from error
-        if data := (text.removeprefix("\ufeff") if at_start else text).encode():
-            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == LF))
-            at_start = False
-            yield data
+            cut(data, np.array([0]), np.array([len(data)])).validate(full=True)  # far faster than decoding
+        except pa.ArrowInvalid:
+            data.decode()  # raises, and says where
+        yield data
 
 
 def ends_lines_with_cr(head: bytes) -> bool:
     """Whether a file that begins so has the line ends of the classic Mac OS."""
-    return b"\n" not in head.rstrip() and b"\r" in head.rstrip()
+    return b"\n" not in head and b"\r" in head.rstrip()
 
 
 def split_lines(chunks: Iterable[bytes], source: Source) -> Iterator[Lines]:
@@ -106,9 +123,7 @@ def split_lines(chunks: Iterable[bytes], source: Source) -> Iterator[Lines]:
     unfinished, first = b"", 1
     for chunk in chunks:
         if first == 1 and not unfinished and ends_lines_with_cr(chunk):
-            raise CorpusError(
-                f"{source.name}, line 1: the lines end with CR alone. Save the file with LF or CRLF."
-            )
+            raise CorpusError(f"{source.name}, line 1: the lines end with CR alone. Save the file with LF or CRLF.")
         data = unfinished + chunk
         ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == LF) + len(unfinished)
         sizes = np.diff(ends, prepend=-1, append=len(data)) - 1

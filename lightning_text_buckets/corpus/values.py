@@ -5,16 +5,16 @@ import numbers
 import reprlib
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .block import BLOCK_BYTES, Block, Places
 from .columns import Fields
-from .spec import CorpusError, Kind, too_large
+from .spec import LARGEST_LIMIT, CorpusError, Kind, too_large
 
-Values = pa.Array | Sequence[Any]
+Values: TypeAlias = pa.Array | Sequence[Any]
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -25,7 +25,7 @@ def trim_labels(strings: pa.Array, kind: Kind) -> pa.Array:
 
 
 def typed_blocks(
-    columns: dict[str, list[Values]], wanted: Fields, places: Places, limit: int
+    columns: dict[str, list[Values]], wanted: Fields, places: Places, limit: int = LARGEST_LIMIT
 ) -> Iterator[Block]:
     """Blocks of a bounded size, from Arrow arrays or Python lists that hold the same rows."""
     if len(places.numbers):
@@ -65,7 +65,8 @@ def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             values = values.to_pylist()  # the slow way finds the row that is at fault
     try:
-        plain = values if set(map(type, values)) == {str} else [_plain(value, kind) for value in values]
+        simple = set(map(type, values)) <= {str, int}
+        plain = list(map(str, values)) if simple else [_plain(value, kind) for value in values]
         return _from_arrow(_to_arrow(plain), kind)
     except (TypeError, ValueError, OverflowError) as error:
         row = _first_misfit(values, kind)

@@ -48,15 +48,10 @@ def test_true_row_count(corpora, name, wanted, count, stream):
         ("kornlu/xnli.dev.ko.tsv", "utf-8", True, {"delimiter": "\t", "quoting": csv.QUOTE_NONE}),
     ],
 )
-def test_texts_equal_those_of_the_csv_module_when_it_is_told_the_dialect(
-    corpora, name, encoding, header, dialect
-):
+def test_texts_equal_those_of_the_csv_module_when_it_is_told_the_dialect(corpora, name, encoding, header, dialect):
     with (corpora / name).open(encoding=encoding, newline="") as file:
         expected = [tuple(row[:2]) for row in csv.reader(file, **dialect)][header:]
-    assert (
-        read(CorpusFile(corpora / name, encoding=encoding), {"text": Wanted((0, 1))}, header=header)
-        == expected
-    )
+    assert read(CorpusFile(corpora / name, encoding=encoding), {"text": Wanted((0, 1))}, header=header) == expected
 
 
 def test_ntrex_with_two_references(corpora):

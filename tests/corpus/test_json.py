@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from lightning_text_buckets.corpus import CorpusFile, Wanted
+from tests.corpus.reading import PAIRS, corpus, places, read, refusal, write
+
+RECORDS = [{"text": "a\u2028é 😀", "label": 1, "other": {"x": [1]}}, {"label": 0, "text": "2024-01-01"}]
+ROWS = [("a\u2028é 😀", "1"), ("2024-01-01", "0")]
+
+
+def as_lines(records, end="\n", **options):
+    return "".join(json.dumps(record, **options) + end for record in records)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.JSONL", "a.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_lines(RECORDS),
+        "\ufeff" + as_lines(RECORDS, "\r\n\r\n", ensure_ascii=False).rstrip(),
+        as_lines(RECORDS, indent=2),
+        json.dumps(RECORDS),
+        json.dumps(RECORDS, indent=2),
+    ],
+    ids=["lines", "untidy lines", "indented records", "array", "indented array"],
+)
+def test_every_layout_under_every_name(name, content):
+    assert read(write(name, content)) == ROWS
+
+
+def test_numbers_and_booleans_are_text_as_written():
+    values = ["1", "2.50", "1e5", "true", "12345678901234567890123"]
+    content = "".join(f'{{"text": {value}, "label": {value}}}\n' for value in [*values, "null", "NaN"])
+    assert read(write("a.jsonl", content)) == [(value, value) for value in [*values, "", ""]]
+
+
+@pytest.mark.parametrize("blank", ["", "\n"], ids=["parsed by Arrow", "parsed by Python"])
+def test_lists(blank):
+    records = [
+        {"text": ["One.", "Two."], "ids": [5, 6], "label": [0, 2], "flag": True},
+        {"text": [], "ids": [], "label": [], "flag": False},
+    ]
+    wanted = {"text": Wanted(("text", "ids")), "label": Wanted(("label", "flag"), "label")}
+    expected = [(["One.", "Two."], [5, 6], ["0", "2"], "true"), ([], [], [], "false")]
+    assert read(write("a.jsonl", as_lines(records) + blank), wanted) == expected
+
+
+def test_a_lone_value_among_lists_is_a_list_of_one():
+    records = [{"text": "a", "label": ["x", "y"]}, {"text": "b", "label": "word"}, {"text": "c", "label": None}]
+    assert [row[1] for row in read(write("a.jsonl", as_lines(records)))] == [["x", "y"], ["word"], []]
+
+
+def test_nested_keys_and_rows_that_are_lists():
+    nested = write("a.jsonl", as_lines([{"translation": {"en": "cat", "de": "Katze"}}]))
+    wanted = {"source": Wanted(("translation.en",)), "target": Wanted(("translation.de",))}
+    assert read(nested, wanted) == [("cat", "Katze")]
+    assert "'translation.en', 'translation.de'" in refusal(nested, PAIRS)
+    assert read(write("b.jsonl", '["a", "b"]\n["c", "d"]\n'), PAIRS) == [("a", "b"), ("c", "d")]
+    assert read(write("c.json", '[["a", "b"], ["c", "d"]]'), PAIRS) == [("a", "b"), ("c", "d")]
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_large_file_comes_in_blocks(as_array):
+    records = [{"text": f"{n} é " * 20, "label": n} for n in range(15_000)]
+    records[7000]["text"] = "long " * 500_000
+    content = "[" + as_lines(records, ",\n").rstrip(",\n") + "]" if as_array else as_lines(records)
+    name = write("a.json", content)
+    assert len(list(corpus(name).blocks())) > 2
+    assert read(name) == [(record["text"], str(record["label"])) for record in records]
+    assert places(name)[-1] == "a.json, line 15000"
+
+
+GOOD = '{"text": "a", "label": 1}'
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        ('{"text": "a"}', "the key 'label' is missing"),
+        ('{"text": "a", "label": 1,}', "not valid JSON"),
+        ('{"text": {"a": 1}, "label": 1}', "`text` must be"),
+        ('{"text": [0.5], "label": 1}', "`text` must be"),
+        ('{"text": [1, 2], "label": 1}', "`text` must be"),
+        ('{"text": "\\udc00", "label": 1}', "valid Unicode"),
+        ("null", "a row must hold"),
+        ('["a", 1]', "as in the first row"),
+        pytest.param('{"text": "a", "label": 1, "x": ' + "[" * 200_000 + "]" * 200_000 + "}", "too deeply", id="deep"),
+        pytest.param('{"text": "' + "a" * 3_000_000 + '", "label": 1}', "max_record_bytes=", id="large"),
+    ],
+)
+@pytest.mark.parametrize("template", ["{good}\n{bad}\n{good}\n", "[{good},\n{bad},\n{good}]"])
+def test_refusals_name_the_line(template, bad, words):
+    message = refusal(CorpusFile(write("a.json", template.format(good=GOOD, bad=bad)), max_record_bytes=500_000))
+    assert message.startswith("a.json, line 2: ")
+    assert words in message
+
+
+@pytest.mark.parametrize("content", [f"[{GOOD}, {GOOD}", f"[{GOOD},", f"[{GOOD}] {GOOD}", f"{GOOD}\n{GOOD[:-5]}"])
+def test_a_file_that_is_cut_short_or_runs_on_is_refused(content):
+    assert "not valid JSON" in refusal(write("a.json", content))

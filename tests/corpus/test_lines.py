@@ -1,0 +1,105 @@
+import pytest
+
+from lightning_text_buckets.corpus import CorpusFile, Wanted
+from tests.corpus.reading import PAIRS, TEXT_ONLY, corpus, labelled, places, read, refusal, write
+
+
+def test_only_lf_and_crlf_end_a_line():
+    texts = ["a\rb", "c\x0b\x0cd", "e\x1c\x85f", "g\u2028\u2029h", "", ' "i\tj\x00 ']
+    source = write("a.en", "\ufeff" + "\r\n".join(texts))
+    target = write("a.de", "".join(f"{number}\n" for number in range(6)))
+    assert read({"source": source, "target": target}, PAIRS) == [(text, str(n)) for n, text in enumerate(texts)]
+
+
+def test_files_stay_aligned_across_blocks():
+    count = 30_000
+    split = {
+        "source": write("a.en", "".join(f"{n} {'long ' * 20}\n" for n in range(count))),
+        "target": write("a.de", "".join(f"{n}\n" for n in range(count))),
+    }
+    blocks = list(corpus(split, PAIRS).blocks())
+    assert len(blocks) > 2
+    assert blocks[-1].locate(len(blocks[-1]) - 1) == f"a.en + a.de, line {count}"
+    assert [(source.split()[0], target) for source, target in read(split, PAIRS)] == [
+        (str(n), str(n)) for n in range(count)
+    ]
+
+
+def test_unequal_files_are_refused_with_both_counts():
+    message = refusal({"source": write("a.en", "a\nb\n\n"), "target": write("a.de", "a\nb\n")}, PAIRS)
+    assert "a.en has 3, a.de has 2" in message
+
+
+def test_labels_in_a_file_of_their_own():
+    labels = CorpusFile(write("y", "label\n1 \né\n".encode("latin-1")), encoding="latin-1", header=True)
+    assert read({"label": labels, "text": write("x", "a\nb\n")}) == [("a", "1"), ("b", "é")]
+
+
+def test_lists_and_globs_of_references():
+    source, _, _ = write("dev.en", "s\n"), write("dev.de.0", "r0\n"), write("dev.de.1", "r1\n")
+    wanted = {"source": Wanted(("source",)), "references": Wanted((), required=False)}
+    for references in (["dev.de.0", "dev.de.1"], "dev.de.*"):
+        assert read({"source": source, "references": references}, wanted) == [("s", "r0", "r1")]
+
+
+def test_aligned_globs_are_shards():
+    for shard in (1, 2, 10):
+        write(f"{shard}.en", f"en {shard}\n")
+        write(f"{shard}.de", f"de {shard}\n")
+    split = {"source": "*.en", "target": "*.de"}
+    assert len(corpus(split, PAIRS).parts) == 3
+    assert read(split, PAIRS) == [(f"en {shard}", f"de {shard}") for shard in (1, 2, 10)]
+    write("3.de", "extra\n")
+    assert "`source` matches 3 and `target` matches 4" in refusal(split, PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("split", "words"),
+    [
+        ({"source": "a", "traget": "a"}, "unknown 'traget'"),
+        ({"source": "a"}, "lacks 'target'"),
+        ({"source": "a", "target": [1, 2]}, "`target` must be mapped to a file"),
+        ({"source": "a", "target": CorpusFile("a", format="csv")}, "takes no format="),
+        ({"source": "a", "target": "mac"}, "CR alone"),
+    ],
+)
+def test_bad_mappings(split, words):
+    write("a", "text\n")
+    write("mac", "one\rtwo\r")
+    assert words in refusal(split, PAIRS)
+
+
+def test_a_plain_file_of_texts_keeps_every_line():
+    texts = ["Well, yes", "", '"No, never', "{braces}, too", "  "]
+    name = write("a.txt", "".join(f"{text}\n" for text in texts))
+    assert read(name, TEXT_ONLY) == [(text,) for text in texts]
+    assert read(name, labelled(0, 1, required=False)) == [(text,) for text in texts]
+    assert places(name, TEXT_ONLY)[2] == "a.txt, line 3"
+    assert "one column" in refusal(CorpusFile(name, format="lines"))
+
+
+def test_a_table_named_txt_is_not_read_as_texts():
+    assert read(write("a.txt", "id\ttext\n1\thello\n"), TEXT_ONLY) == [("hello",)]
+    assert "format='lines'" in refusal(write("b.txt", "1\thello\n2\tthere\n"), TEXT_ONLY)
+    assert read(CorpusFile("b.txt", format="lines"), TEXT_ONLY) == [("1\thello",), ("2\tthere",)]
+
+
+def test_a_first_line_that_may_be_a_header():
+    name = write("a.txt", "text\nhello\n")
+    assert "header=True or header=False" in refusal(name, TEXT_ONLY)
+    assert read(name, TEXT_ONLY, header=True) == [("hello",)]
+    assert read(name, TEXT_ONLY, header=False) == [("text",), ("hello",)]
+
+
+def test_fasttext():
+    name = write("a.train", "__label__a __label__é\tTwo  spaces\n\nat the end __label__007\r\n__label__c\n")
+    expected = [("Two  spaces", ["a", "é"]), ("at the end", ["007"]), ("", ["c"])]
+    assert read(name, labelled("sentence", "tags")) == expected
+    assert places(name) == ["a.train, line 1", "a.train, line 3", "a.train, line 4"]
+
+
+def test_a_fasttext_line_needs_a_label_except_to_predict():
+    name = write("a.txt", "__label__a one\ntwo\n")
+    assert "a.txt, line 2" in refusal(name)
+    assert read(name, TEXT_ONLY) == [("one", ["a"]), ("two", [])]
+    assert "one text" in refusal(name, labelled(("a", "b")))
