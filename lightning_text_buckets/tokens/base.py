@@ -79,9 +79,7 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, special tokens included."""
         content = self._content(pa.array([text], pa.string()), "text").values.tolist()
-        return [
-            id_ for slot in self._layout(1, "text") for id_ in (content if slot.id is None else [slot.id])
-        ]
+        return [id_ for slot in self._layout(1, "text") for id_ in (content if slot.id is None else [slot.id])]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of one sequence (a list, an array or a tensor), without special tokens and -100."""

@@ -95,9 +95,7 @@ class Writer:
     def append(self, name: str, values: NDArray[Any]) -> None:
         """Add `values` to the end of the array `name`."""
         if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise ValueError(
-                f"{name} must be numbers in one dimension, but got {values.dtype} {values.shape}"
-            )
+            raise ValueError(f"{name} must be numbers in one dimension, but got {values.dtype} {values.shape}")
         if name not in self._outputs:
             file = f"{len(self._outputs)}.bin"  # a name may come from a user, and need not suit a file system
             stream = self._open_files.enter_context((self._folder / file).open("wb"))
@@ -124,11 +122,7 @@ class Cache:
     """A folder of entries: `directory`, else `$LTB_CACHE_DIR`, else the user's cache folder."""
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
-        chosen = (
-            directory
-            or os.environ.get("LTB_CACHE_DIR")
-            or platformdirs.user_cache_dir("lightning-text-buckets")
-        )
+        chosen = directory or os.environ.get("LTB_CACHE_DIR") or platformdirs.user_cache_dir("lightning-text-buckets")
         self.directory = Path(chosen).expanduser().absolute()
 
     def holds(self, key: Any) -> bool:

@@ -72,9 +72,7 @@ class _Walker(pickle.Pickler):
         if type(value) in (str, int, float, bytes, bool, tuple, list, dict, type(None)):
             return None
         if isinstance(value, set | frozenset):  # whose order follows the hash seed
-            return repr(
-                sorted(item if type(item) is str else _digest(item, dict(self._seen)) for item in value)
-            )
+            return repr(sorted(item if type(item) is str else _digest(item, dict(self._seen)) for item in value))
         if id(value) in self._seen:  # this is what ends cycles
             return f"seen {self._seen[id(value)][0]}"
         self._seen[id(value)] = len(self._seen), value
@@ -97,9 +95,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, type):
         if version := _library_version(value.__module__):
             return version, value.__qualname__
-        return value.__bases__, {
-            key: item for key, item in vars(value).items() if key not in _CLASS_BOOKKEEPING
-        }
+        return value.__bases__, {key: item for key, item in vars(value).items() if key not in _CLASS_BOOKKEEPING}
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, property):
@@ -167,6 +163,4 @@ def _installed_version(package: str) -> str:
     from importlib import metadata
 
     version = getattr(sys.modules.get(package), "__version__", None)
-    return str(
-        version or [metadata.version(name) for name in metadata.packages_distributions().get(package, ())]
-    )
+    return str(version or [metadata.version(name) for name in metadata.packages_distributions().get(package, ())])

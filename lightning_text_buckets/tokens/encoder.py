@@ -200,9 +200,7 @@ class FieldEncoder:
 def _id_column(column: pa.Array) -> Ragged:
     items = column.flatten()
     if items.null_count:
-        row = Ragged(np.empty(0, np.int64), row_lengths(column)).row_of(
-            pc.index(items.is_null(), True).as_py()
-        )
+        row = Ragged(np.empty(0, np.int64), row_lengths(column)).row_of(pc.index(items.is_null(), True).as_py())
         raise BadRow("the list of token ids has a missing value", row)
     return Ragged.from_arrow(column)
 
@@ -211,15 +209,9 @@ def _special_ids(name: str, tokens: Tokens | None, tokenizer: Tokenizer) -> list
     if tokens is None:
         return None
     ids = []
-    for token in (
-        tokens if isinstance(tokens, Sequence) and (not isinstance(tokens, str) or not tokens) else [tokens]
-    ):
+    for token in tokens if isinstance(tokens, Sequence) and (not isinstance(tokens, str) or not tokens) else [tokens]:
         id_ = tokenizer._token_id(token) if isinstance(token, str) else token
-        if (
-            isinstance(id_, bool)
-            or not isinstance(id_, int | np.integer)
-            or not 0 <= id_ < tokenizer._id_limit
-        ):
+        if isinstance(id_, bool) or not isinstance(id_, int | np.integer) or not 0 <= id_ < tokenizer._id_limit:
             raise ValueError(
                 f"{name} must be tokens of the vocabulary, or ids from 0 to {tokenizer._id_limit - 1}, "
                 f"but got {token!r}"

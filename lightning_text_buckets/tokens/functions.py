@@ -176,9 +176,7 @@ def from_function(function: Function) -> Tokenizer | Trainable:
 
 def _returns_ids(function: Function, texts: list[str]) -> bool:
     for text in texts:
-        with suppress(
-            Exception
-        ):  # it may well refuse the probe; on real rows it fails again, with their place
+        with suppress(Exception):  # it may well refuse the probe; on real rows it fails again, with their place
             return isinstance(_as_list(function, text)[0], numbers.Integral)
     return False
 
@@ -196,9 +194,7 @@ def _run(function: Function, texts: pa.Array, item: pa.DataType) -> pa.ListArray
     rows = map_texts(partial(_as_list, function), texts.to_pylist())
     wanted, noun = (str, "strings") if item == pa.string() else (int | np.integer, "integer ids")
     if not all(issubclass(kind, wanted) for kind in set(map(type, chain.from_iterable(rows)))):
-        row = next(
-            at for at, tokens in enumerate(rows) if not all(isinstance(token, wanted) for token in tokens)
-        )
+        row = next(at for at, tokens in enumerate(rows) if not all(isinstance(token, wanted) for token in tokens))
         raise BadRow(f"the tokenizer must return only {noun}, but gave {rows[row]!r:.80}", row)
     return pa.array(rows, pa.list_(item))
 
@@ -217,9 +213,7 @@ class PythonHuggingFace(Tokenizer):
             tokenizer.eos_token_id,
             tokenizer.unk_token_id,
         )
-        self.pad_id = next(
-            id_ for id_ in (tokenizer.pad_token_id, self.eos_id, self.unk_id, 0) if id_ is not None
-        )
+        self.pad_id = next(id_ for id_ in (tokenizer.pad_token_id, self.eos_id, self.unk_id, 0) if id_ is not None)
         self.padding_side, self._truncation_side = tokenizer.padding_side, tokenizer.truncation_side
         self._has_type_ids = "token_type_ids" in tokenizer.model_input_names
         self._size = max(tokenizer.get_vocab().values()) + 1
@@ -234,9 +228,7 @@ class PythonHuggingFace(Tokenizer):
         self._switch_to(role)
         ids = self._tokenizer.build_inputs_with_special_tokens(*contents)
         types = (
-            self._tokenizer.create_token_type_ids_from_sequences(*contents)
-            if self._has_type_ids
-            else [0] * len(ids)
+            self._tokenizer.create_token_type_ids_from_sequences(*contents) if self._has_type_ids else [0] * len(ids)
         )
         return probed_layout(ids, types, markers)
 
@@ -249,9 +241,7 @@ class PythonHuggingFace(Tokenizer):
 
     def _switch_to(self, role: Role) -> None:
         if hasattr(self._tokenizer, "_switch_to_target_mode"):
-            getattr(
-                self._tokenizer, "_switch_to_target_mode" if role == "target" else "_switch_to_input_mode"
-            )()
+            getattr(self._tokenizer, "_switch_to_target_mode" if role == "target" else "_switch_to_input_mode")()
 
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -88,11 +88,7 @@ def _download(repo: str, file: str) -> Path | None:
         # A file is absent if the Hub says so (a mirror says it with a bare 404), or the user is offline by
         # choice. Taking a failed connection for that would set the tokenizer up without its configuration.
         response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        absent = (
-            response.status_code == 404
-            if response is not None
-            else constants.HF_HUB_OFFLINE and _snapshot(repo)
-        )
+        absent = response.status_code == 404 if response is not None else constants.HF_HUB_OFFLINE and _snapshot(repo)
         if absent and isinstance(error, errors.EntryNotFoundError):
             return None
         raise ValueError(

@@ -109,9 +109,7 @@ def describe(
     """
     ids = vocabulary(definition)
     source = _layouts(definition)
-    target = (
-        _layouts(definition | {"post_processor": target_post_processor}) if target_post_processor else source
-    )
+    target = _layouts(definition | {"post_processor": target_post_processor}) if target_post_processor else source
     if type_ids is None:
         type_ids = any(type_id for id_, _, type_id in source[1] if id_ is not None)
     return {

@@ -6,17 +6,20 @@ end. Words repeat, and finding them in Arrow costs far less than tokenizing them
 
 from __future__ import annotations
 
+import threading
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.tokens.ragged import Ints, Ragged
+from lightning_text_buckets.tokens.ragged import Ints, Ragged, spans
 
-_CAPACITY = 1 << 18  # words; about 40 MB
-_LONGEST_WORD = 32
+# Together these bound the memory to about 100 MB.
+_MOST_WORDS = 1 << 19
+_MOST_TEXT_BYTES = 1 << 24
 
 # A cut is made only at a space between printable ASCII or Latin, Greek or Cyrillic letters. Anything else
 # might be white space or combine with the space, and so stays with its neighbours.
@@ -50,21 +53,12 @@ def encodes_words_apart(definition: dict[str, Any]) -> bool:
         or (normalizers and any(token["normalized"] and not token["content"].isascii() for token in added))
     ):
         return False
-    if [step["type"] for step in splitters] == [
-        "ByteLevel"
-    ]:  # GPT-2's pattern: a word keeps the space before it
-        return (
-            splitters[0].get("use_regex", True)
-            and not normalizers
-            and not any(token["rstrip"] for token in added)
-        )
+    if [step["type"] for step in splitters] == ["ByteLevel"]:  # GPT-2's pattern: a word keeps the space before it
+        return splitters[0].get("use_regex", True) and not normalizers and not any(token["rstrip"] for token in added)
     return (
         all(step["type"] in _LOCAL_NORMALIZERS for step in normalizers)
         and splitters[0]["type"] in _SPACE_DROPPERS
-        and all(
-            step["type"] in _LOCAL_PRE_TOKENIZERS and step.get("prepend_scheme") != "first"
-            for step in splitters
-        )
+        and all(step["type"] in _LOCAL_PRE_TOKENIZERS and step.get("prepend_scheme") != "first" for step in splitters)
     )
 
 
@@ -82,24 +76,38 @@ class WordMemo:
 
     def __init__(self, tokenize: Callable[[list[str]], Iterable[list[int]]]) -> None:
         self._tokenize = tokenize
-        self._known: dict[str, bytes] = {}  # bytes are small, and the garbage collector does not visit them
+        self._lock = threading.Lock()  # the loaders of several streams may share a tokenizer
+        self._forget()
 
     def encode(self, texts: pa.Array) -> Ragged:
         pieces, counts = _cut(texts)
         encoded = pieces.dictionary_encode()
-        return self._look_up(encoded.dictionary.to_pylist()).take(encoded.indices.to_numpy()).merge(counts)
+        with self._lock:
+            words = self._look_up(encoded.dictionary)
+        return words.take(encoded.indices.to_numpy()).merge(counts)
 
-    def _look_up(self, words: list[str]) -> Ragged:
-        found: list[Any] = list(map(self._known.get, words))
-        missing = [at for at, ids in enumerate(found) if ids is None]
-        for at, ids in zip(missing, self._tokenize([words[at] for at in missing]), strict=True):
-            found[at] = array("i", ids).tobytes()
-            if len(words[at]) <= _LONGEST_WORD:
-                if len(self._known) >= _CAPACITY:
-                    self._known.clear()
-                self._known[words[at]] = found[at]
-        values = np.frombuffer(b"".join(found), np.intc)
-        return Ragged(values, np.fromiter(map(len, found), np.int64, len(found)) // values.itemsize)
+    def _forget(self) -> None:
+        self._places: dict[str, int] = {}  # where a word's ids are: start << 32 | length
+        self._ids = array("i")
+        self._text_bytes = 0
+
+    def _look_up(self, words: pa.Array) -> Ragged:
+        if len(self._places) > _MOST_WORDS or self._text_bytes > _MOST_TEXT_BYTES:
+            self._forget()
+        places = np.fromiter(map(self._places.get, words.to_pylist(), repeat(-1)), np.int64, len(words))
+        missing = places < 0
+        places[missing] = self._learn(words.filter(missing))
+        lengths = places & 0xFFFFFFFF
+        return Ragged(np.frombuffer(self._ids, np.intc)[spans(places >> 32, lengths)], lengths)
+
+    def _learn(self, words: pa.Array) -> Ints:
+        texts = words.to_pylist()
+        learnt = Ragged.from_lists(self._tokenize(texts))
+        places = (learnt.starts + len(self._ids)) << 32 | learnt.lengths
+        self._ids.frombytes(learnt.values.tobytes())
+        self._places.update(zip(texts, places.tolist(), strict=True))
+        self._text_bytes += words.nbytes
+        return places
 
 
 def _cut(texts: pa.Array) -> tuple[pa.Array, Ints]:
@@ -115,9 +123,7 @@ def _cut(texts: pa.Array) -> tuple[pa.Array, Ints]:
     spaces = np.flatnonzero(data == ord(" "))
     spaces = spaces[~(is_bound[spaces] | is_bound[spaces + 1])]
     after = data[spaces + 1]
-    safe = (_PRINTABLE[data[spaces - 1]] | _LETTER_LEAD[data[spaces - 2]]) & (_PRINTABLE | _LETTER_LEAD)[
-        after
-    ]
+    safe = (_PRINTABLE[data[spaces - 1]] | _LETTER_LEAD[data[spaces - 2]]) & (_PRINTABLE | _LETTER_LEAD)[after]
     is_bound[spaces[safe]] = True
 
     cuts = np.flatnonzero(is_bound).astype(np.int64, copy=False)

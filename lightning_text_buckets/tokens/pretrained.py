@@ -76,9 +76,7 @@ _FAMILIES = {
     for names, family in {
         ("BertTokenizer", "bert", "distilbert", "electra"): _Family(_wordpiece, type_ids=True),
         ("DistilBertTokenizer",): _Family(_wordpiece),
-        ("GPT2Tokenizer", "gpt2", "RobertaTokenizer", "roberta", "BartTokenizer", "bart"): _Family(
-            _byte_level
-        ),
+        ("GPT2Tokenizer", "gpt2", "RobertaTokenizer", "roberta", "BartTokenizer", "bart"): _Family(_byte_level),
         ("T5Tokenizer", "t5", "mt5"): _Family(_unigram),
         ("XLMRobertaTokenizer", "xlm-roberta"): _Family(_xlm_roberta),
     }.items()
@@ -191,16 +189,12 @@ def _through_transformers(name: str) -> Tokenizer:
 
 def _adds_tokens(config: Json, definition: Json) -> bool:
     """Whether the configuration names tokens that the definition does not have."""
-    named = [
-        value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)
-    ]
+    named = [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)]
     named += (config.get("added_tokens_decoder") or {}).values()
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = config.get(key) or []
         named += extra.values() if isinstance(extra, dict) else extra
-    return not set(map(_content, named)) <= {
-        token["content"] for token in definition.get("added_tokens") or ()
-    }
+    return not set(map(_content, named)) <= {token["content"] for token in definition.get("added_tokens") or ()}
 
 
 def _usual_specials(definition: Json) -> dict[str, str | None]:

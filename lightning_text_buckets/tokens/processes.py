@@ -35,9 +35,7 @@ def map_texts(function: Callable[[str], Any], texts: list[str]) -> list[Any]:
 
 def _usable_cores() -> int:
     # Only a fork can run a lambda. A daemon may not fork, and only Linux's main thread can do so safely.
-    may_fork = (
-        not multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
-    )
+    may_fork = not multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" and may_fork else 1
 
 

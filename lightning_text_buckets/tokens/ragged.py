@@ -40,14 +40,22 @@ class Ragged(NamedTuple):
         lengths = self.lengths[rows]
         return Ragged(self.values[spans(self.starts[rows], lengths)], lengths)
 
+    def keep(self, mask: NDArray[np.bool_]) -> Ragged:
+        """The same rows, with only the values for which `mask` is true."""
+        return Ragged(self.values[mask], _sums(mask, self.lengths))
+
     def merge(self, counts: Ints) -> Ragged:
         """Join the first `counts[0]` rows into one, then the next `counts[1]`, and so on."""
-        ends = np.concatenate([[0], np.cumsum(self.lengths)])[np.cumsum(counts)]
-        return Ragged(self.values, np.diff(ends, prepend=0))
+        return Ragged(self.values, _sums(self.lengths, counts))
 
     def row_of(self, position: int) -> int:
         """The row that holds `values[position]`."""
         return int(np.searchsorted(np.cumsum(self.lengths), position, side="right"))
+
+
+def _sums(values: NDArray[Any], counts: Ints) -> Ints:
+    """The sum of the first `counts[0]` values, of the next `counts[1]`, and so on."""
+    return np.diff(np.concatenate([[0], np.cumsum(values)])[np.cumsum(counts)], prepend=0)
 
 
 def row_lengths(rows: pa.ListArray) -> Ints:

@@ -11,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.tokens.ragged import Ragged, row_lengths, spans
+from lightning_text_buckets.tokens.ragged import Ragged, row_lengths
 
 # These patterns are part of the stored format: a saved vocabulary fits only the rule that made it.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
-_WORD = rf"(?:[^\PL{_UNSPACED}]|[^\PN{_UNSPACED}]|[\pM\x{{200C}}\x{{200D}}])+"
+_JOINERS = r"\x{200C}\x{200D}"
+_WORD = rf"(?:[^\PL{_UNSPACED}]|[^\PN{_UNSPACED}]|[\pM{_JOINERS}])+"
 _CHARACTER = rf"[{_UNSPACED}]\pM*"
-_TOKEN = rf" ?({_CHARACTER}|{_WORD}) ?|( ?[^ ]\pM* ?)"
+_SIGN = rf"[^ \pL\pN\pM{_JOINERS}{_UNSPACED}]\pM*"
+_TOKEN = rf"{_CHARACTER}|{_WORD}| ?{_SIGN} ?| "  # no groups: capturing is four times slower
+_ASCII_TOKEN = r"[[:alnum:]]+| ?[^ [:alnum:]] ?| "  # the same rule, without 10 ms to compile it
 _SPACES = r"[\s\pZ\v\x1c-\x1f\x{85}]+"
 _KEPT_SPACE = "▁"
 
@@ -47,7 +50,8 @@ class Words:
     lowercase: bool
 
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
-        if pc.any(pc.match_substring_regex(texts, f"[{_UNSPACED}]")).as_py():
+        is_ascii = pc.all(pc.string_is_ascii(texts)).as_py()
+        if not is_ascii and pc.any(pc.match_substring_regex(texts, f"[{_UNSPACED}]")).as_py():
             texts = pc.utf8_trim_whitespace(texts)
             texts = pc.replace_substring_regex(texts, f"({_CHARACTER}){_SPACES}", rf"\1{_KEPT_SPACE}")
             texts = pc.replace_substring_regex(texts, f"{_SPACES}({_CHARACTER})", rf"{_KEPT_SPACE}\1")
@@ -56,11 +60,11 @@ class Words:
         if self.lowercase:
             runs = pc.utf8_lower(runs)
         padded = pc.binary_join_element_wise(" ", runs, " ", "")
-        marked = pc.replace_substring_regex(padded, _TOKEN, "\\1\\2\n")
-        tokens, cut = distinct(pc.split_pattern(marked, "\n"))
-        # What follows a run's last mark is no token.
-        cut = Ragged(cut.values[spans(cut.starts, cut.lengths - 1)], cut.lengths - 1)
-        return tokens.to_pylist(), cut.take(rows.values).merge(rows.lengths)
+        marked = pc.replace_substring_regex(padded, _ASCII_TOKEN if is_ascii else _TOKEN, "\\0\n")
+        pieces, cut = distinct(pc.split_pattern(marked, "\n"))
+        # Padding that no sign took is left as blank pieces.
+        is_token = pc.not_equal(pc.ascii_trim(pieces, " "), "").to_numpy(zero_copy_only=False)
+        return pieces.to_pylist(), cut.keep(is_token[cut.values]).take(rows.values).merge(rows.lengths)
 
     def spaced(self, tokens: Sequence[str]) -> list[bool]:
         is_word = pc.match_substring_regex(pa.array(tokens, pa.string()), f"^{_WORD}$")

@@ -50,17 +50,13 @@ class SentencePiece(Trainable):
             raise TypeError(f"model_file must be a path, but got {self.model_file!r}. A size is vocab_size=.")
         if self.vocab_size is not None:
             if self.model_file is not None:
-                raise ValueError(
-                    "Give SentencePiece a model_file to load or a vocab_size to train, not both."
-                )
+                raise ValueError("Give SentencePiece a model_file to load or a vocab_size to train, not both.")
             require_int("vocab_size", self.vocab_size, 5)
         require_int("max_sentences", self.max_sentences, 1)
         if self.model_type not in ("unigram", "bpe"):
             raise ValueError(f"model_type must be 'unigram' or 'bpe', but got {self.model_type!r}")
         if not 0.98 <= self.character_coverage <= 1:
-            raise ValueError(
-                f"character_coverage must be from 0.98 to 1, but got {self.character_coverage!r}"
-            )
+            raise ValueError(f"character_coverage must be from 0.98 to 1, but got {self.character_coverage!r}")
 
     @property
     def fingerprint(self) -> str:
@@ -163,7 +159,5 @@ def _library() -> Any:
     try:
         import sentencepiece
     except ImportError as error:
-        raise ImportError(
-            "SentencePiece needs: pip install 'lightning-text-buckets[sentencepiece]'"
-        ) from error
+        raise ImportError("SentencePiece needs: pip install 'lightning-text-buckets[sentencepiece]'") from error
     return sentencepiece

@@ -39,9 +39,7 @@ class Vocabulary(Tokenizer):
         counts: Counter[str] = Counter()
         for block in training_text(texts):
             tokens, rows = splitter.split(block)
-            counts.update(
-                dict(zip(tokens, np.bincount(rows.values, minlength=len(tokens)).tolist(), strict=True))
-            )
+            counts.update(dict(zip(tokens, np.bincount(rows.values, minlength=len(tokens)).tolist(), strict=True)))
         kept = sorted(token for token, count in counts.items() if count >= min_count)
         kept.sort(key=counts.__getitem__, reverse=True)
         return cls(splitter, kept if max_size is None else kept[: max_size - len(SPECIALS)])

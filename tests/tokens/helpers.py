@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
+from hypothesis import strategies as st
 
 from lightning_text_buckets.tokens import FieldEncoder, Trainable, resolve_tokenizer
 
@@ -25,6 +26,8 @@ SENTENCES = [
     "नमस्ते दुनिया।",
     "สวัสดี ครับ",
 ]
+
+any_character = (st.integers(0, 0x2FFF) | st.integers(0, 0xD7FF) | st.integers(0xE000, 0x1FAFF)).map(chr)
 
 hub_tokenizer = cache(resolve_tokenizer)
 

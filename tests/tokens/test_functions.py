@@ -11,6 +11,8 @@ import pytest
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, TokenIds, resolve_tokenizer, restore_tokenizer
 from tests.tokens.helpers import encode, python, rows, trained
 
+NUMERALS = [str(number) for number in range(80)]
+
 several_cores = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores"
 )
@@ -78,9 +80,6 @@ def test_a_slow_lambda_runs_on_several_processes_in_order():
     numbers, processes = zip(*rows(encode(slow(lambda text: [int(text), os.getpid()]), NUMERALS)), strict=True)
     assert numbers == tuple(range(len(NUMERALS)))
     assert len(set(processes)) > 1
-
-
-NUMERALS = [str(number) for number in range(80)]
 
 
 @several_cores

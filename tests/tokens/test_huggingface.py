@@ -14,6 +14,7 @@ from tests.tokens.helpers import (
     BERT,
     SENTENCES,
     T5,
+    any_character,
     encode,
     hub_tokenizer,
     needs_transformers,
@@ -122,7 +123,7 @@ pieces |= st.sampled_from(["\t", "\n", "\u00a0", "\u200d", "\0", "▁", "</s>", 
 
 
 @pytest.mark.parametrize("name", [BERT, T5, BART])
-@given(st.lists(st.lists(pieces | st.characters(codec="utf-8")).map("".join), min_size=8))
+@given(st.lists(st.lists(pieces | any_character).map("".join), min_size=8))
 def test_remembering_words_changes_no_id(name, texts):
     tokenizer = hub_tokenizer(name)
     assert tokenizer._memo is not None
@@ -130,11 +131,12 @@ def test_remembering_words_changes_no_id(name, texts):
 
 
 def test_the_memory_of_words_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(memo, "_CAPACITY", 2)
+    monkeypatch.setattr(memo, "_MOST_WORDS", 2)
     tokenizer = resolve_tokenizer(folder)
     for _ in range(2):
         assert tokenizer.encode("a b c as bs cs") == [2, 4, 5, 6, 4, 7, 5, 7, 6, 7, 3]
-    assert len(tokenizer._memo._known) <= 2
+    assert tokenizer.encode("c") == [2, 6, 3]
+    assert len(tokenizer._memo._places) == 1
 
 
 @pytest.mark.parametrize("case", ["normalizer", "added token", "no pre-tokenizer"])

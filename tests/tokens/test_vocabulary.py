@@ -15,7 +15,7 @@ from lightning_text_buckets.tokens import (
     resolve_tokenizer,
     restore_tokenizer,
 )
-from tests.tokens.helpers import SENTENCES, encode, rows, trained
+from tests.tokens.helpers import SENTENCES, any_character, encode, rows, trained
 
 SPECS = [WordVocab(), CharVocab(), SentencePiece(vocab_size=120), SentencePiece(vocab_size=120, model_type="bpe")]
 
@@ -59,10 +59,16 @@ class TestEveryTrainedKind:
             spec.fit([pa.array([[1, 2]])])
 
 
-@given(st.text(st.sampled_from("ab1 \t\n\u00a0\u3000,-'中あก\u0301\u0e31😀\u200d\0") | st.characters(codec="utf-8")))
+@given(st.lists(st.sampled_from("ab1 \t\n\u00a0\u3000,-'中あก\u0301\u0e31😀\u200d\0") | any_character).map("".join))
 def test_words_give_any_text_back_but_for_runs_of_white_space(text):
     tokenizer = trained(WordVocab(), [text])
     assert tokenizer.decode(tokenizer.encode(text)) == " ".join(text.replace("▁", " ").split())
+
+
+@given(st.lists(st.integers(0, 127).map(chr)).map("".join))
+def test_words_do_not_depend_on_the_other_rows_of_a_block(text):
+    tokenizer = trained(WordVocab(), [text])
+    assert rows(encode(tokenizer, [text, "é 中"]))[0] == tokenizer.encode(text)
 
 
 def test_a_word_has_one_id_wherever_it_stands():
