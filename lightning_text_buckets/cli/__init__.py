@@ -1,0 +1,1 @@
+"""The Hydra commands: ``ltb-train``, ``ltb-predict`` and ``ltb-report``."""

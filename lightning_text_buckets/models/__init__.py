@@ -1,6 +1,19 @@
 """Reference models: small enough to read and copy, and exact on any number of ranks."""
 
+from typing import TYPE_CHECKING, Any
+
 from lightning_text_buckets.models.classifier import TransformerClassifier
 from lightning_text_buckets.models.seq2seq import TransformerSeq2Seq
 
+if TYPE_CHECKING:
+    from lightning_text_buckets.models.huggingface import HuggingFaceModel as HuggingFaceModel
+
 __all__ = ["TransformerClassifier", "TransformerSeq2Seq"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "HuggingFaceModel":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from lightning_text_buckets.models.huggingface import HuggingFaceModel  # transformers is an extra
+
+    return HuggingFaceModel

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Run
-from lightning_text_buckets.models.tasks import Totals, add_up, metrics_from
+from lightning_text_buckets.models.tasks import Totals, add_up, bleu_totals, metrics_from
 
 WARM_UP_SHARE = 0.1
 ENDLESS_WARM_UP_STEPS = 100
 
 
 class ReferenceModel(pl.LightningModule):
-    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters, and gives a loss and totals."""
+    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters, and has a loss and a ``predict_step``."""
 
     hparams: Any
 
@@ -30,8 +30,11 @@ class ReferenceModel(pl.LightningModule):
         raise NotImplementedError
 
     def totals(self, batch: Batch) -> Totals:
-        """The sums over the real rows from which the metrics follow."""
-        raise NotImplementedError
+        """The sums over the real rows from which the metrics follow: here the loss and, with references, BLEU."""
+        totals: Totals = {"loss": self.summed_loss(batch).item(), "targets": batch.num_targets}
+        if batch.references and (data := getattr(self.trainer, "datamodule", None)):
+            totals |= bleu_totals(self.predict_step(batch, 0), batch, data.decode)
+        return totals
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.summed_loss(batch) / max(batch.num_targets, 1)

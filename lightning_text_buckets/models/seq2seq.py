@@ -11,7 +11,6 @@ from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder
-from lightning_text_buckets.models.tasks import Totals, bleu_totals
 
 
 class TransformerSeq2Seq(ReferenceModel):
@@ -96,12 +95,6 @@ class TransformerSeq2Seq(ReferenceModel):
     def summed_loss(self, batch: Batch) -> Tensor:
         scored = (batch["labels"] != IGNORED_LABEL) & batch.row_mask[:, None]
         return F.cross_entropy(self._logits(self(**batch)[scored]), batch["labels"][scored], reduction="sum")
-
-    def totals(self, batch: Batch) -> Totals:
-        totals: Totals = {"loss": self.summed_loss(batch).item(), "targets": batch.num_targets}
-        if (data := getattr(self.trainer, "datamodule", None)) and batch.references:
-            totals |= bleu_totals(self.predict_step(batch, 0), batch, data.decode)
-        return totals
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.generate(batch["input_ids"], batch["attention_mask"])[: batch.num_rows]

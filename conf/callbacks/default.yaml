@@ -1,0 +1,36 @@
+# The command reads `enabled`, and gives the other keys to the _target_.
+checkpoint:
+  enabled: true
+  _target_: lightning_text_buckets.cli.checkpoints.LastCheckpoint
+  every_n_steps: 1000 # and after each epoch
+
+lr_finder: # left out where model.lr is set
+  enabled: true
+  _target_: lightning_text_buckets.LRFinder
+  start_lr: 1e-6
+  end_lr: 1.0
+  num_steps: 100
+  spacing: exponential # or linear
+  smoothing: 0.03
+  divergence: 4.0
+  accumulate_grad_batches: null # the Trainer's
+  val_batches: 0
+  rule: valley # or steepest, minimum
+  max_suggestion: ${oc.select:model.max_lr,null}
+  apply: true
+  dirpath: null # the run folder
+
+best_checkpoint:
+  enabled: false
+  _target_: pytorch_lightning.callbacks.ModelCheckpoint
+  dirpath: ${hydra:runtime.output_dir}/best
+  filename: best
+  monitor: val/loss
+  mode: min
+
+early_stopping:
+  enabled: false
+  _target_: pytorch_lightning.callbacks.EarlyStopping
+  monitor: val/loss
+  mode: min
+  patience: 3

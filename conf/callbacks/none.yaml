@@ -1,0 +1,2 @@
+# No callback, and so no checkpoint.
+{}

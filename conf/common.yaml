@@ -1,0 +1,19 @@
+# What all three commands share.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+base_url: https://raw.githubusercontent.com # where the presets of the data group are downloaded from
+
+hydra:
+  run:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  job:
+    chdir: false
+  help:
+    footer: |
+      Add --cfg job to a command to see its config without running it.

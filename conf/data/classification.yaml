@@ -1,0 +1,30 @@
+# Your own labelled text.
+_target_: lightning_text_buckets.ClassificationDataModule
+
+# A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
+# {text: ..., label: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
+train: null
+val: null
+test: null
+predict: null
+
+text: text # a name or a position, or a list of two for pairs
+label: label
+task: multiclass # or multilabel, regression
+classes: null # those of train, sorted
+label_separator: ","
+val_fraction: null
+
+tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field
+batching: ${batching}
+eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
+max_length: 512 # or a mapping by field, as is min_length
+min_length: 0
+overlong: truncate # or drop, error
+header: null # files have one, unless the columns are positions
+seed: ${seed}
+cache_dir: null
+transform: null
+streaming: false
+buffer_size: 16384
+steps_per_epoch: null

@@ -1,0 +1,34 @@
+# Your own sources and targets.
+defaults:
+  - override /model: seq2seq
+
+_target_: lightning_text_buckets.Seq2SeqDataModule
+
+# A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
+# {source: ..., target: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
+train: null
+val: null
+test: null
+predict: null
+
+source: null # a name or a position; by default the columns source and target, or the two of a file with no header
+target: null
+references: null # a column or a list of them; by default the target
+group_references: false # whether rows of val and test with one source are one example
+fields: null
+decoder_start_id: null
+max_length_ratio: null
+
+tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field
+batching: ${batching}
+eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
+max_length: 512 # or a mapping by field, as is min_length
+min_length: 0
+overlong: truncate # or drop, error
+header: null # files have one, unless the columns are positions
+seed: ${seed}
+cache_dir: null
+transform: null
+streaming: false
+buffer_size: 16384
+steps_per_epoch: null

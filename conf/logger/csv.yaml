@@ -1,0 +1,6 @@
+# metrics.csv and hparams.yaml, in the run folder.
+csv:
+  _target_: pytorch_lightning.loggers.CSVLogger
+  save_dir: ${hydra:runtime.output_dir}
+  name: ""
+  version: ""

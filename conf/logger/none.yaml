@@ -1,0 +1,2 @@
+# No logger. The run folder still gets metrics.json.
+{}

@@ -1,0 +1,9 @@
+# A small Transformer encoder, for data=classification.
+_target_: lightning_text_buckets.models.TransformerClassifier.from_data
+width: 128
+layers: 1
+heads: 4
+dropout: 0.2
+weight_decay: 0.01
+lr: null # found by LRFinder, or else the model's default
+max_lr: null # the most that LRFinder may suggest

@@ -1,0 +1,11 @@
+# A pretrained model with its own tokenizer, for either kind of data. Needs the hf extra.
+defaults:
+  - override /tokenizer: huggingface
+
+_target_: lightning_text_buckets.models.HuggingFaceModel.from_data
+name: ??? # a Hub name or a folder
+max_new_tokens: 200
+weight_decay: 0.01
+lr: null # found by LRFinder, or else the model's default
+max_lr: 1e-4 # the most that LRFinder may suggest: a short sweep does not show forgetting
+architecture: null # filled in from a checkpoint

@@ -1,0 +1,10 @@
+# A small Transformer encoder-decoder, for data=seq2seq.
+_target_: lightning_text_buckets.models.TransformerSeq2Seq.from_data
+width: 128
+layers: 2
+heads: 4
+dropout: 0.1
+max_new_tokens: 200
+weight_decay: 0.01
+lr: null # found by LRFinder, or else the model's default
+max_lr: null # the most that LRFinder may suggest

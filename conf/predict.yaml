@@ -1,0 +1,24 @@
+# The checkpoint of a run of ltb-train replaces the last four choices with its own.
+defaults:
+  - common
+  - _self_
+  - trainer: default
+  - batching: max_tokens
+  - tokenizer: word
+  - model: classifier
+  - data: classification
+
+ckpt_path: null
+output: ${hydra:runtime.output_dir}/predictions.jsonl # any other extension gives one plain line a row
+
+trainer:
+  _target_: pytorch_lightning.Trainer
+  precision: 32-true
+  enable_progress_bar: true
+
+hydra:
+  help:
+    app_name: ltb-predict
+    header: |
+      ltb-predict writes one prediction for each row of a file, in the file's order.
+      ltb-predict ckpt_path=runs/NAME/last.ckpt data.predict=new.csv output=predictions.jsonl

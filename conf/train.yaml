@@ -1,0 +1,42 @@
+# A group may choose for those above it: data=seq2seq brings its model, and model=huggingface its tokenizer.
+defaults:
+  - common
+  - _self_
+  - trainer: default
+  - callbacks: default
+  - logger: csv
+  - batching: max_tokens
+  - tokenizer: word
+  - model: classifier
+  - data: docstrings
+
+ckpt_path: null # go on from this checkpoint, with its run's settings
+
+# The trainer group chooses the devices. Any other argument of Trainer is added with +trainer.NAME=.
+trainer:
+  _target_: pytorch_lightning.Trainer
+  max_epochs: 8
+  max_steps: -1
+  max_time: null
+  precision: 32-true
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  overfit_batches: 0.0
+  fast_dev_run: false
+  deterministic: null
+  log_every_n_steps: 10
+  enable_progress_bar: true
+  enable_model_summary: false
+
+hydra:
+  help:
+    app_name: ltb-train
+    header: |
+      ltb-train trains and tests a model, and leaves its config, checkpoint and metrics in one folder.
+      ltb-train data=classification data.train=train.csv data.test=test.csv data.text=text data.label=label

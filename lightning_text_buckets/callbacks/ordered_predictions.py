@@ -1,0 +1,127 @@
+"""Predictions in the order of the input file, however the rows were batched and sharded."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_text_buckets.datamodules.classification import ClassificationDataModule
+from lightning_text_buckets.datamodules.lightning_state import Callback
+from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
+from lightning_text_buckets.loading.feed import Run
+from lightning_text_buckets.loading.loader import TextLoader
+
+# JSON lets these stand in a string, and some readers end a line at them.
+_ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class OrderedPredictions(Callback):
+    """Gathers what ``predict_step`` returns from all ranks: one prediction for each input row, in file order.
+
+    ``predict_step`` returns a tensor, array or list with an item for each row, or a dict of those. Class
+    numbers become names, multi-label truth values lists of names, and token ids text. Floats, strings and
+    the values of a dict stay as they are.
+
+    Args:
+        path: A file for rank 0 to write: JSON Lines if it ends in ``.jsonl``, or else one plain line a row.
+
+    Attributes:
+        predictions: After ``predict``, on every rank, the prediction of each row. It is None for a row that
+            was left out, as by ``limit_predict_batches``.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = None if path is None else Path(path)
+        self.predictions: list[Any] = []
+        self._by_row: dict[int, Any] = {}
+
+    def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _loader_of(trainer)
+        self.predictions, self._by_row = [], {}
+        if self.path is not None:
+            if self.path.is_dir():
+                raise IsADirectoryError(f"predictions are written to a file, and {self.path} is a folder")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def on_predict_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        original = _loader_of(trainer).batch_at(batch_idx)
+        if original.num_rows:
+            data = getattr(trainer, "datamodule", None)
+            rows = _rows_of(outputs, original.num_rows, len(original.row_mask))
+            self._by_row.update(zip(original.indices.tolist(), (_readable(row, data) for row in rows), strict=True))
+
+    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        found = {row: value for rank in Run().gather(self._by_row) for row, value in rank.items()}
+        rows: Any = _loader_of(trainer).dataset
+        self.predictions = [found.get(row) for row in range(max(len(rows), max(found, default=0) + 1))]
+        self._by_row = {}
+        if self.path is not None and trainer.is_global_zero:
+            line = _json_line if self.path.suffix.lower() == ".jsonl" else _plain_line
+            with self.path.open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(line(row, value) + "\n" for row, value in enumerate(self.predictions))
+        trainer.strategy.barrier()  # so that every rank can read the file
+
+
+def _loader_of(trainer: pl.Trainer) -> TextLoader:
+    loader = trainer.predict_dataloaders
+    if not isinstance(loader, TextLoader):
+        raise ValueError(f"OrderedPredictions needs one loader of a text DataModule, got a {type(loader).__name__}")
+    return loader
+
+
+def _rows_of(outputs: Any, real: int, with_filler: int) -> list[Any]:
+    """The real rows of a step's outputs, in plain values."""
+    if isinstance(outputs, Mapping):
+        columns = [_rows_of(column, real, with_filler) for column in outputs.values()]
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+    rows = _plain(outputs)
+    if isinstance(outputs, tuple) or not isinstance(rows, list) or len(rows) not in (real, with_filler):
+        raise ValueError(
+            f"OrderedPredictions needs predict_step to return a tensor or list with an item for each of the batch's "
+            f"{real} rows, or a dict of those, got {outputs!r:.80}"
+        )
+    return rows[:real]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _readable(value: Any, data: object) -> Any:
+    holds_integers = isinstance(value, list) and all(isinstance(item, int) for item in value)
+    if isinstance(data, Seq2SeqDataModule) and holds_integers:
+        return data.decode(value)
+    if isinstance(data, ClassificationDataModule) and (classes := data.classes):
+        if data.task == "multiclass" and isinstance(value, int):
+            if not 0 <= value < len(classes):
+                raise ValueError(f"predict_step returned class {value}, but there are {len(classes)} classes")
+            return classes[value]
+        if data.task == "multilabel" and holds_integers and len(value) == len(classes) and set(value) <= {0, 1}:
+            return [name for name, chosen in zip(classes, value, strict=True) if chosen]
+    return value
+
+
+def _json_line(row: int, value: Any) -> str:
+    return json.dumps({"index": row, "prediction": value}, ensure_ascii=False).translate(_ESCAPED_BREAKS)
+
+
+def _plain_line(row: int, value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(_plain_line(row, item) for item in value)
+    text = json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
+    return " ".join(text.splitlines())

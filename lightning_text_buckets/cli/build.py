@@ -1,0 +1,131 @@
+"""From a config to the DataModule, the model and the Trainer."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+import pytorch_lightning as pl
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import get_object, instantiate
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from lightning_text_buckets.cli.saved_config import SPLITS
+from lightning_text_buckets.corpus import CorpusFile
+from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.datamodules.base import TextDataModule
+
+_PLAIN_TYPES = {bool: "true or false", int: "an integer", float: "a number", str: "text", NoneType: "null"}
+_FACTS_OF_DATA = ("vocab_size", "num_classes", "pad_id")
+
+
+def run_folder() -> Path:
+    return Path(HydraConfig.get().runtime.output_dir)
+
+
+def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
+    """The DataModule, with ``replaced`` in the place of those options that it has."""
+    node = _edited(config.data, {key: value for key, value in replaced.items() if key in config.data})
+    make = _partial(node, "data")
+    splits = {name: _as_split(make.keywords[name], name) for name in SPLITS if name in make.keywords}
+    data = _call(make, "data", **splits)
+    if not isinstance(data, TextDataModule):
+        raise ValueError(f"data must be a ClassificationDataModule or a Seq2SeqDataModule, got {data!r}")
+    return data
+
+
+def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
+    """The model, given whichever of ``data``, ``vocab_size``, ``num_classes`` and ``pad_id`` it asks for."""
+    node = _edited(config.model, {}, without=("max_lr", "lr") if config.model.get("lr") is None else ("max_lr",))
+    make = _partial(node, "model")
+    asked = inspect.signature(make.func).parameters.keys() - node.keys()
+    facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
+    model = _call(make, "model", **facts, **({"data": data} if "data" in asked else {}))
+    if not isinstance(model, pl.LightningModule):
+        raise ValueError(f"model must be a pytorch_lightning.LightningModule, got a {type(model).__name__}")
+    return model
+
+
+def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
+    # Lightning advertises its services in every run.
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    make = _partial(config.trainer, "trainer")
+    return _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
+
+
+def build_enabled(config: DictConfig, group: str) -> dict[str, Any]:
+    """The callbacks or the loggers, by name, but for those with ``enabled: false``."""
+    built = {}
+    for name, node in (config.get(group) or {}).items():
+        key = f"{group}.{name}"
+        enabled = node.get("enabled", True) if isinstance(node, DictConfig) else node is not None
+        _check_type(f"{key}.enabled", enabled, bool)
+        if enabled:
+            built[name] = _call(_partial(_edited(node, {}, without=("enabled",)), key), key)
+    return built
+
+
+def pretrained_name(name: str | None) -> str:
+    """What ``tokenizer=huggingface`` builds: a DataModule takes the name itself."""
+    if not isinstance(name, str):
+        raise ValueError(f"tokenizer.name must be a Hub name or a path, such as google-t5/t5-small, got {name!r}")
+    return name
+
+
+def _as_split(value: Any, stage: str) -> Any:
+    """A mapping with ``path`` is a CorpusFile, and one with ``corpora`` a Mix or NamedSets."""
+    if isinstance(value, list):
+        return [_as_split(item, stage) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if isinstance(value.get("corpora"), Mapping):
+        corpora = {name: _as_split(corpus, stage) for name, corpus in value["corpora"].items()}
+        return _call(Mix if stage == "train" else NamedSets, f"data.{stage}", **{**value, "corpora": corpora})
+    if "path" in value:
+        return _call(CorpusFile, f"data.{stage}", **value)
+    return {field: _as_split(files, stage) for field, files in value.items()}
+
+
+def _edited(node: Any, changes: Mapping[str, Any], without: tuple[str, ...] = ()) -> Any:
+    if not isinstance(node, DictConfig):
+        return node
+    node = node.copy()
+    with open_dict(node):
+        for key in without:
+            if key in node:
+                del node[key]
+        for key, value in changes.items():
+            node[key] = value
+    return node
+
+
+def _partial(node: Any, key: str) -> Any:
+    """The target with its options, which are built, and checked where the target annotates a plain type."""
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
+    if missing := OmegaConf.missing_keys(node):
+        raise ValueError(f"{min(missing)} needs a value")
+    target = get_object(node._target_)
+    make = instantiate(node, _partial_=True, _convert_="all")
+    # A classmethod such as from_data hands its options on to the class.
+    parameters = inspect.signature(target.__self__ if inspect.ismethod(target) else target).parameters
+    for name in make.keywords.keys() & parameters.keys():
+        _check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
+    return make
+
+
+def _check_type(key: str, value: Any, annotation: Any) -> None:
+    allowed = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    if any(kind not in list(_PLAIN_TYPES) for kind in allowed):
+        return
+    if type(value) not in allowed and not (type(value) is int and float in allowed):
+        raise ValueError(f"{key} must be {' or '.join(_PLAIN_TYPES[kind] for kind in allowed)}, got {value!r}")
+
+
+def _call(make: Callable[..., Any], key: str, /, **options: Any) -> Any:
+    try:
+        return make(**options)
+    except TypeError as error:  # an unknown option, or a value of the wrong kind
+        raise ValueError(f"in {key}: {error}") from error

@@ -1,0 +1,109 @@
+"""What each command does with its config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from omegaconf import DictConfig, OmegaConf
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from rich.console import Console
+
+from lightning_text_buckets.callbacks.lr_finder import LRFinder
+from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
+from lightning_text_buckets.cli import saved_config
+from lightning_text_buckets.cli.build import build_data, build_enabled, build_model, build_trainer, run_folder
+from lightning_text_buckets.cli.checkpoints import KeepConfig
+from lightning_text_buckets.cli.errors import launched_rank
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.fields import require_count
+from lightning_text_buckets.datamodules.report import saving_over_random
+
+
+def train(config: DictConfig) -> None:
+    require_count("seed", config.seed, 0)
+    pl.seed_everything(config.seed, verbose=False)
+    data = build_data(config)
+    _require_split(data, "train")
+    trainer = _trainer_to_fit(config, data)
+    if not launched_rank():
+        OmegaConf.save(config, run_folder() / "config.yaml", resolve=True)
+        # A bad file is found before other ranks start, and a bad test file before hours of training.
+        data.setup("fit")
+        data.setup("test")
+    model = build_model(config, data)
+
+    trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
+    if not trainer.callback_metrics and data.preparation.has("val") and is_overridden("validation_step", model):
+        trainer.validate(model, datamodule=data, verbose=False)  # the checkpoint was of a finished run
+    metrics = dict(trainer.callback_metrics)
+    if data.preparation.has("test") and is_overridden("test_step", model):
+        trainer.test(model, datamodule=data, verbose=False)
+        metrics |= trainer.callback_metrics
+    if trainer.is_global_zero:
+        _conclude({name: float(value) for name, value in metrics.items()}, data, trainer.world_size)
+
+
+def predict(config: DictConfig) -> None:
+    if config.ckpt_path is None:
+        raise ValueError("ckpt_path is not set: give it the last.ckpt of a run of ltb-train")
+    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path))
+    data = build_data(config, train=None, val=None, test=None, val_fraction=None)
+    _require_split(data, "predict")
+    if type(data).__qualname__ not in checkpoint:
+        raise ValueError(f"{config.ckpt_path} was not saved with a {type(data).__qualname__}; choose its data=")
+    data.load_state_dict(checkpoint[type(data).__qualname__])
+    output = Path(str(config.output)).expanduser()
+    if any(output.resolve() == Path(str(given)).resolve() for given in (config.ckpt_path, config.data.predict)):
+        raise ValueError(f"output={output} is also an input, and would be overwritten")
+    if not launched_rank():
+        data.setup("predict")
+
+    writer = OrderedPredictions(output)
+    trainer = build_trainer(config, callbacks=[writer], logger=False, enable_checkpointing=False)
+    trainer.predict(build_model(config, data), datamodule=data, ckpt_path=config.ckpt_path, return_predictions=False)
+    if trainer.is_global_zero:
+        print(f"The predictions are in {output}")
+
+
+def report(config: DictConfig) -> None:
+    data = build_data(config, streaming=False, steps_per_epoch=None)
+    _require_split(data, "train")
+    found = data.report(config.world_size)
+    Console().print(found)
+    output = Path(str(config.output)).expanduser()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    found.plot(output)
+    print(f"The plot is in {output}")
+
+
+def _require_split(data: TextDataModule, split: Any) -> None:
+    if not data.preparation.has(split):
+        raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
+
+
+def _trainer_to_fit(config: DictConfig, data: TextDataModule) -> pl.Trainer:
+    unwanted: list[type] = []
+    if config.model.get("lr") is not None:
+        unwanted.append(LRFinder)
+    if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
+        unwanted.append(Checkpoint)
+    callbacks = [each for each in build_enabled(config, "callbacks").values() if not isinstance(each, tuple(unwanted))]
+    return build_trainer(
+        config,
+        callbacks=[KeepConfig(saved_config.describe(config)), *callbacks],
+        logger=list(build_enabled(config, "logger").values()) or False,
+        enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
+        **({} if data.preparation.has("val") else {"limit_val_batches": 0}),
+    )
+
+
+def _conclude(metrics: dict[str, float], data: TextDataModule, world_size: int) -> None:
+    (run_folder() / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+    print(f"\nThe run is in {run_folder()}")
+    for name, value in metrics.items():
+        if name.startswith(("val", "test")):
+            print(f"  {name:<{max(map(len, metrics))}}  {value:.4f}")
+    if not data.preparation.streaming:
+        print(saving_over_random(data.preparation, data.feed_options, world_size))

@@ -1,0 +1,90 @@
+"""Starts a command under Hydra, in a way that suits DDP, sweeps and checkpoints."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from lightning_text_buckets.cli import saved_config
+from lightning_text_buckets.cli.errors import FULL_ERROR, launched_rank, short_errors
+
+# Advice from Lightning that does not apply to a run of ours.
+_NEEDLESS_WARNINGS = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"Experiment logs directory .* exists and is not empty",
+    r"The number of training batches .* is smaller than the logging interval",
+    r"Using `DistributedSampler` with the dataloaders",
+)
+
+
+def launch(command: str) -> None:
+    """Run the job called ``command`` on the config that ``conf/<command>.yaml`` and the command line make."""
+    full_error = os.environ.get(FULL_ERROR, "0")
+
+    def run(config: DictConfig) -> None:
+        os.environ[FULL_ERROR] = full_error
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            _run_apart(command)
+            return
+        # Lightning starts the other ranks with these and appends overrides, which Hydra takes only after options.
+        sys.argv[1:] = _job_arguments()
+        sys.path.append(str(Path.cwd()))  # for the user's own models
+        for message in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        with short_errors(f"ltb-{command}"):
+            from lightning_text_buckets.cli import jobs  # torch takes seconds to import, and --help needs none
+
+            getattr(jobs, command)(config)
+
+    with short_errors(f"ltb-{command}"):
+        config_name = saved_config.choose_config(command, sys.argv[1:])
+        if launched_rank():  # under torchrun, each rank would make a run folder of its own
+            sys.argv[1:] = _with_overrides(sys.argv[1:], "hydra.run.dir=.", "hydra.output_subdir=null")
+        os.environ[FULL_ERROR] = "1"  # until the job starts, so that Hydra's errors too come here
+        hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
+
+
+def _with_overrides(arguments: list[str], *overrides: str) -> list[str]:
+    """Hydra wants its overrides side by side, and the last of two wins."""
+    places = [place for place, argument in enumerate(arguments, 1) if "=" in argument and argument[0] != "-"]
+    end = max(places, default=len(arguments))
+    return [*arguments[:end], *overrides, *arguments[end:]]
+
+
+def _job_arguments() -> list[str]:
+    """The command line that runs this job alone, in its folder."""
+    settings = HydraConfig.get()
+    options = [f"--config-name={settings.job.config_name}"]
+    for source in settings.runtime.config_sources:
+        if source.provider == "command-line":
+            options.append(f"--config-dir={source.path}")
+        elif source.provider == "main":
+            options.append(f"--config-path={'pkg://' if source.schema == 'pkg' else ''}{source.path}")
+    folder = settings.runtime.output_dir.replace("'", r"\'")
+    return [
+        *options,
+        *settings.overrides.hydra,
+        *settings.overrides.task,
+        "hydra.mode=RUN",
+        f"hydra.run.dir='{folder}'",
+    ]
+
+
+def _run_apart(command: str) -> None:
+    """Give a sweep's job a process of its own: DDP starts its ranks by running the whole command again."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise CompactHydraException(
+            f"A sweep cannot run under torchrun. On one machine, run `ltb-{command} -m trainer=ddp ...`; "
+            "on several, start torchrun once for each job."
+        )
+    settings = HydraConfig.get()
+    print(f"Job {settings.job.num}: {' '.join(settings.overrides.task)}", flush=True)
+    if status := subprocess.call([sys.executable, "-m", f"{__package__}.{command}", *_job_arguments()]):
+        raise CompactHydraException(f"The job in {settings.runtime.output_dir} failed with status {status}.")
