@@ -14,7 +14,10 @@ class Backend:
     """A `tokenizer.json` at work, with padding and truncation off."""
 
     def __init__(self, definition: str, split_special_tokens: bool = False) -> None:
-        library: Any = tokenizers.Tokenizer.from_str(definition)
+        try:
+            library: Any = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # which is all that versions before 1.0 raise
+            raise ValueError(f"tokenizers {tokenizers.__version__} cannot load this tokenizer: {error}") from error
         if hasattr(library, "compile"):
             library.padding = library.truncation = None
             library = library.compile()

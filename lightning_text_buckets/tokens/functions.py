@@ -24,6 +24,7 @@ from lightning_text_buckets.tokens.base import (
     require_int,
     training_text,
 )
+from lightning_text_buckets.tokens.cache import Cache
 from lightning_text_buckets.tokens.code_digest import Code
 from lightning_text_buckets.tokens.processes import map_texts
 from lightning_text_buckets.tokens.ragged import Ragged
@@ -167,11 +168,16 @@ class FunctionVocab(Trainable):
         return ExternalIds(encode=self.splitter.function, code=self.splitter.code)
 
 
-def from_function(function: Function) -> Tokenizer | Trainable:
+def from_function(function: Function, cache: Cache | None) -> Tokenizer | Trainable:
     code = Code.of(function)  # before the first call, which may fill the function's own caches
-    if _returns_ids(function, [_PROBE]):
-        return ExternalIds(encode=function, code=code)
-    return FunctionVocab(FunctionSplitter(function, code))
+    recipe = FunctionVocab(FunctionSplitter(function, code))
+
+    def probe(_: object = None) -> bool:
+        return _returns_ids(function, [_PROBE])
+
+    # Remembered, so that a warm run does not call a function whose first call may load a model.
+    returns_ids = cache.entry({"returns ids": code}, probe, description="Trying").meta if cache else probe()
+    return recipe.as_ids() if returns_ids else recipe
 
 
 def _returns_ids(function: Function, texts: list[str]) -> bool:

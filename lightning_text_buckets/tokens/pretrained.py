@@ -134,7 +134,7 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     """The tokenizer of a folder or a Hub repository, whose files `find` locates."""
 
     def read(file: str) -> Json:
-        return json.loads(path.read_bytes()) if (path := find(file)) else {}
+        return _read_json(path)[1] if (path := find(file)) else {}
 
     path = find("tokenizer.json")
     config = read("tokenizer_config.json")
@@ -151,8 +151,7 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
             + (" To convert its files, install lightning-text-buckets[hf,sentencepiece]." if kind else "")
         )
 
-    text = path.read_text(encoding="utf-8")
-    definition = json.loads(text)
+    text, definition = _read_json(path)
     if "added_tokens_decoder" not in config:
         config |= read("special_tokens_map.json")
     if _adds_tokens(config, definition) and transformers_runs():
@@ -175,6 +174,14 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
         split_special_tokens=config.get("split_special_tokens", False),
     )
     return HuggingFace(text, settings)
+
+
+def _read_json(path: Path) -> tuple[str, Json]:
+    try:
+        text = path.read_text(encoding="utf-8")
+        return text, json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The tokenizer's file {path} is not valid JSON: {error}") from error
 
 
 def transformers_runs() -> bool:

@@ -21,7 +21,7 @@ from lightning_text_buckets.tokens.vocabulary import Vocabulary
 def resolve_tokenizer(spec: Any, cache: Cache | None = None) -> Tokenizer | Trainable:
     """The tokenizer that `spec` names, or the recipe for one that needs the training text.
 
-    With a `cache`, a Hub name or a folder is quick to resolve the second time, and needs no network.
+    With a `cache`, the second time is quick: it uses no network, and calls no function.
     """
     if isinstance(spec, SentencePiece) and spec.model_file is not None:
         return spec.fit([])
@@ -40,7 +40,7 @@ def resolve_tokenizer(spec: Any, cache: Cache | None = None) -> Tokenizer | Trai
     if "sentencepiece.SentencePieceProcessor" in ancestors:
         return Subwords(spec.serialized_model_proto())
     if callable(spec) and not isinstance(spec, type):
-        return from_function(spec)
+        return from_function(spec, cache)
     raise TypeError(
         "tokenizer must be WordVocab(), CharVocab(), SentencePiece(), TokenIds(...), a path, a Hub name, "
         f"a Hugging Face tokenizer or a function of a text, but got {spec!r:.80}"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_text_buckets.tokens import BadRow, FieldEncoder, TokenIds, resolve_tokenizer, restore_tokenizer
+from lightning_text_buckets.tokens import BadRow, Cache, FieldEncoder, TokenIds, resolve_tokenizer, restore_tokenizer
 from tests.tokens.helpers import encode, python, rows, trained
 
 NUMERALS = [str(number) for number in range(80)]
@@ -44,6 +44,12 @@ def test_a_function_that_takes_only_the_corpus_shows_its_kind_there():
 
     tokenizer = trained(parse, ["", "7 8"])
     assert restore_tokenizer(tokenizer.state(), like=parse).encode("7 8") == [7, 8]
+
+
+def test_a_function_is_not_called_again_to_learn_its_kind(capsys):
+    for _ in range(2):
+        assert resolve_tokenizer(lambda text: print("called") or [1], Cache()).pad_id == 0
+    assert capsys.readouterr().out == "called\n"
 
 
 def test_declared_ids():

@@ -186,6 +186,12 @@ def test_an_edited_folder_is_read_again(folder):
     assert resolve_tokenizer(folder, Cache()).encode("A") == [2, 8, 3]
 
 
+def test_a_broken_file_in_a_folder_is_named(folder):
+    (folder / "tokenizer_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not valid JSON"):
+        resolve_tokenizer(folder, Cache())
+
+
 def test_an_unknown_hub_name_is_a_clear_error(tmp_path):
     code = """
 from lightning_text_buckets.tokens import resolve_tokenizer
