@@ -16,7 +16,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 def make_trainer(package=pl, **options):
     """A quiet CPU Trainer for as many ranks as `on_ranks` has started."""
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    world_size = int(os.environ.get("TEST_RANKS", 1))  # Lightning deletes WORLD_SIZE after each run
     strategy = "ddp" if world_size > 1 else "auto"
     return package.Trainer(**{"accelerator": "cpu", "devices": world_size, "strategy": strategy, **QUIET, **options})
 
@@ -33,6 +33,7 @@ def on_ranks(world_size, function, *args, may_die=False, timeout=240):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(world_size),
+        "TEST_RANKS": str(world_size),
     }
     processes, results = [], []
     try:
@@ -63,5 +64,5 @@ def _run(sender, environment, function, args):
     pl.utilities.rank_zero_only.rank = int(environment["RANK"])
     try:
         sender.send((None, function(*args)))
-    except Exception:
+    except BaseException:  # pytest's own failures too
         sender.send((traceback.format_exc(), None))
