@@ -181,12 +181,13 @@ class TextDataModule(LightningDataModule):
     @trainer.setter
     def trainer(self, trainer: pl.Trainer | None) -> None:
         self._trainer = trainer
-        if trainer is not None and not self.preparation.has("val"):
+        # With no split to validate on, Lightning would warn here of a missing step, or later of an empty loader.
+        if trainer is not None and not self.preparation.has("val") and not lightning_state.has_validation_step(trainer):
             lightning_state.forgo_validation(trainer)
 
     def prepare_data(self) -> None:
         """Fill the cache, once a machine, while the other ranks wait with no timeout."""
-        if self._is_driven() and self._is_fitting():
+        if self._running_trainer() and self._is_fitting():
             # Whatever is wrong is raised again by setup(), on all ranks together.
             with suppress(ValueError, OSError):
                 for stage in ("val",) if self.preparation.streaming else _STAGES["fit"]:
@@ -196,11 +197,13 @@ class TextDataModule(LightningDataModule):
         """Prepare and plan the splits of ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``; or all."""
         if stage not in _STAGES:
             raise ValueError(f"stage must be one of {list(_STAGES)}, got {stage!r}")
-        if self._is_driven():
+        if trainer := self._running_trainer():
             if stage != "fit":
                 return  # a checkpoint, read after this, may bring the tokenizer and the classes
             if not self.preparation.has("train"):
                 raise ValueError("fit needs a training split, and train= was not given")
+            if not self.preparation.has("val"):
+                lightning_state.forgo_validation(trainer)
             self._restored = None
             self._forget_feeds()
         for split in _STAGES[stage]:
@@ -208,7 +211,7 @@ class TextDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         loaders = self._loaders("train")
-        if isinstance(loaders, TextLoader) and self._is_driven():
+        if isinstance(loaders, TextLoader) and self._running_trainer():
             self._train_feed = loaders.sampler
         return loaders
 
@@ -242,7 +245,7 @@ class TextDataModule(LightningDataModule):
         """Resume training from a checkpoint or, for anything else, take its tokenizers and classes."""
         check_version(state_dict, checkpoint.VERSION, "DataModule state")
         self._restored = state_dict
-        resuming = self._is_driven() and self._is_fitting()
+        resuming = self._running_trainer() is not None and self._is_fitting()
         if not resuming:
             self.preparation.adopt(state_dict)
             self._feeds.clear()
@@ -263,8 +266,9 @@ class TextDataModule(LightningDataModule):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_feeds": {}, "_train_feed": None, "_run": Run()}
 
-    def _is_driven(self) -> bool:
-        return self.trainer is not None and self.trainer.state.status == "running"
+    def _running_trainer(self) -> pl.Trainer | None:
+        """A Trainer stays attached when it is done, and loaders made by hand then owe it nothing."""
+        return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
     def _is_fitting(self) -> bool:
         return self.trainer is not None and self.trainer.state.fn == "fit"
@@ -275,7 +279,7 @@ class TextDataModule(LightningDataModule):
         self._train_feed: Feed | None = None
 
     def _feeds_of(self, stage: Stage) -> list[Feed]:
-        trainer = self.trainer if self._is_driven() else None
+        trainer = self._running_trainer()
         if getattr(self._run, "trainer", None) is not trainer:
             self._run = Run() if trainer is None else TrainerRun(trainer)
             self._feeds = {}
@@ -288,7 +292,7 @@ class TextDataModule(LightningDataModule):
 
     def _loaders(self, stage: Stage) -> TextLoader | list[TextLoader]:
         feeds = self._feeds_of(stage)
-        if not self._is_driven():
+        if not self._running_trainer():
             feeds = [copy.copy(feed) for feed in feeds]  # each loader keeps its own place
         given = self.preparation.given[stage]
         names: Iterable[str | None] = given.corpora if isinstance(given, NamedSets) else [None] * len(feeds)

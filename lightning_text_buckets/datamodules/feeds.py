@@ -53,7 +53,9 @@ def make_agreed_feeds(preparation: Preparation, stage: Stage, options: FeedOptio
         feeds = make_feeds(preparation, stage, options, run)
         facts["the number of loaders"] = len(feeds)
         if feeds:
-            facts["the tokenizer or its options"] = preparation.layout(stage).key
+            encoders = preparation.layout(stage).encoders
+            facts["the tokenizer"] = [encoder.tokenizer.fingerprint for encoder in encoders.values()]
+            facts |= preparation.settings()
         if indexed := [feed for feed in feeds if isinstance(feed, IndexedFeed)]:
             facts["the corpus"] = [source.fingerprint for source in preparation.sources(stage)]
             facts["the planned batches"] = [feed.digest() for feed in indexed]

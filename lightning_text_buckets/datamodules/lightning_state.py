@@ -114,8 +114,7 @@ def _validation_is_pending(trainer: pl.Trainer) -> bool:
         seen = loop.val_loop.batch_progress
         return not (seen.is_last_batch and seen.current.completed == seen.current.ready)
     in_batch_end = loop.batch_progress.current.completed < loop.batch_progress.current.processed
-    has_batches = bool(trainer.val_dataloaders)
-    return in_batch_end and has_batches and loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+    return in_batch_end and loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
 
 
 def loaded_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
@@ -160,8 +159,11 @@ def restart_train_iterator(trainer: pl.Trainer) -> None:
         iter(fetcher)
 
 
-def forgo_validation(trainer: pl.Trainer) -> None:
-    """With no validation split and no ``validation_step``, spare the user a warning that one lacks the other."""
+def has_validation_step(trainer: pl.Trainer) -> bool:
     model = trainer.lightning_module
-    if model is not None and type(model).validation_step.__qualname__ == "LightningModule.validation_step":
-        trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model
+    return model is None or type(model).validation_step.__qualname__ != "LightningModule.validation_step"
+
+
+def forgo_validation(trainer: pl.Trainer) -> None:
+    """Make ``fit`` look to the model for a validation loader, as if the DataModule had no such hook."""
+    trainer.fit_loop.epoch_loop.val_loop._data_source.instance = trainer.lightning_module

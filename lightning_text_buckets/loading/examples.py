@@ -31,19 +31,16 @@ class TokenColumn:
 
     def gather(self, rows: Array, lengths: Array, width: int) -> dict[str, Array]:
         """Pad ``rows`` to ``width``. The mask comes from the lengths, so a real token may equal the pad."""
-        columns = np.arange(width)
         starts = self.starts[rows]
+        real = np.arange(width) < lengths[:, None]
         if self.pad_left:
-            starts = starts - (width - lengths)
-            real = columns >= (width - lengths)[:, None]
-        else:
-            real = columns < lengths[:, None]
-        positions = starts[:, None] + columns
+            starts, real = starts - (width - lengths), real[:, ::-1]
 
         def padded(flat: Array | None, pad: int) -> Array:
-            out = np.full(real.shape, pad, dtype=np.int64)
-            if flat is not None and flat.size:
-                np.copyto(out, flat.take(positions, mode="clip"), where=real)
+            if flat is None or not flat.size:
+                return np.full(real.shape, pad, dtype=np.int64)
+            out = _slices(flat, starts, width).astype(np.int64)
+            np.putmask(out, ~real, pad)
             return out
 
         inputs = {self.ids_key: padded(self.ids, self.pad_id)}
@@ -52,6 +49,15 @@ class TokenColumn:
         if self.mask_key is not None:
             inputs[self.mask_key] = real.astype(np.int64)
         return inputs
+
+
+def _slices(flat: Array, starts: Array, width: int) -> Array:
+    """``width`` values from each start. Those past a row's end are its neighbours', and get masked."""
+    last_start = len(flat) - width
+    if starts.min() < 0 or starts.max() > last_start:
+        return flat.take(starts[:, None] + np.arange(width), mode="clip")
+    # A view of every window, so that each row is copied whole. sliding_window_view costs more than the copy.
+    return np.ndarray((last_start + 1, width), flat.dtype, buffer=flat, strides=flat.strides * 2)[starts]
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Decoder:
         shifted = np.empty_like(labels)
         shifted[:, 0] = self.start_id
         shifted[:, 1:] = labels[:, :-1]
-        shifted[shifted == IGNORED_LABEL] = self.pad_id
+        np.putmask(shifted, shifted == IGNORED_LABEL, self.pad_id)
         return shifted
 
 
