@@ -1,0 +1,23 @@
+"""Runs benchmarks with their defaults, one after another. Each has options of its own: see its `--help`."""
+
+import argparse
+import subprocess
+import sys
+
+BATCHING = ["efficiency", "planning", "loader", "training"]
+OTHERS = ["tokenizing", "streaming", "lr_finder"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BATCHING + OTHERS, default=BATCHING + OTHERS)
+    parser.add_argument("--data", default="../shared", help="the folder that holds corpora/ and lengths/")
+    options = parser.parse_args()
+    for name in options.only:
+        print(f"\n## {name}\n", flush=True)
+        data = [] if name == "loader" else ["--data", options.data]
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *data], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The same model for the same number of steps, on random batches and on ours: time and quality.
+
+Runs on a GPU where there is one. Times are of `fit` alone.
+"""
+
+import argparse
+import logging
+import statistics
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+from lightning_text_buckets import ClassificationDataModule, MaxTokens, Seq2SeqDataModule, WordVocab
+from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
+
+
+@dataclass(frozen=True)
+class RandomBatches:
+    count: int
+
+    def group(self, lengths, rng):
+        return np.array_split(rng.permutation(len(lengths)), self.count)
+
+
+def without_loss_scale(batch):
+    return replace(batch, loss_scale=1.0)
+
+
+def banking77(folder, **options):
+    files = {split: folder / f"banking77/{split}.csv" for split in ("train", "test")}
+    data = ClassificationDataModule(**files, label="category", tokenizer=WordVocab(lowercase=True), **options)
+    return data, TransformerClassifier.from_data(data)
+
+
+def e2e(folder, **options):
+    files = {"train": folder / "e2e/devset.csv", "test": folder / "e2e/testset_w_refs.csv"}
+    data = Seq2SeqDataModule(**files, source="mr", target="ref", group_references=True, **options)
+    return data, TransformerSeq2Seq.from_data(data)
+
+
+# For each corpus: how to load it, its budget, its epochs, and its metrics with their display factors.
+TASKS = {
+    "banking77": (banking77, 1024, 6, {"accuracy": 100}),
+    "e2e": (e2e, 1024, 3, {"bleu": 1, "loss": 1}),
+}
+
+
+def run(load, folder, epochs, seed, **options):
+    pl.seed_everything(seed, verbose=False)
+    data, model = load(folder, seed=seed, eval_batching=MaxTokens(4096), **options)
+    steps = len(data.train_dataloader())
+    trainer = pl.Trainer(max_epochs=epochs, devices=1, barebones=True)
+    began = time.perf_counter()
+    trainer.fit(model, data)
+    seconds = time.perf_counter() - began
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    (metrics,) = pl.Trainer(devices=1, **quiet).test(model, data, verbose=False)
+    return {"steps": steps * epochs, "seconds": seconds, **metrics}
+
+
+def compare(corpus, folder, seeds):
+    load, budget, epochs, metrics = TASKS[corpus]
+    runs = {"random": [], "`MaxTokens`, times `loss_scale`": [], "`MaxTokens`, plain mean": []}
+    random, scaled, plain = runs.values()
+    for seed in range(seeds):
+        scaled.append(run(load, folder, epochs, seed, batching=MaxTokens(budget)))
+        plain.append(run(load, folder, epochs, seed, batching=MaxTokens(budget), transform=without_loss_scale))
+        as_many = RandomBatches(scaled[-1]["steps"] // epochs)
+        random.append(run(load, folder, epochs, seed, batching=as_many, transform=without_loss_scale))
+
+    print(f"\n{corpus}, {budget} tokens, {epochs} epochs, seeds 0 to {seeds - 1}; mean (s.d.):\n")
+    print(f"| Batches | Steps | Seconds | Speed-up | {' | '.join(metrics)} |\n|---{'|---:' * (3 + len(metrics))}|")
+    for name, results in runs.items():
+        steps, seconds = (statistics.mean(result[key] for result in results) for key in ("steps", "seconds"))
+        speed_up = statistics.mean(result["seconds"] for result in random) / seconds
+        scores = [[factor * result[f"test/{metric}"] for result in results] for metric, factor in metrics.items()]
+        cells = " | ".join(f"{np.mean(values):.2f} ({np.std(values, ddof=seeds > 1):.2f})" for values in scores)
+        print(f"| {name} | {steps:.0f} | {seconds:.1f} | {speed_up:.2f} | {cells} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("../shared"))
+    parser.add_argument("--corpora", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    torch.set_num_threads(options.threads)
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {options.threads} thread(s)")
+    for corpus in options.corpora:
+        compare(corpus, options.data / "corpora", options.seeds)
+
+
+if __name__ == "__main__":
+    main()
