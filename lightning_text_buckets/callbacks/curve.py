@@ -51,7 +51,7 @@ class Curve:
         return len(smoothed) >= MIN_STEPS and bool(smoothed[-1] - lowest > (factor - 1) * abs(lowest))
 
     def suggest(self, rule: str) -> float:
-        """Apply one of ``RULES`` to the part of the curve that ends at its lowest point."""
+        """Apply one of ``RULES``, unless the curve is too short or has no fall that stands out from its noise."""
         if len(self.losses) < MIN_STEPS:
             raise NoSuggestion(f"only {len(self.losses)} steps gave a finite loss, and {MIN_STEPS} are needed")
         smoothed = self.smoothed()
@@ -59,7 +59,7 @@ class Curve:
         fall = smoothed[0] - smoothed[end - 1]
         if fall <= max(_STANDARD_ERRORS * self._standard_error(end), _LEAST_FALL * abs(smoothed[0])):
             raise NoSuggestion(f"the loss did not fall between the rates {self.rates[0]:.2g} and {self.rates[-1]:.2g}")
-        return float(10 ** RULES[rule](np.log10(self.rates[:end]), smoothed[:end]))
+        return float(10 ** RULES[rule](np.log10(self.rates), smoothed))
 
     def _kernel(self) -> Floats:
         reach = int(3 * self.window)
@@ -79,19 +79,23 @@ class Curve:
 
 
 def _valley(log_rates: Floats, losses: Floats) -> float:
-    """Halfway down the slope: between where a tenth of the fall is done, and the bottom."""
-    top = np.flatnonzero(losses >= losses[0] - 0.1 * (losses[0] - losses[-1]))[-1]
-    return (log_rates[top] + log_rates[-1]) / 2
+    """A quarter of the rate at the centre of the valley, which is the area under half the curve's depth.
+
+    Both walls count. The near one alone is too early where a model first learns something easy, such as how
+    common each label is, and the lowest point of a broad floor is a matter of chance.
+    """
+    depths = np.maximum((losses[0] + losses.min()) / 2 - losses, 0)
+    return np.average(log_rates, weights=depths * np.gradient(log_rates)) - np.log10(4)
 
 
 def _steepest(log_rates: Floats, losses: Floats) -> float:
-    """Where the loss falls fastest against the logarithm of the rate."""
-    return log_rates[np.gradient(losses, log_rates).argmin()]
+    """Where the loss falls fastest against the logarithm of the rate, on its way to the lowest."""
+    return log_rates[np.gradient(losses, log_rates)[: losses.argmin() + 1].argmin()]
 
 
 def _minimum(log_rates: Floats, losses: Floats) -> float:
     """A tenth of the rate with the lowest loss."""
-    return log_rates[-1] - 1
+    return log_rates[losses.argmin()] - 1
 
 
 RULES: dict[str, Callable[[Floats, Floats], float]] = {"valley": _valley, "steepest": _steepest, "minimum": _minimum}

@@ -36,8 +36,8 @@ class LRFinder(Callback):
         divergence: The sweep ends once the loss is this many times its lowest. A NaN always ends it.
         accumulate_grad_batches: Batches in a step; by default the Trainer's.
         val_batches: If not 0, the curve is of the loss on this many validation batches after each step.
-        rule: ``"valley"`` is halfway down the slope, ``"steepest"`` is where the loss falls fastest against the
-            logarithm of the rate, and ``"minimum"`` is a tenth of the rate with the lowest loss.
+        rule: ``"valley"`` is a quarter of the rate at the centre of the curve's dip, ``"steepest"`` is where the loss
+            falls fastest against the log rate, and ``"minimum"`` is a tenth of the rate with the lowest loss.
         max_suggestion: An upper bound. Fine-tuning needs one, as a short sweep does not show forgetting.
         apply: If false, only report.
         dirpath: Where ``lr_finder.png`` and ``lr_finder.json`` go; by default ``trainer.log_dir``.
@@ -51,7 +51,7 @@ class LRFinder(Callback):
         *,
         start_lr: float = 1e-6,
         end_lr: float = 1.0,
-        num_steps: int = 100,
+        num_steps: int = 70,
         spacing: Literal["exponential", "linear"] = "exponential",
         smoothing: float = 0.03,
         divergence: float | None = 4.0,

@@ -20,11 +20,6 @@ def move_batch(trainer: pl.Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(trainer.lightning_module._on_before_batch_transfer(batch))
 
 
-def request_train_loader(trainer: pl.Trainer) -> Any:
-    """The training loader, without setting up the loop, which would begin to read it."""
-    return trainer.fit_loop._data_source.dataloader()
-
-
 def train_loaders(trainer: pl.Trainer) -> list[Any]:
     """The training loaders in a flat list, however they were nested."""
     combined = trainer.fit_loop._combined_loader
@@ -68,3 +63,13 @@ def renew_ddp(trainer: pl.Trainer) -> None:
     strategy._pl_static_graph_delay_done = False
     gc.collect()  # the old buckets are as large as the model
     strategy.configure_ddp()
+
+
+def logs_this_batch(trainer: pl.Trainer) -> bool:
+    """Whether Lightning gives the loggers its step metrics after the batch that is under way."""
+    return trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+
+
+def logger_step(trainer: pl.Trainer) -> int:
+    """The step under which Lightning logs the batch that is under way, or the next."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -21,7 +21,7 @@ class Rates:
     def __init__(self, optimizer: Optimizer, schedulers: Iterable[Any]) -> None:
         self._optimizer = optimizer
         self._schedulers = list(_with_parts(schedulers))
-        peaks = [self._peak(index, group) for index, group in enumerate(optimizer.param_groups)]
+        peaks = self._peaks()
         self.configured = max(peaks)
         self._shares = [peak / (self.configured or 1) for peak in peaks]
 
@@ -43,15 +43,17 @@ class Rates:
             for name in vars(scheduler).keys() & {"base_lrs", "max_lrs", "_last_lr"}:
                 setattr(scheduler, name, [scaled(value) for value in getattr(scheduler, name)])
 
-    def _peak(self, index: int, group: dict[str, Any]) -> float:
-        base = float(group.get("max_lr", group.get("initial_lr", group.get("lr"))) or 0)
+    def _peaks(self) -> list[float]:
+        groups = self._optimizer.param_groups
+        bases = [float(group.get("max_lr", group.get("initial_lr", group.get("lr"))) or 0) for group in groups]
         for scheduler in self._schedulers:
             if hasattr(scheduler, "max_lrs"):
-                return float(scheduler.max_lrs[index])
+                return [float(rate) for rate in scheduler.max_lrs]
             # The Transformer's original schedule is written as lr=1 with the whole rate in the function.
-            if isinstance(scheduler, LambdaLR) and base >= 1:
-                return base * float(max(map(scheduler.lr_lambdas[index], range(1, _WARM_UP_STEPS))))
-        return base
+            if isinstance(scheduler, LambdaLR) and max(bases) >= 1:
+                factors = (max(map(function, range(1, _WARM_UP_STEPS))) for function in scheduler.lr_lambdas)
+                return [base * float(factor) for base, factor in zip(bases, factors, strict=True)]
+        return bases
 
 
 def _with_parts(schedulers: Iterable[Any]) -> Iterator[Any]:

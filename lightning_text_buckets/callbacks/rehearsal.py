@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -24,7 +24,8 @@ class Drawn(NamedTuple):
 
 
 def draw(loader: TextLoader, batch: Batch) -> Drawn:
-    return Drawn(loader.apply_transform(batch), batch.num_targets, batch.loss_scale)
+    """Transform a copy, so that the batch can be drawn again."""
+    return Drawn(loader.apply_transform(replace(batch, inputs=dict(batch.inputs))), batch.num_targets, batch.loss_scale)
 
 
 def training_batches(trainer: pl.Trainer) -> Generator[Drawn, None, None]:

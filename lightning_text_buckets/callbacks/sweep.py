@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_text_buckets.callbacks.curve import Curve
 from lightning_text_buckets.callbacks.rates import Rates
-from lightning_text_buckets.callbacks.rehearsal import Drawn, training_batches, validation_batches
+from lightning_text_buckets.callbacks.rehearsal import Drawn, draw, training_batches, validation_batches
 from lightning_text_buckets.callbacks.trial import Trial, trial_run
 from lightning_text_buckets.loading.loader import TextLoader
 
@@ -64,8 +64,8 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates) -> bool:
     trial.start()
     for scale in 1.0, _PROBE_SCALE:
         rates.hold(0.0)
-        (loss,) = trial.step([loader.apply_transform(replace(batch, loss_scale=scale, inputs=dict(batch.inputs)))])
-        sizes.append(0.0 if loss is None else abs(float(loss)))
+        (loss,) = trial.step([draw(loader, replace(batch, loss_scale=scale)).batch])
+        sizes.append(0.0 if loss is None else abs(loss.item()))
     plain, magnified = _add_over_ranks(trainer, sizes)
     return magnified > math.sqrt(_PROBE_SCALE) * plain
 
@@ -75,7 +75,7 @@ def _totals(drawn: Sequence[Drawn], losses: Sequence[Tensor | None], scaled: boo
     total = targets = 0.0
     for each, loss in zip(drawn, losses, strict=True):
         if loss is not None and each.targets:
-            total += float(loss) / (each.loss_scale if scaled else 1) * each.targets
+            total += loss.item() / (each.loss_scale if scaled else 1) * each.targets
             targets += each.targets
     return [total, targets]
 

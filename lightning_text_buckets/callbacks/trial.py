@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import pytorch_lightning as pl
@@ -66,15 +66,19 @@ class Trial:
     def step(self, batches: Sequence[Any]) -> list[Tensor | None]:
         """Take one optimizer step over some batches from a loader, and return the loss of each."""
         if not self._module.automatic_optimization:
-            return [self._train_on(batch, len(batches)) for batch in batches]
+            return [self._train_on(batch) for batch in batches]
         trainer, optimizer = self._trainer, self._trainer.optimizers[0]
         losses: list[Tensor | None] = []
 
         def closure() -> Tensor | None:
-            optimizer.zero_grad()
-            for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
-                with getattr(trainer.model, "no_sync", nullcontext)() if left else nullcontext():
-                    losses.append(self._train_on(batch, len(batches)))
+            for count, batch in enumerate(batches, 1):
+                with getattr(trainer.model, "no_sync", nullcontext)() if count < len(batches) else nullcontext():
+                    loss = self._train_on(batch)
+                    if count == 1:
+                        optimizer.zero_grad()  # after the forward pass, as Lightning does, to need as much memory
+                    if loss is not None:
+                        trainer.strategy.backward(loss / len(batches), optimizer)
+                    losses.append(loss)
             return losses[-1]
 
         trainer.strategy.optimizer_step(optimizer, closure)
@@ -94,18 +98,14 @@ class Trial:
             module.training = training
         return losses
 
-    def _train_on(self, batch: Any, accumulated: int) -> Tensor | None:
+    def _train_on(self, batch: Any) -> Tensor | None:
         trainer, module, index = self._trainer, self._module, self._batch_idx
         self._batch_idx, self._manual_loss = index + 1, None
         batch = lightning_state.move_batch(trainer, batch)
         module.on_train_batch_start(batch, index)
         output = trainer.strategy.training_step(*lightning_state.step_arguments(trainer, batch, index))
         loss = _loss_in(output)
-        if loss is None:
-            return self._manual_loss
-        if module.automatic_optimization:
-            trainer.strategy.backward(loss / accumulated, trainer.optimizers[0])
-        return loss.detach()
+        return self._manual_loss if loss is None else loss
 
 
 def _loss_in(output: Any) -> Tensor | None:
@@ -118,7 +118,7 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
 
     Without ``shared_gradients`` each rank trains alone, so one may fail while the others go on.
     """
-    with isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda"):
+    with kept_generators(trainer):
         with ExitStack() as hidden:
             hidden.enter_context(torch.enable_grad())
             hidden.enter_context(_replaced(trainer, "callbacks", []))
@@ -132,6 +132,11 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
         # Not after an error: this needs every rank.
         if isinstance(trainer.model, DistributedDataParallel):
             lightning_state.renew_ddp(trainer)
+
+
+def kept_generators(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Leave the global random generators as they were. A run on the CPU does not start CUDA for that."""
+    return isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda")
 
 
 @contextmanager

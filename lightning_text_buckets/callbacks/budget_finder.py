@@ -1,0 +1,155 @@
+"""Tries the worst batches before training, and can search for the largest budget that fits."""
+
+import warnings
+from dataclasses import is_dataclass
+from functools import partial
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities import rank_zero_info
+from pytorch_lightning.utilities.memory import garbage_collection_cuda, is_oom_error
+
+from lightning_text_buckets.batching import RowTooLong
+from lightning_text_buckets.batching.arguments import flag, fraction, whole_number
+from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
+from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
+from lightning_text_buckets.callbacks.rehearsal import draw
+from lightning_text_buckets.callbacks.trial import Trial, kept_generators, obstacle, trial_run
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
+from lightning_text_buckets.loading.loader import TextLoader
+
+
+class BudgetFinder(Callback):
+    """Before training, takes a step on each of the worst batches, so that memory runs out at once or not at all.
+
+    Those are the widest in each field, the one with most rows, and the largest. The steps are then undone.
+
+    Args:
+        search: Train with the largest ``max_tokens`` that fits on every rank, in place of the policy's own. It is
+            kept in checkpoints, and a resumed run does not search again.
+        limit: The largest budget that the search tries.
+        headroom: The share that the search takes off a budget at the edge of memory, for fragmentation and for
+            the batches of later epochs.
+
+    Attributes:
+        max_tokens: The budget that the search chose, or None.
+    """
+
+    def __init__(self, *, search: bool = False, limit: int = 65_536, headroom: float = 0.1) -> None:
+        self._search = flag("search", search)
+        self._limit = whole_number("limit", limit)
+        self._headroom = fraction("headroom", headroom)
+        self.max_tokens: int | None = None
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.fast_dev_run or not trainer.limit_train_batches:  # type: ignore[attr-defined]
+            return
+        if reason := obstacle(trainer):
+            warnings.warn(f"BudgetFinder is skipped: {reason}.", stacklevel=2)
+            return
+        # Another budget in the middle of a run would leave its schedule with the wrong length.
+        searching = self._search and trainer.ckpt_path is None and not trainer.global_step
+        was_loaded = trainer.train_dataloader is not None
+        with trial_run(trainer, shared_gradients=False) as trial:
+            trainer.fit_loop.setup_data()
+            loader = trainer.train_dataloader
+            if not isinstance(loader, TextLoader):
+                raise ValueError(f"BudgetFinder needs the training loader of a text DataModule, got {loader!r}")
+            if searching:
+                self._find(trainer, trial)
+            elif failure := _first_failure(trainer, trial, loader):
+                raise torch.OutOfMemoryError(
+                    f"Training would run out of memory. Lower max_tokens or max_length, or use "
+                    f"BudgetFinder(search=True). {failure}"
+                )
+        garbage_collection_cuda()
+        if searching or not was_loaded:
+            lightning_state.forget_loaders(trainer)
+        if searching:
+            # The schedule may have been sized by the number of steps, which is now another.
+            with kept_generators(trainer):
+                trainer.strategy.setup_optimizers(trainer)
+                trainer.strategy.setup_precision_plugin()
+
+    def _find(self, trainer: pl.Trainer, trial: Trial) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, TextDataModule):
+            raise ValueError("BudgetFinder(search=True) needs the DataModule itself: call fit(model, datamodule)")
+        given = getattr(data.batching, "max_tokens", None)
+        if given is None or not is_dataclass(data.batching):
+            raise ValueError(f"BudgetFinder(search=True) needs a policy with max_tokens, got {data.batching!r}")
+        failures: list[str] = []
+        found = None
+        try:
+            attempt = partial(_attempt, trainer, trial, data, given, failures)
+            found = largest_budget(attempt, given, self._limit, self._headroom)
+        finally:
+            data.use_budget(found)
+        if found is None and not failures:
+            raise ValueError(f"BudgetFinder's limit must hold the longest row, got {self._limit}")
+        if found is None:
+            raise torch.OutOfMemoryError(
+                f"No max_tokens that holds the longest row fits in memory. Lower max_length. {failures[-1]}"
+            )
+        self.max_tokens = found
+        rank_zero_info(f"BudgetFinder chose max_tokens={found}; {given} was configured.")
+
+
+def _attempt(
+    trainer: pl.Trainer, trial: Trial, data: TextDataModule, given: int, failures: list[str], budget: int
+) -> Verdict:
+    data.use_budget(budget)
+    if budget < given and not _holds_every_row(data, budget, given):
+        return Verdict.ROW_TOO_LONG
+    loader = data.train_dataloader()
+    if failure := _first_failure(trainer, trial, loader):
+        failures.append(failure)
+        return Verdict.OUT_OF_MEMORY
+    return Verdict.FITS
+
+
+def _holds_every_row(data: TextDataModule, budget: int, given: int) -> bool:
+    # A stream may yet bring a row of any length up to max_length.
+    longest_allowed = max(length or given for length in data.preparation.limits.max_length.values())
+    if data.preparation.streaming and budget < longest_allowed:
+        return False
+    # Evaluation shares the budget, and a test row must not be refused after hours of training.
+    for make_loader in data.train_dataloader, data.val_dataloader, data.test_dataloader:
+        try:
+            make_loader()
+        except ValueError as error:
+            if not isinstance(error.__context__, RowTooLong):
+                raise
+            return False
+    return True
+
+
+def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str | None:
+    """Where memory ran out, on any rank; or None. All ranks get the same answer."""
+    run, batches, failure = TrainerRun(trainer), loader.sampler.worst_batches(), None
+    trial.start(fit_started=False)
+    # The first batch comes twice: only after a step are there gradients and optimizer state beside it.
+    for batch in batches[:1] + batches:
+        try:
+            trial.step([draw(loader, batch).batch for _ in range(min(trainer.accumulate_grad_batches, 2))])
+            _allocate_skipped_state(trainer)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or is_oom_error(error)):
+                raise
+            shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
+            failure = f"On rank {run.rank}, a batch with {shapes} gave: {error}"
+            break
+    if failure:
+        trial.undo()
+        garbage_collection_cuda()
+    return next(filter(None, run.gather(failure)), None)
+
+
+def _allocate_skipped_state(trainer: pl.Trainer) -> None:
+    """In float16 the first steps overflow and are skipped, which would leave the optimizer's state out of the count."""
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        for optimizer in trainer.optimizers:
+            if not optimizer.state:
+                optimizer.zero_grad(set_to_none=False)
+                optimizer.step()

@@ -1,0 +1,96 @@
+"""Logs what batching costs, as training goes."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch.distributed as dist
+
+from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
+from lightning_text_buckets.datamodules.lightning_state import Callback
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.loader import TextLoader
+
+_KEY_OF_FIELD = {"text": "input_ids", "source": "input_ids", "target": "labels"}
+
+
+class PaddingMonitor(Callback):
+    """Logs four figures every ``log_every_n_steps`` and at the end of each epoch, without waiting for the device.
+
+    Each covers all ranks and all fields, over the steps since the last were logged:
+
+    - ``batching/tokens_per_second``: real tokens, over the time spent training.
+    - ``batching/padding_share``: padding and filler, as a share of the tokens computed on.
+    - ``batching/step_efficiency``: real tokens, as a share of those computed on or waited for. A step lasts as long
+      as its largest batch.
+    - ``batching/data_wait_share``: the share of the time spent waiting for the loader, on the worst rank.
+    """
+
+    def __init__(self) -> None:
+        self._group: Any = None
+        self._steps: list[tuple[int, int, float, float]] = []  # real tokens, padded tokens, seconds, seconds waited
+        self._loader: TextLoader | None = None
+        self._waited_before = self._waited = 0.0
+        self._clock: float | None = None
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not isinstance(loader := trainer.train_dataloader, TextLoader):
+            raise ValueError(f"PaddingMonitor needs the training loader of a text DataModule, got {loader!r}")
+        self._steps, self._clock = [], None
+        # NCCL would pass the counts through the device, and wait for it.
+        if trainer.loggers and trainer.world_size > 1 and dist.get_backend() != "gloo":
+            self._group = dist.new_group(backend="gloo")
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        loader: Any = trainer.train_dataloader
+        if loader is not self._loader:
+            self._loader, self._waited_before = loader, 0.0
+        self._waited, self._waited_before = loader.seconds_waited - self._waited_before, loader.seconds_waited
+        if self._clock is None:
+            self._clock = time.perf_counter() - self._waited
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not trainer.loggers or self._loader is None or self._clock is None:
+            return
+        began, self._clock = self._clock, time.perf_counter()
+        self._steps.append((*_count_tokens(self._loader.batch_at(batch_idx)), self._clock - began, self._waited))
+        if lightning_state.logs_this_batch(trainer):
+            self._log(trainer, lightning_state.logger_step(trainer))
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._clock = None
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._clock = None
+        if self._steps:
+            self._log(trainer, lightning_state.logger_step(trainer) - 1)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
+        self._group = self._loader = None
+
+    def _log(self, trainer: pl.Trainer, step: int) -> None:
+        ranks, self._steps = [self._steps] * trainer.world_size, []
+        if len(ranks) > 1:
+            dist.all_gather_object(ranks, ranks[0], self._group)
+        real, padded, seconds, waited = np.moveaxis(np.array(ranks), 2, 0)  # each [ranks, steps]
+        elapsed = seconds.sum(axis=1).max()
+        metrics = {
+            "tokens_per_second": real.sum() / elapsed,
+            "padding_share": 1 - real.sum() / padded.sum(),
+            "step_efficiency": real.sum() / (len(ranks) * padded.max(axis=0).sum()),
+            "data_wait_share": waited.sum(axis=1).max() / elapsed,
+        }
+        # Not through `self.log`, which puts each number on the device and reads it back.
+        for logger in trainer.loggers:
+            logger.log_metrics({f"batching/{name}": float(value) for name, value in metrics.items()}, step)
+
+
+def _count_tokens(batch: Batch) -> tuple[int, int]:
+    """The real tokens of a batch on the CPU, and all its tokens."""
+    real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch.lengths.values())
+    return real, sum(batch[_KEY_OF_FIELD.get(field, f"{field}_ids")].numel() for field in batch.lengths)
