@@ -18,6 +18,8 @@ import torch.distributed as dist
 from benchmarks.tokenizing import MAX_LENGTH, MODEL, generate
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, Seq2SeqDataModule
 
+PEER_BATCHES = 2000  # its rate is steady, and a whole pass would take many minutes
+
 
 def in_new_processes(function, *argument_lists):
     with ProcessPoolExecutor(len(argument_lists), multiprocessing.get_context("spawn")) as pool:
@@ -55,7 +57,8 @@ def theirs(path):
         "csv", data_files=str(path), split="train", sep="\t", names=columns, na_filter=False, streaming=True
     )
     rows = rows.shuffle(0, buffer_size=16_384).map(tokenize, batched=True, remove_columns=columns)
-    return drain(DataLoader(rows, batch_size=128, collate_fn=DataCollatorForSeq2Seq(tokenizer)), began)
+    loader = DataLoader(rows, batch_size=128, collate_fn=DataCollatorForSeq2Seq(tokenizer))
+    return drain(itertools.islice(loader, PEER_BATCHES), began)
 
 
 def sizes_on_rank(rank, ranks, meeting_file, modules):

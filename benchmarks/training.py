@@ -1,6 +1,6 @@
 """The same model for the same number of steps, on random batches and on ours: time and quality.
 
-Runs on a GPU where there is one. Times are of `fit` alone.
+Runs on a GPU where there is one. Times are of `fit` alone: by the clock on a GPU, and otherwise CPU time.
 """
 
 import argparse
@@ -54,9 +54,10 @@ def run(load, folder, epochs, seed, **options):
     data, model = load(folder, seed=seed, eval_batching=MaxTokens(4096), **options)
     steps = len(data.train_dataloader())
     trainer = pl.Trainer(max_epochs=epochs, devices=1, barebones=True)
-    began = time.perf_counter()
+    clock = time.perf_counter if torch.cuda.is_available() else time.process_time
+    began = clock()
     trainer.fit(model, data)
-    seconds = time.perf_counter() - began
+    seconds = clock() - began
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     (metrics,) = pl.Trainer(devices=1, **quiet).test(model, data, verbose=False)
     return {"steps": steps * epochs, "seconds": seconds, **metrics}

@@ -75,6 +75,7 @@ class TextDataModule(LightningDataModule):
 
     preparation: Preparation
     _output_field: str
+    _train_feed: Feed | None
 
     def __init__(
         self,
@@ -276,7 +277,7 @@ class TextDataModule(LightningDataModule):
     def _forget_feeds(self) -> None:
         self._run = Run()
         self._feeds: dict[Stage, list[Feed]] = {}
-        self._train_feed: Feed | None = None
+        self._train_feed = None
 
     def _feeds_of(self, stage: Stage) -> list[Feed]:
         trainer = self._running_trainer()

@@ -89,6 +89,7 @@ class ClassificationPreparation(Preparation):
     def _complete(self, stage: Stage, source: Source, examples: Examples) -> tuple[Examples, Array | None]:
         if stage == "predict":
             return examples, None
+        gather: Callable[[Array], Array]
         if self.options.task == "regression":
             gather = self._label_entry(source).arrays["scores"].take
         else:

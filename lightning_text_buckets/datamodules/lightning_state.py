@@ -51,10 +51,11 @@ class TrainerRun(Run):
 
     def start(self) -> Position:
         # `current_epoch` counts completed epochs, and lags this one after some resumes.
-        position = Position(self.trainer.fit_loop.epoch_progress.current.processed, 0)  # type: ignore[attr-defined]
+        trainer: Any = self.trainer
+        position = Position(trainer.fit_loop.epoch_progress.current.processed, 0)
         if self.resumed_at is not None and position.epoch <= self.resumed_at.epoch:
             position = self.resumed_at
-        return position._replace(epoch=0) if self.trainer.overfit_batches else position
+        return position._replace(epoch=0) if trainer.overfit_batches else position
 
     def on_epoch_start(self) -> None:
         fit_loop = self.trainer.fit_loop

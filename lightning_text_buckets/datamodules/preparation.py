@@ -219,7 +219,7 @@ class Preparation:
         layout = self.layout(stage)
         entry = self.cached("tokens", source, layout.key, partial(_tokenize, source, layout))
         ends = np.cumsum(entry.meta["sizes"])
-        corpus = _corpus_names(source.names, partial(np.searchsorted, ends, side="right"))
+        corpus = _corpus_names(source.names, lambda rows: np.searchsorted(ends, rows, side="right"))
         examples, members = self._complete(stage, source, Examples(layout.columns(entry.arrays), corpus=corpus))
 
         lengths, dropped = layout.lengths(entry.arrays), Counter[str]()

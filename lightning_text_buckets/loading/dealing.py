@@ -62,6 +62,10 @@ class Deck:
     Every rank reads the same order, which is what lets each take its share without a word to the others.
     """
 
+    cursor: Cursor
+    _hands: Iterator[Hand]
+    _rest: Hand | None
+
     def __init__(self, corpora: Sequence[Corpus], number: int, cursor: Cursor, *, seed: int, shuffle: bool) -> None:
         self._corpus = corpora[number]
         self._number = number
@@ -90,9 +94,9 @@ class Deck:
         self._seek(Cursor(self.cursor.cycle + 1, 0))
 
     def _seek(self, cursor: Cursor) -> None:
-        self.cursor: Cursor = cursor
+        self.cursor = cursor
         self._hands = self._read(cursor)
-        self._rest: Hand | None = None
+        self._rest = None
 
     def _read(self, cursor: Cursor) -> Iterator[Hand]:
         skip = cursor.rows

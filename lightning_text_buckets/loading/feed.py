@@ -99,7 +99,7 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
         """Where a pass that starts now begins."""
         return (self.run.start() or self.next) if self.training else Position(0, 0)
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
         return (batch.indices.tolist() for batch in self.batches(self.start()))
 
     @property

@@ -45,7 +45,7 @@ class LengthBatchSampler(Sampler[list[int]]):
             raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, got {rank}")
         self.rank = rank
         self._settings = {
-            "lengths": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32)),
+            "lengths": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32).data),
             "batching": describe_policy(batching),
             "world_size": world_size,
             "seed": int(seed),
