@@ -40,9 +40,9 @@ def _plot(curve: Curve, suggestion: float | None, configured: float, title: str)
     smoothed = curve.smoothed()
     axes.plot(curve.rates, curve.losses, ".", color="tab:blue", alpha=0.35, label="each step")
     axes.plot(curve.rates, smoothed, color="tab:blue", linewidth=2, label="smoothed")
-    axes.axvline(configured, color="gray", linestyle=":", label=f"configured: {configured:.2g}")
+    axes.axvline(configured, color="gray", linestyle=":", label=f"configured: {configured:g}")
     if suggestion is not None:
-        axes.axvline(suggestion, color="tab:red", label=f"suggested: {suggestion:.2g}")
+        axes.axvline(suggestion, color="tab:red", label=f"suggested: {suggestion:g}")
         # Divergence would flatten the fall, which is what there is to see.
         fall = smoothed[0] - smoothed.min()
         axes.set_ylim(min(curve.losses) - 0.1 * fall, smoothed[0] + 0.5 * fall)

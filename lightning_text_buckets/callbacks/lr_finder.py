@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Literal
 
@@ -12,14 +12,14 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_text_buckets.batching.arguments import flag, fraction, whole_number
-from lightning_text_buckets.callbacks.curve import MIN_STEPS, RULES, Curve, NoSuggestion
+from lightning_text_buckets.callbacks.curve import MIN_STEPS, RULES, Curve, Floats, NoSuggestion
 from lightning_text_buckets.callbacks.curve_files import save_curve
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.callbacks.sweep import sweep
 from lightning_text_buckets.callbacks.trial import obstacle
 from lightning_text_buckets.datamodules.lightning_state import Callback
 
-_SPACINGS = {"exponential": np.geomspace, "linear": np.linspace}
+_SPACINGS: dict[str, Callable[[float, float, int], Floats]] = {"exponential": np.geomspace, "linear": np.linspace}
 
 
 class LRFinder(Callback):
@@ -124,6 +124,7 @@ class LRFinder(Callback):
             raise NoSuggestion(reason)
         if not rates.configured:
             raise NoSuggestion("the optimizer has no learning rate to scale")
+        rank_zero_info(f"LRFinder is trying up to {len(self._schedule)} learning rates.")
         return sweep(
             trainer,
             rates,

@@ -16,16 +16,15 @@ from lightning_text_buckets.loading.loader import TextLoader
 
 
 class Drawn(NamedTuple):
-    """A batch as the model gets it. That of a plain loader counts as one target, as it does in training."""
+    """A batch as the model gets it and, from one of our loaders, as it was before the transform."""
 
     batch: Any
-    targets: int = 1
-    loss_scale: float = 1.0
+    original: Batch | None = None
 
 
 def draw(loader: TextLoader, batch: Batch) -> Drawn:
     """Transform a copy, so that the batch can be drawn again."""
-    return Drawn(loader.apply_transform(replace(batch, inputs=dict(batch.inputs))), batch.num_targets, batch.loss_scale)
+    return Drawn(loader.apply_transform(replace(batch, inputs=dict(batch.inputs))), batch)
 
 
 def training_batches(trainer: pl.Trainer) -> Generator[Drawn, None, None]:

@@ -1,9 +1,11 @@
 """Puts live objects back as they were, in place."""
 
+import operator
 import random
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -42,10 +44,10 @@ class Snapshot:
         elif isinstance(value, _HOLDERS):
             self._save(vars(value))
         elif isinstance(value, dict | list | set | deque | tuple):
-            items = list(value.items() if isinstance(value, dict) else value)
+            items = _contents(value)
             if not isinstance(value, tuple):
                 self._undo.append(partial(_refill, value, items))
-            for item in value.values() if isinstance(value, dict) else items:
+            for item in items:
                 self._save(item)
         elif isinstance(value, torch.Generator | np.random.RandomState):
             self._undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
@@ -63,10 +65,18 @@ def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
         tensor.detach().copy_(saved)
 
 
+def _contents(container: Any) -> list[Any]:
+    """For a dict, its keys and values in turn."""
+    return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
 def _refill(container: Any, items: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return  # some, such as a model's frozen config, cannot be written to
     container.clear()
     if isinstance(container, dict):
-        for key, item in items:
+        for key, item in zip(items[::2], items[1::2], strict=True):
             container[key] = item
     elif isinstance(container, set):
         container.update(items)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -14,7 +15,7 @@ from lightning_text_buckets.callbacks.curve import Curve
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.callbacks.rehearsal import Drawn, draw, training_batches, validation_batches
 from lightning_text_buckets.callbacks.trial import Trial, trial_run
-from lightning_text_buckets.loading.loader import TextLoader
+from lightning_text_buckets.loading.batch import Batch
 
 _PROBE_SCALE = 256.0
 
@@ -31,8 +32,10 @@ def sweep(
 ) -> Curve:
     """Take a step at each rate of ``schedule``, until the loss diverges. All ranks return the same curve."""
     curve = Curve(window)
-    with trial_run(trainer, shared_gradients=True) as trial, closing(training_batches(trainer)) as batches:
-        scaled = _loss_is_scaled(trainer, trial, rates)
+    with trial_run(trainer, shared_gradients=True) as trial, closing(training_batches(trainer)) as source:
+        first = next(source)
+        batches = itertools.chain([first], source)
+        scaled = first.original is not None and _loss_is_scaled(trainer, trial, rates, first.original)
         held_out = validation_batches(trainer, val_batches) if val_batches else []
         trial.start()
         for rate in schedule:
@@ -51,15 +54,12 @@ def sweep(
     return curve
 
 
-def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates) -> bool:
+def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates, batch: Batch) -> bool:
     """Whether ``training_step`` multiplies its loss by ``loss_scale``: try one batch at two scales.
 
     Watching the attribute would not do, as copies and transforms read it too.
     """
-    loader = trainer.train_dataloader
-    if not isinstance(loader, TextLoader):
-        return False
-    batch = next(loader.sampler.rehearsal())
+    loader: Any = trainer.train_dataloader
     sizes = []
     trial.start()
     for scale in 1.0, _PROBE_SCALE:
@@ -71,12 +71,13 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates) -> bool:
 
 
 def _totals(drawn: Sequence[Drawn], losses: Sequence[Tensor | None], scaled: bool) -> list[float]:
-    """The loss summed over all targets, and their number."""
+    """The loss summed over all targets, and their number. A plain loader's batch counts once, as in training."""
     total = targets = 0.0
-    for each, loss in zip(drawn, losses, strict=True):
-        if loss is not None and each.targets:
-            total += loss.item() / (each.loss_scale if scaled else 1) * each.targets
-            targets += each.targets
+    for (_, batch), loss in zip(drawn, losses, strict=True):
+        count = 1 if batch is None else batch.num_targets
+        if loss is not None and count:
+            total += count * loss.item() / (batch.loss_scale if scaled and batch is not None else 1)
+            targets += count
     return [total, targets]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.loggers.logger import DummyLogger, Logger
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -122,7 +122,7 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
         with ExitStack() as hidden:
             hidden.enter_context(torch.enable_grad())
             hidden.enter_context(_replaced(trainer, "callbacks", []))
-            hidden.enter_context(_replaced(trainer, "loggers", [DummyLogger() for _ in trainer.loggers]))
+            hidden.enter_context(_replaced(trainer, "loggers", [_Muted(logger) for logger in trainer.loggers]))
             hidden.enter_context(_replaced(trainer, "should_stop", False))
             if not shared_gradients:
                 hidden.enter_context(_replaced(trainer.strategy, "model", trainer.lightning_module))
@@ -137,6 +137,20 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
 def kept_generators(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Leave the global random generators as they were. A run on the CPU does not start CUDA for that."""
     return isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda")
+
+
+class _Muted(DummyLogger):
+    """Logs nothing, but has a logger's folder, which the model may ask for."""
+
+    def __init__(self, logger: Logger) -> None:
+        super().__init__()
+        self._logger = logger
+
+    @property
+    def log_dir(self) -> str | None:
+        return self._logger.log_dir or self._logger.save_dir
+
+    save_dir = log_dir
 
 
 @contextmanager

@@ -78,7 +78,7 @@ class Learner(LearnerSteps, pl.LightningModule):
 
 
 class Recorder(pl.loggers.Logger):
-    name, version = "recorder", 0
+    name, version, log_dir = "recorder", 0, "."
 
     def __init__(self):
         super().__init__()

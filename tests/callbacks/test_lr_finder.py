@@ -2,22 +2,25 @@
 
 import functools
 import os
+import random
 from pathlib import Path
 
 import lightning.pytorch
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy
+from torch.fx.immutable_collections import immutable_dict
 from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_text_buckets import LRFinder
+from lightning_text_buckets import BudgetFinder, LRFinder, PaddingMonitor
 from tests.callbacks.learners import Learner, LearnerSteps, learnable, make_data, saved_curve, train
-from tests.ranks import free_port, make_trainer, on_ranks
+from tests.ranks import make_trainer, on_ranks
 
-quick = functools.partial(LRFinder, start_lr=1e-3, end_lr=1.0, num_steps=20)
+quick = functools.partial(LRFinder, start_lr=1e-3, end_lr=1.0, num_steps=20, smoothing=0.08)
 
 
 def check_exact(make_model=Learner, data=make_data, options=dict, **finder_options):
@@ -58,7 +61,9 @@ def test_training_is_exact(options):
 @pytest.mark.parametrize(
     "data",
     [
-        lambda: make_data(transform=lambda batch: (batch["input_ids"] + torch.randint(2, ()), batch["labels"])),
+        lambda: make_data(
+            transform=lambda batch: (batch["input_ids"].roll(int(torch.randint(3, ())), 1), batch["labels"])
+        ),
         lambda: make_data(streaming=True, tokenizer=make_data().tokenizers["text"], classes=list("abc")),
         lambda: make_data().train_dataloader(),
         tensors,
@@ -73,6 +78,9 @@ def test_training_is_exact_with_any_loader(data):
 
 def test_several_loaders_are_combined_as_in_training():
     class Joint(Learner):
+        def on_train_start(self):
+            self.losses, self.scaled = [], False
+
         def training_step(self, batch):
             return {"loss": sum(Learner.training_step(self, part, 0) for part in batch.values())}
 
@@ -141,9 +149,11 @@ def test_training_is_exact_on_several_ranks(world_size, ddp_options, tmp_path):
 
 
 def test_spawned_ranks_train_at_the_found_rate(monkeypatch):
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
+    spawn = DDPStrategy(start_method="forkserver")  # as ddp_spawn, with Lightning imported already
+    callbacks = [quick(), BudgetFinder(search=True, limit=96), PaddingMonitor()]
     model, untrained = Learner(rate=1e-9), Learner()
-    make_trainer(devices=2, strategy="ddp_spawn", max_epochs=1, callbacks=[quick()]).fit(model, make_data())
+    make_trainer(devices=2, strategy=spawn, max_epochs=1, callbacks=callbacks).fit(model, make_data())
     assert (model.head.weight - untrained.head.weight).abs().max() > saved_curve()["suggestion"]
 
 
@@ -234,6 +244,23 @@ def test_validation_batches_leave_no_trace_either():
     assert len(set(saved_curve()["targets"])) == 1
     with pytest.raises(ValueError, match="val_batches needs validation data"):
         train(Learner(), make_data(), quick(val_batches=2))
+
+
+def test_the_model_may_use_its_logger_and_hold_frozen_or_random_things():
+    class Busy(Learner):
+        def __init__(self, *rate):
+            super().__init__(*rate)
+            self.config = immutable_dict(noise=0.01)
+            self.generators = torch.Generator().manual_seed(0), np.random.default_rng(0), random.Random(0)
+            self.register_buffer("expanded", torch.zeros(1).expand(4))
+
+        def training_step(self, batch, batch_idx):
+            ours, numpy, python = self.generators
+            noise = torch.rand((), generator=ours).item() + numpy.random() + python.random()
+            self.logger.log_metrics({"noise": noise, "folder": os.fspath(self.logger.log_dir)})
+            return super().training_step(batch, batch_idx)
+
+    check_exact(Busy)
 
 
 def test_two_optimizers_are_refused():
