@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+
+from lightning_text_buckets.batching.arguments import whole_number
 
 
 class PadCollate:
@@ -19,9 +22,13 @@ class PadCollate:
     Args:
         pad_values: One number for all sequences, or one for each: a mapping by key or position, or a
             sequence by position. Scalars need none.
+        width_multiple: Pad up to a multiple of this. Give the policy the same, so that its budget counts it.
     """
 
-    def __init__(self, pad_values: float | Mapping[Any, float] | Sequence[float | None] = 0) -> None:
+    def __init__(
+        self, pad_values: float | Mapping[Any, float] | Sequence[float | None] = 0, *, width_multiple: int = 1
+    ) -> None:
+        self.width_multiple = whole_number("width_multiple", width_multiple)
         self.pad_values = dict(enumerate(pad_values)) if isinstance(pad_values, Sequence) else pad_values
 
     def __call__(self, examples: Sequence[Any]) -> Any:
@@ -45,7 +52,9 @@ class PadCollate:
             return torch.stack(tensors)
         pad = self.pad_values.get(key) if isinstance(self.pad_values, Mapping) else self.pad_values
         if pad is not None:
-            return pad_sequence(tensors, batch_first=True, padding_value=pad)
+            padded = pad_sequence(tensors, batch_first=True, padding_value=pad)
+            extra = -padded.shape[1] % self.width_multiple
+            return F.pad(padded, (0, 0) * (padded.ndim - 2) + (0, extra), value=pad) if extra else padded
         if len({tensor.shape for tensor in tensors}) > 1:
             raise ValueError(f"the examples' {key!r} differ in length, and pad_values has no value for it")
         return torch.stack(tensors)

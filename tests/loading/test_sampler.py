@@ -113,5 +113,6 @@ def test_pad_collate_keeps_the_form_of_the_examples():
     torch.testing.assert_close(batch.ids, torch.tensor([[9, 9], [7, 8]]))
     assert (batch.weights.tolist(), batch.label.tolist(), batch.name) == ([[0.5, 0], [1, 2]], [1, 0], ["a", "b"])
     assert PadCollate(5)([[1], [2, 3]]).tolist() == [[1, 5], [2, 3]]
+    assert PadCollate(5, width_multiple=4)([[1], [2, 3]]).tolist() == [[1, 5, 5, 5], [2, 3, 5, 5]]
     with pytest.raises(ValueError, match="'ids' differ in length"):
         PadCollate({"other": 0})(DATASET)
