@@ -9,7 +9,7 @@ lr_finder: # left out where model.lr is set
   _target_: lightning_text_buckets.LRFinder
   start_lr: 1e-6
   end_lr: 1.0
-  num_steps: 100
+  num_steps: 70
   spacing: exponential # or linear
   smoothing: 0.03
   divergence: 4.0
@@ -18,7 +18,18 @@ lr_finder: # left out where model.lr is set
   rule: valley # or steepest, minimum
   max_suggestion: ${oc.select:model.max_lr,null}
   apply: true
-  dirpath: null # the run folder
+  dirpath: ${hydra:runtime.output_dir}
+
+budget_finder:
+  enabled: false
+  _target_: lightning_text_buckets.BudgetFinder
+  search: false
+  limit: 65536
+  headroom: 0.1
+
+padding_monitor:
+  enabled: true
+  _target_: lightning_text_buckets.PaddingMonitor
 
 best_checkpoint:
   enabled: false

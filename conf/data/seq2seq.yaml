@@ -1,6 +1,6 @@
 # Your own sources and targets.
 defaults:
-  - override /model: seq2seq
+  - override /model@_global_.model: seq2seq
 
 _target_: lightning_text_buckets.Seq2SeqDataModule
 

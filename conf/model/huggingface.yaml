@@ -1,6 +1,6 @@
 # A pretrained model with its own tokenizer, for either kind of data. Needs the hf extra.
 defaults:
-  - override /tokenizer: huggingface
+  - override /tokenizer@_global_.tokenizer: huggingface
 
 _target_: lightning_text_buckets.models.HuggingFaceModel.from_data
 name: ??? # a Hub name or a folder

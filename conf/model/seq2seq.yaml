@@ -1,7 +1,7 @@
 # A small Transformer encoder-decoder, for data=seq2seq.
 _target_: lightning_text_buckets.models.TransformerSeq2Seq.from_data
 width: 128
-layers: 2
+layers: 1
 heads: 4
 dropout: 0.1
 max_new_tokens: 200

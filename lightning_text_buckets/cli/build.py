@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from lightning_text_buckets.cli.errors import launched_rank
 from lightning_text_buckets.cli.saved_config import SPLITS
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
@@ -49,8 +50,8 @@ def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
 
 
 def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
-    # Lightning advertises its services in every run.
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    for package in "pytorch_lightning", "lightning.pytorch":  # which advertise their services in every run
+        logging.getLogger(f"{package}.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
     make = _partial(config.trainer, "trainer")
     return _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
 
@@ -65,6 +66,17 @@ def build_enabled(config: DictConfig, group: str) -> dict[str, Any]:
         if enabled:
             built[name] = _call(_partial(_edited(node, {}, without=("enabled",)), key), key)
     return built
+
+
+def require_values(node: DictConfig) -> None:
+    """Raise for a value that is missing, or that refers to one."""
+    OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def prepare(data: TextDataModule, *stages: str) -> None:
+    """Read the data on the first rank, so that a bad file is found before any training, and reported once."""
+    for stage in () if launched_rank() else stages:
+        _call(data.setup, "data", stage=stage)
 
 
 def pretrained_name(name: str | None) -> str:
@@ -105,8 +117,7 @@ def _partial(node: Any, key: str) -> Any:
     """The target with its options, which are built, and checked where the target annotates a plain type."""
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
-    if missing := OmegaConf.missing_keys(node):
-        raise ValueError(f"{min(missing)} needs a value")
+    require_values(node)
     target = get_object(node._target_)
     make = instantiate(node, _partial_=True, _convert_="all")
     # A classmethod such as from_data hands its options on to the class.

@@ -53,5 +53,6 @@ def _documented(file: Path) -> Iterator[tuple[str, str]]:
     """Each function's name and docstring. The source is parsed, so nothing is imported."""
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.strip("_"):
-            if words := (ast.get_docstring(node) or "").split():
+            words = (ast.get_docstring(node) or "").split()
+            if words:
                 yield node.name, " ".join(words).encode(errors="replace").decode()

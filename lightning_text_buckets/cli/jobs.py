@@ -1,5 +1,6 @@
 """What each command does with its config."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,15 @@ from rich.console import Console
 from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
-from lightning_text_buckets.cli.build import build_data, build_enabled, build_model, build_trainer, run_folder
+from lightning_text_buckets.cli.build import (
+    build_data,
+    build_enabled,
+    build_model,
+    build_trainer,
+    prepare,
+    require_values,
+    run_folder,
+)
 from lightning_text_buckets.cli.checkpoints import KeepConfig
 from lightning_text_buckets.cli.errors import launched_rank
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -22,22 +31,28 @@ from lightning_text_buckets.datamodules.report import saving_over_random
 
 
 def train(config: DictConfig) -> None:
+    require_values(config)
     require_count("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
     _require_split(data, "train")
-    trainer = _trainer_to_fit(config, data)
+    validated = _LastValidation()
+    trainer = _trainer_to_fit(config, data, validated)
     if not launched_rank():
         OmegaConf.save(config, run_folder() / "config.yaml", resolve=True)
-        # A bad file is found before other ranks start, and a bad test file before hours of training.
-        data.setup("fit")
-        data.setup("test")
+        _set_aside(run_folder() / "metrics.csv")
+    prepare(data, "fit", "test")
     model = build_model(config, data)
 
-    trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
-    if not trainer.callback_metrics and data.preparation.has("val") and is_overridden("validation_step", model):
-        trainer.validate(model, datamodule=data, verbose=False)  # the checkpoint was of a finished run
+    trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True)
     metrics = dict(trainer.callback_metrics)
+    if (
+        validated.step != trainer.global_step
+        and data.preparation.has("val")
+        and is_overridden("validation_step", model)
+    ):
+        trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
+        metrics |= trainer.callback_metrics
     if data.preparation.has("test") and is_overridden("test_step", model):
         trainer.test(model, datamodule=data, verbose=False)
         metrics |= trainer.callback_metrics
@@ -57,12 +72,12 @@ def predict(config: DictConfig) -> None:
     output = Path(str(config.output)).expanduser()
     if any(output.resolve() == Path(str(given)).resolve() for given in (config.ckpt_path, config.data.predict)):
         raise ValueError(f"output={output} is also an input, and would be overwritten")
-    if not launched_rank():
-        data.setup("predict")
+    prepare(data, "predict")
 
     writer = OrderedPredictions(output)
     trainer = build_trainer(config, callbacks=[writer], logger=False, enable_checkpointing=False)
-    trainer.predict(build_model(config, data), datamodule=data, ckpt_path=config.ckpt_path, return_predictions=False)
+    model = build_model(config, data)
+    trainer.predict(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, return_predictions=False)
     if trainer.is_global_zero:
         print(f"The predictions are in {output}")
 
@@ -70,6 +85,7 @@ def predict(config: DictConfig) -> None:
 def report(config: DictConfig) -> None:
     data = build_data(config, streaming=False, steps_per_epoch=None)
     _require_split(data, "train")
+    prepare(data, "fit")
     found = data.report(config.world_size)
     Console().print(found)
     output = Path(str(config.output)).expanduser()
@@ -78,12 +94,26 @@ def report(config: DictConfig) -> None:
     print(f"The plot is in {output}")
 
 
+class _LastValidation(pl.Callback):
+    step: int | None = None
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.step = trainer.global_step
+
+
 def _require_split(data: TextDataModule, split: Any) -> None:
     if not data.preparation.has(split):
         raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
 
 
-def _trainer_to_fit(config: DictConfig, data: TextDataModule) -> pl.Trainer:
+def _set_aside(log: Path) -> None:
+    """Lightning's CSVLogger would delete the log of a run that is resumed in its own folder."""
+    if log.exists():
+        names = (log.with_suffix(f".{number}{log.suffix}") for number in itertools.count(1))
+        log.rename(next(name for name in names if not name.exists()))
+
+
+def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: pl.Callback) -> pl.Trainer:
     unwanted: list[type] = []
     if config.model.get("lr") is not None:
         unwanted.append(LRFinder)
@@ -92,7 +122,7 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule) -> pl.Trainer:
     callbacks = [each for each in build_enabled(config, "callbacks").values() if not isinstance(each, tuple(unwanted))]
     return build_trainer(
         config,
-        callbacks=[KeepConfig(saved_config.describe(config)), *callbacks],
+        callbacks=[KeepConfig(saved_config.describe(config)), extra, *callbacks],
         logger=list(build_enabled(config, "logger").values()) or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
         **({} if data.preparation.has("val") else {"limit_val_batches": 0}),

@@ -2,7 +2,6 @@
 
 import glob
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,6 @@ def describe(config: DictConfig) -> dict[str, Any]:
     return {"version": VERSION, "folder": str(Path.cwd()), "config": OmegaConf.to_container(config)}
 
 
-@cache
 def read_checkpoint(path: str) -> dict[str, Any]:
     """A checkpoint whose tensors are mapped, not read."""
     import torch

@@ -17,11 +17,22 @@ class Embedding(nn.Module):
         width = self.weight.shape[1]
         angles = positions[..., None] * 10_000 ** (-torch.arange(0, width, 2, device=ids.device) / width)
         waves = torch.cat([angles.sin(), angles.cos()], dim=-1)[..., :width]
-        return self.dropout(F.embedding(ids, self.weight) * width**0.5 + waves.to(self.weight))
+        return self.dropout(self.vectors(ids) + waves.to(self.weight))
+
+    def vectors(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight) * self.weight.shape[1] ** 0.5
+
+
+def attend(queries: Tensor, memory: Tensor, mask: Tensor | None, heads: int, causal: bool = False) -> Tensor:
+    """Attend to a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``."""
+    parts = queries, *memory.chunk(2, dim=-1)
+    queries, keys, values = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    visible = None if mask is None else mask.bool()[:, None, None]
+    return F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal).transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
-    """Attention over a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``."""
+    """``remember`` turns states into the memory that ``forward`` attends to, which a decoder can keep."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -33,11 +44,7 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, states: Tensor, memory: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        parts = self.query(states), *memory.chunk(2, dim=-1)
-        queries, keys, values = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        visible = None if mask is None else mask.bool()[:, None, None]
-        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.output(attend(self.query(states), memory, mask, self.heads, causal))
 
 
 class EncoderLayer(nn.Module):

@@ -10,11 +10,11 @@ from typing_extensions import Self
 from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder
+from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
 
 
 class TransformerSeq2Seq(ReferenceModel):
-    """A Transformer encoder-decoder with greedy decoding.
+    """A Transformer encoder-decoder with greedy decoding, and a pointer that lets it copy from the source.
 
     Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``.
 
@@ -33,7 +33,7 @@ class TransformerSeq2Seq(ReferenceModel):
         eos_id: int,
         source_vocab_size: int | None = None,
         width: int = 128,
-        layers: int = 2,
+        layers: int = 1,
         heads: int = 4,
         dropout: float = 0.1,
         max_new_tokens: int = 200,
@@ -46,6 +46,7 @@ class TransformerSeq2Seq(ReferenceModel):
         self.embedding = Embedding(vocab_size, width, dropout) if source_vocab_size else self.encoder.embedding
         self.layers: Any = nn.ModuleList(DecoderLayer(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
+        self.pointer = nn.Linear(width, width)
 
     @classmethod
     def from_data(cls, data: Seq2SeqDataModule, **options: Any) -> Self:
@@ -63,12 +64,13 @@ class TransformerSeq2Seq(ReferenceModel):
         return cls(data.vocab_size, **found)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Tensor) -> Tensor:
-        """The decoder's state before each label, as ``[rows, positions, width]``."""
+        """For each label, the vector that is compared with the target's tokens: ``[rows, positions, width]``."""
+        *sources, tokens = self._encode(input_ids, attention_mask)
         previous = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.hparams.start_id)
         states = self.embedding(previous, torch.arange(previous.shape[1], device=previous.device))
-        for layer, source in zip(self.layers, self._encode(input_ids, attention_mask), strict=True):
+        for layer, source in zip(self.layers, sources, strict=True):
             states = layer(states, source, attention_mask, None)[0]
-        return states
+        return self._output(states, tokens, attention_mask)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -78,11 +80,12 @@ class TransformerSeq2Seq(ReferenceModel):
         unfinished = torch.arange(rows, device=device)
         tokens = torch.full_like(unfinished, self.hparams.start_id)
         sources = self._encode(input_ids, attention_mask)
-        pasts = [source[:, :0] for source in sources]
+        pasts = [source[:, :0] for source in sources[:-1]]
         for position in range(output.shape[1]):
             states = self.embedding(tokens[:, None], torch.tensor([position], device=device))
             for index, layer in enumerate(self.layers):
                 states, pasts[index] = layer(states, sources[index], attention_mask, pasts[index])
+            states = self._output(states, sources[-1], attention_mask)
             output[unfinished, position] = tokens = self._logits(states[:, 0]).argmax(1)
             going = tokens != self.hparams.eos_id
             if not going.any():
@@ -100,9 +103,15 @@ class TransformerSeq2Seq(ReferenceModel):
         return self.generate(batch["input_ids"], batch["attention_mask"])[: batch.num_rows]
 
     def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
-        """The source, as each decoder layer attends to it."""
+        """The source, as each decoder layer attends to it and, last, as the pointer does."""
         states = self.encoder(input_ids, attention_mask)
-        return [layer.source_attention.remember(states) for layer in self.layers]
+        tokens = torch.cat([states, self.encoder.embedding.vectors(input_ids)], dim=-1)
+        return [*(layer.source_attention.remember(states) for layer in self.layers), tokens]
+
+    def _output(self, states: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+        """Add the vectors of the source tokens pointed at, so that a rare name can be copied."""
+        states = self.norm(states)
+        return states + attend(self.pointer(states), tokens, mask, heads=1)
 
     def _logits(self, states: Tensor) -> Tensor:
-        return F.linear(self.norm(states), self.embedding.weight)
+        return F.linear(states, self.embedding.weight)

@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import lightning.pytorch
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_text_buckets import Buckets, ClassificationDataModule, MaxTokens, OrderedPredictions, Seq2SeqDataModule
+from tests.ranks import make_trainer
+from tests.toys import labelled, pairs
+
+
+def predict(step, data, path=None, package=pl, **options):
+    class Model(package.LightningModule):
+        def predict_step(self, batch, batch_idx):
+            return step(batch)
+
+    gatherer = OrderedPredictions(path)
+    make_trainer(package, callbacks=[gatherer], **options).predict(Model(), data)
+    return gatherer.predictions
+
+
+def texts(count=50, **options):
+    return ClassificationDataModule(labelled(count), predict=labelled(count), **{"batching": MaxTokens(64)} | options)
+
+
+@pytest.mark.parametrize("package", [pl, lightning.pytorch])
+def test_class_numbers_become_names_in_file_order(package):
+    assert predict(lambda batch: batch.indices % 3, texts(), package=package) == [row["label"] for row in labelled(50)]
+
+
+def test_ids_become_text_after_a_transform_and_without_filler():
+    rows = pairs(50)
+    static = Buckets(3, batch_size=16, static_shapes=True)
+    data = Seq2SeqDataModule(rows, predict=rows, batching=static, transform=lambda batch: (batch["input_ids"],))
+    assert predict(lambda batch: batch[0], data) == [row["source"] for row in rows]
+
+
+def test_truth_values_become_lists_of_names():
+    def step(batch):
+        return batch.indices[:, None] % torch.tensor([2, 3, 5]) == 1
+
+    assert predict(step, texts(4, task="multilabel"), "out.txt") == [[], ["a", "b", "c"], [], ["a"]]
+    assert Path("out.txt").read_text() == "\na,b,c\n\na\n"
+
+
+def test_floats_and_dicts_stay_as_they_are():
+    assert predict(lambda batch: batch.indices / 2, texts(3)) == [0.0, 0.5, 1.0]
+    found = predict(lambda batch: {"row": batch.indices, "half": (batch.indices / 2).numpy()}, texts(3))
+    assert found == [{"row": row, "half": row / 2} for row in range(3)]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "new/folder/out.txt"])
+def test_no_line_break_shifts_the_rows(name):
+    said = [f"é{row}{mark}end" for row, mark in enumerate(["\n", "\r", "\r\n", "\x0b", "\x1c", "\x85", "\u2028", " "])]
+    predict(lambda batch: [said[row] for row in batch.indices], texts(len(said)), name)
+    lines = Path(name).read_text(encoding="utf-8").splitlines()
+    if name.endswith(".jsonl"):
+        assert list(map(json.loads, lines)) == [{"index": row, "prediction": text} for row, text in enumerate(said)]
+    else:
+        assert lines == [f"é{row} end" for row in range(len(said))]
+
+
+def test_rows_that_were_left_out_keep_their_places():
+    found = predict(lambda batch: batch.indices.double(), texts(), "out.txt", limit_predict_batches=2)
+    assert None in found
+    assert all(value in (None, row) for row, value in enumerate(found))
+    assert len(Path("out.txt").read_text().splitlines()) == len(found) == 50
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda batch: None, "an item for each"),
+        (lambda batch: [0] * (batch.num_rows + 1), "an item for each"),
+        (lambda batch: (batch.indices,) * batch.num_rows, "an item for each"),
+        (lambda batch: [-1] * batch.num_rows, "class -1, but there are 3"),
+    ],
+)
+def test_outputs_that_do_not_match_the_rows_are_refused(step, message):
+    with pytest.raises(ValueError, match=message):
+        predict(step, texts())
+
+
+def test_another_loader_or_a_folder_is_refused_before_any_step():
+    with pytest.raises(ValueError, match="one loader of a text DataModule"):
+        predict(pytest.fail, DataLoader([1, 2]))
+    with pytest.raises(IsADirectoryError):
+        predict(pytest.fail, texts(), ".")
