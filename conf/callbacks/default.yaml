@@ -16,7 +16,7 @@ lr_finder: # left out where model.lr is set
   accumulate_grad_batches: null # the Trainer's
   val_batches: 0
   rule: valley # or steepest, minimum
-  max_suggestion: ${oc.select:model.max_lr,null}
+  max_suggestion: ${oc.select:model.max_suggested_lr,null}
   apply: true
   dirpath: ${hydra:runtime.output_dir}
 

@@ -6,4 +6,4 @@ heads: 4
 dropout: 0.2
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
-max_lr: null # the most that LRFinder may suggest
+max_suggested_lr: null # the most that LRFinder may suggest

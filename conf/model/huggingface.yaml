@@ -7,5 +7,5 @@ name: ??? # a Hub name or a folder
 max_new_tokens: 200
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
-max_lr: 1e-4 # the most that LRFinder may suggest: a short sweep does not show forgetting
+max_suggested_lr: 1e-4 # the most that LRFinder may suggest: a short sweep does not show forgetting
 architecture: null # filled in from a checkpoint

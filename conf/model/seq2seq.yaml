@@ -7,4 +7,4 @@ dropout: 0.1
 max_new_tokens: 200
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
-max_lr: null # the most that LRFinder may suggest
+max_suggested_lr: null # the most that LRFinder may suggest

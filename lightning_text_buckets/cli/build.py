@@ -39,7 +39,8 @@ def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
 
 def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
     """The model, given whichever of ``data``, ``vocab_size``, ``num_classes`` and ``pad_id`` it asks for."""
-    node = _edited(config.model, {}, without=("max_lr", "lr") if config.model.get("lr") is None else ("max_lr",))
+    unset = ("lr",) if config.model.get("lr") is None else ()
+    node = _edited(config.model, {}, without=("max_suggested_lr", *unset))
     make = _partial(node, "model")
     asked = inspect.signature(make.func).parameters.keys() - node.keys()
     facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
@@ -121,7 +122,8 @@ def _partial(node: Any, key: str) -> Any:
     target = get_object(node._target_)
     make = instantiate(node, _partial_=True, _convert_="all")
     # A classmethod such as from_data hands its options on to the class.
-    parameters = inspect.signature(target.__self__ if inspect.ismethod(target) else target).parameters
+    receiver: Any = target.__self__ if inspect.ismethod(target) else target
+    parameters = inspect.signature(receiver).parameters
     for name in make.keywords.keys() & parameters.keys():
         _check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
     return make

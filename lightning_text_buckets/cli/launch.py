@@ -5,12 +5,13 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.cli import saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, launched_rank, short_errors
@@ -68,13 +69,13 @@ def _job_arguments() -> list[str]:
         elif source.provider == "main":
             options.append(f"--config-path={'pkg://' if source.schema == 'pkg' else ''}{source.path}")
     folder = settings.runtime.output_dir.replace("'", r"\'")
-    return [
-        *options,
-        *settings.overrides.hydra,
-        *settings.overrides.task,
-        "hydra.mode=RUN",
-        f"hydra.run.dir='{folder}'",
-    ]
+    return [*options, *_as_typed("hydra"), *_as_typed("task"), "hydra.mode=RUN", f"hydra.run.dir='{folder}'"]
+
+
+def _as_typed(kind: str) -> list[str]:
+    """The job's overrides, with their interpolations unresolved."""
+    overrides: Any = OmegaConf.to_container(getattr(HydraConfig.get().overrides, kind))
+    return overrides
 
 
 def _run_apart(command: str) -> None:
@@ -85,6 +86,6 @@ def _run_apart(command: str) -> None:
             "on several, start torchrun once for each job."
         )
     settings = HydraConfig.get()
-    print(f"Job {settings.job.num}: {' '.join(settings.overrides.task)}", flush=True)
+    print(f"Job {settings.job.num}: {' '.join(_as_typed('task'))}", flush=True)
     if status := subprocess.call([sys.executable, "-m", f"{__package__}.{command}", *_job_arguments()]):
         raise CompactHydraException(f"The job in {settings.runtime.output_dir} failed with status {status}.")

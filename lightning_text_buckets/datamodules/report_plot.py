@@ -17,7 +17,8 @@ _MOST_BINS = 128
 def plot_report(report: Report, path: str | os.PathLike[str]) -> None:
     # A bare Figure needs no display, and leaves the user's pyplot alone.
     figure = Figure(figsize=(10, 7), dpi=120, layout="constrained")
-    above, below = figure.subfigures(2, 1)
+    grid = figure.add_gridspec(2, 1)
+    above, below = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     above.suptitle(textwrap.fill(describe_rows(report), 110), parse_math=False)
     for name, axes in zip(report.fields, above.subplots(1, len(report.fields), squeeze=False)[0], strict=True):
         _draw_lengths(axes, name, report)

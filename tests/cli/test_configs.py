@@ -145,7 +145,16 @@ def test_the_wheel_runs_outside_the_checkout():
         return done.stdout
 
     run("-m", "build", "--wheel", "--no-isolation", "--outdir=dist", "source")
-    run("-m", "pip", "install", "--no-deps", "--no-index", f"--target={installed}", *Path("dist").iterdir())
+    run(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-compile",
+        f"--target={installed}",
+        *Path("dist").iterdir(),
+    )
     shutil.rmtree("source")
     assert run("-c", COMPOSE_ALL, *OPTIONS).startswith(str(installed))
     printed = run(
