@@ -29,6 +29,10 @@ class RowTooLong(ValueError):
     def __str__(self) -> str:
         return self.args[0]
 
+    def at(self, place: str) -> ValueError:
+        """The same complaint for a caller that knows where the row came from."""
+        return ValueError(f"{place}: the row{str(self).removeprefix(f'Row {self.row}')}")
+
 
 @dataclass(frozen=True)
 class Fields:

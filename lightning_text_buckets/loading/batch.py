@@ -62,6 +62,9 @@ class Batch:
     def get(self, key: str, default: Tensor | None = None) -> Tensor | None:
         return self.inputs.get(key, default)
 
+    def pop(self, key: str) -> Tensor:
+        return self.inputs.pop(key)
+
     def keys(self) -> KeysView[str]:
         return self.inputs.keys()
 

@@ -11,6 +11,7 @@ import xxhash
 
 from lightning_text_buckets.corpus import Block, Corpus, CorpusError
 from lightning_text_buckets.loading.examples import Array
+from lightning_text_buckets.loading.selection import frozen_generator
 
 # A stream cannot know how many rows the earlier files have, so each file has a range of its own.
 ROW_NUMBERS_PER_FILE = 2**32
@@ -110,8 +111,6 @@ class Deck:
                 first_number += len(block)
 
     def _order(self, count: int, *place: int) -> Array:
-        if not self._shuffle:
-            return np.arange(count)
-        # RandomState's stream is frozen, so a saved cursor means the same rows under any later NumPy.
-        entropy = np.random.SeedSequence(self._seed, spawn_key=(self._number, *place))
-        return np.random.RandomState(np.random.MT19937(entropy)).permutation(count)
+        return (
+            frozen_generator(self._seed, self._number, *place).permutation(count) if self._shuffle else np.arange(count)
+        )

@@ -2,25 +2,25 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lightning_text_buckets.batching import (
     BatchingPolicy,
-    Plan,
     PlannedBatch,
     Planner,
     describe_policy,
     restore_policy,
-    worst_batches,
 )
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.examples import Array, Examples
 from lightning_text_buckets.loading.feed import BATCHES_AHEAD, Feed, Position, Run
 from lightning_text_buckets.loading.prefetch import prefetch
+from lightning_text_buckets.loading.rounds import RoundPlan, RoundPlanner
 from lightning_text_buckets.loading.selection import Selection
 
 
@@ -42,7 +42,7 @@ class _Leg:
 
     recipe: _Recipe
     epoch: int
-    plan: Plan
+    plan: RoundPlan
     rows: Array  # the row in each slot of the epoch
     first_step: int = 0
     slots: Array | None = None  # the slot for each row of the plan, where the plan covers only some
@@ -85,7 +85,7 @@ class IndexedFeed(Feed):
         self.selection = selection
         self._policy = policy
         self._seed = seed
-        self._planners: dict[int, Planner] = {}
+        self._planners: dict[int, RoundPlanner] = {}
         self._leg: _Leg | None = None
 
     @property
@@ -109,7 +109,7 @@ class IndexedFeed(Feed):
     def worst_batches(self) -> list[Batch]:
         leg = self._first_leg(self._recipe, 0)
         mean_targets = self._mean_targets(leg)
-        return [self.examples.collate(leg.batch(*place), mean_targets) for place in worst_batches(leg.plan)]
+        return [self.examples.collate(leg.batch(*place), mean_targets) for place in leg.plan.worst_batches()]
 
     def digest(self) -> str:
         """Identifies the first epoch's plan, which all ranks must share."""
@@ -174,7 +174,8 @@ class IndexedFeed(Feed):
         """Plan what ``last`` left unseen, to end on the step on which a whole epoch would."""
         epoch, rows, earlier = last.epoch, last.rows, last.history(steps_done)
         slots = last.slots_after(steps_done)
-        rest = self._new_planner(recipe, self.examples.lengths(rows[slots]), keep_all=True)
+        cycle_starts = np.searchsorted(slots, self.selection.cycle_starts).tolist()
+        rest = self._new_planner(recipe, self.examples.lengths(rows[slots]), cycle_starts, keep_all=True)
         first_step = self._planner(recipe).steps - rest.steps
         if first_step >= 0:
             return _Leg(recipe, epoch, rest.plan(epoch), rows, first_step, slots=slots, earlier=earlier)
@@ -183,24 +184,27 @@ class IndexedFeed(Feed):
         unseen[slots] = True
         return _Leg(recipe, epoch, self._plan_all(recipe, epoch, rows), rows, unseen=unseen, earlier=earlier)
 
-    def _plan_all(self, recipe: _Recipe, epoch: int, rows: Array) -> Plan:
+    def _plan_all(self, recipe: _Recipe, epoch: int, rows: Array) -> RoundPlan:
         return self._planner(recipe).plan(epoch, self.examples.lengths(rows) if self.selection.varies else None)
 
-    def _planner(self, recipe: _Recipe) -> Planner:
-        if recipe.policy is not self._policy or recipe.seed != self._seed:
-            return self._new_planner(recipe, self.selection.bounds, keep_all=not self.training)
-        if recipe.world_size not in self._planners:
-            planner = self._new_planner(recipe, self.selection.bounds, keep_all=not self.training)
-            self._planners[recipe.world_size] = planner
-        return self._planners[recipe.world_size]
+    def _planner(self, recipe: _Recipe) -> RoundPlanner:
+        is_current = recipe.policy is self._policy and recipe.seed == self._seed
+        planners = self._planners if is_current else {}
+        if recipe.world_size not in planners:
+            slots = self.selection.bounds, self.selection.cycle_starts
+            planners[recipe.world_size] = self._new_planner(recipe, *slots, keep_all=not self.training)
+        return planners[recipe.world_size]
 
-    def _new_planner(self, recipe: _Recipe, lengths: Array, *, keep_all: bool) -> Planner:
-        return Planner(
-            lengths,
-            recipe.policy,
+    def _new_planner(
+        self, recipe: _Recipe, lengths: Array, cycle_starts: Sequence[int], *, keep_all: bool
+    ) -> RoundPlanner:
+        new_planner = partial(
+            Planner,
+            policy=recipe.policy,
             world_size=recipe.world_size,
             seed=recipe.seed,
             shuffle=self.training,
             fields=tuple(self.examples.fields),
             keep_all=keep_all,
         )
+        return RoundPlanner(lengths, cycle_starts, new_planner)

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -66,7 +67,7 @@ class TextLoader(DataLoader[Any]):
     def apply_transform(self, batch: Batch) -> Any:
         """Return what the model is given for ``batch``."""
         # On the consumer's thread, so that a transform that draws random numbers is reproducible.
-        return batch if self.transform is None else self.transform(batch)
+        return batch if self.transform is None else self.transform(replace(batch, inputs=dict(batch.inputs)))
 
     def batch_at(self, batch_idx: int) -> Batch:
         """The batch lately handed out as step ``batch_idx``, as it was before the transform, on the CPU."""

@@ -58,10 +58,17 @@ class LengthBatchSampler(Sampler[list[int]]):
     def epoch(self) -> int:
         return self._cursor.epoch
 
+    @property
+    def sampler(self) -> "LengthBatchSampler":
+        """Itself. This is where a Trainer looks for ``set_epoch``."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A restored position survives the choice of its own epoch."""
-        if epoch != self.epoch or self._cursor.started:
+        if self._cursor.started:
             self._cursor = _Cursor(self, epoch=int(epoch), step=0)
+        elif epoch != self.epoch:  # in place, since Lightning calls iter() first
+            self._cursor.epoch, self._cursor.step = int(epoch), 0
         self._cursor.chosen = True
 
     def is_filler(self, step: int) -> bool:

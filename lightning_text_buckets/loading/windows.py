@@ -1,6 +1,7 @@
 """A stream as a series of windows: bounded buffers of tokenized rows, planned by all ranks together."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from lightning_text_buckets.batching import BatchingPolicy, Plan, PlannedBatch, Planner
+from lightning_text_buckets.batching import BatchingPolicy, Plan, PlannedBatch, Planner, RowTooLong
 from lightning_text_buckets.corpus import Corpus
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.dealing import Cursor, Deck, Hand
+from lightning_text_buckets.loading.dealing import ROW_NUMBERS_PER_FILE, Cursor, Deck, Hand
 from lightning_text_buckets.loading.examples import Array, Examples
 from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.loading.prefetch import prefetch
+
+_SMALLEST_MIXED_BUFFER = 1024
 
 
 class Buffer(NamedTuple):
@@ -23,6 +26,7 @@ class Buffer(NamedTuple):
 
     examples: Examples
     rows: Array  # those that passed the filters
+    numbers: Array
     corpus_of: Array
     filtered: Counter[str]
 
@@ -112,7 +116,7 @@ def _fill(stream: Stream, start: Mark, rank: int, world_size: int, *, endless: b
         Deck(stream.corpora, number, cursor, seed=stream.seed, shuffle=stream.shuffle)
         for number, cursor in enumerate(start.cursors)
     ]
-    per_window = np.multiply(stream.shares, stream.buffer_size * world_size)
+    per_window = np.multiply(stream.shares, _window_rows(stream, world_size))
     for number in itertools.count(start.window):
         cursors = tuple(deck.cursor for deck in decks)
         # Rounding the running totals lets no corpus fall behind its share.
@@ -121,7 +125,8 @@ def _fill(stream: Stream, start: Mark, rank: int, world_size: int, *, endless: b
         if deal.is_empty:
             if not endless:
                 return
-            decks[0].next_cycle()
+            if len(decks) == 1:
+                decks[0].next_cycle()
             continue
         buffer = stream.tokenize(deal)
         if not deal.rows_for_rank:
@@ -129,6 +134,19 @@ def _fill(stream: Stream, start: Mark, rank: int, world_size: int, *, endless: b
         entropy = np.random.SeedSequence(stream.seed, spawn_key=(cursors[0].cycle, number))
         seed = int(entropy.generate_state(1)[0])
         yield _Filled(number, cursors, deal.checksum, buffer, seed, _planner(stream, buffer, seed))
+
+
+def _window_rows(stream: Stream, world_size: int) -> int:
+    """A mix's window holds a small corpus only once if it can, as the copies of a row would share a batch."""
+    rows = max(stream.buffer_size * world_size, len(stream.corpora))
+    if len(stream.corpora) == 1:
+        return rows
+    fewest = min(rows, _SMALLEST_MIXED_BUFFER * world_size)
+    for number, share in enumerate(stream.shares):
+        deck, quota = Deck(stream.corpora, number, Cursor(0, 0), seed=0, shuffle=False), math.ceil(share * rows)
+        if (size := sum(map(len, deck.draw(quota, wrap=False)))) < quota:
+            rows = max(int(size / share), fewest)
+    return rows
 
 
 class _Deal:
@@ -157,7 +175,12 @@ class _Deal:
 
 def _planner(stream: Stream, buffer: Buffer, seed: int, steps: int | None = None) -> Planner:
     lengths, fields = buffer.examples.lengths(buffer.rows), tuple(buffer.examples.fields)
-    return Planner(lengths, stream.policy, seed=seed, fields=fields, keep_all=True, steps=steps)
+    try:
+        return Planner(lengths, stream.policy, seed=seed, fields=fields, keep_all=True, steps=steps)
+    except RowTooLong as error:
+        row = buffer.rows[error.row]
+        corpus = stream.corpora[buffer.corpus_of[row]]
+        raise error.at(f"{corpus.name}, row {buffer.numbers[row] % ROW_NUMBERS_PER_FILE}") from None
 
 
 def _plan_together(stream: Stream, filled: _Filled, steps: int, run: Run) -> Window:

@@ -58,3 +58,34 @@ def test_corpora_are_cycled_evenly_in_a_constant_number_of_steps(corpora, seed):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def small_rows_in_order(loader):
+    batches = [[row for row, name in zip(b.indices.tolist(), b.corpus, strict=True) if name == "small"] for b in loader]
+    return batches, [row for batch in batches for row in batch]
+
+
+def test_a_small_corpus_is_seen_whole_before_any_row_repeats():
+    mix = Mix({"large": pairs(2000), "small": pairs(100, seed=1)}, temperature=5)
+    loader = Seq2SeqDataModule(mix, batching=MaxTokens(256)).train_dataloader()
+    epochs = [small_rows_in_order(loader) for _ in range(2)]
+    for batches, rows in epochs:
+        assert all(len(set(batch)) == len(batch) for batch in batches)
+        assert [len(set(rows[first : first + 100])) for first in range(0, 700, 100)] == [100] * 7
+    assert epochs[0] != epochs[1]
+
+
+def test_rows_of_a_large_corpus_do_not_keep_their_place_in_the_epoch():
+    mix = Mix({"large": labelled(2000), "small": labelled(100, seed=1)}, temperature=5)
+    loader = ClassificationDataModule(mix, batching=MaxTokens(256)).train_dataloader()
+    starts = [{row for batch in list(loader)[:8] for row in batch.indices.tolist() if row < 2000} for _ in range(2)]
+    assert len(starts[0] & starts[1]) < len(starts[0]) / 4
+
+
+def test_a_streamed_mix_keeps_the_copies_of_a_row_apart():
+    words = Seq2SeqDataModule(pairs(50)).tokenizers["source"]
+    mix = Mix({"large": pairs(9000), "small": pairs(400, seed=1)}, weights=[7, 3])
+    data = Seq2SeqDataModule(mix, streaming=True, steps_per_epoch=60, tokenizer=words, batching=MaxTokens(1024))
+    batches, rows = small_rows_in_order(data.train_dataloader())
+    assert len(rows) > 1000
+    assert sum(map(len, map(set, batches))) > 0.99 * len(rows)
