@@ -15,7 +15,7 @@ from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
 from lightning_text_buckets.datamodules.fields import Field, per_field
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
-from lightning_text_buckets.datamodules.limits import Limits, Overlong
+from lightning_text_buckets.datamodules.limits import DEFAULT_MAX_LENGTH, Limits, Overlong
 from lightning_text_buckets.datamodules.preparation import Preparation, Stage
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
@@ -25,8 +25,6 @@ from lightning_text_buckets.tokens import Cache, Tokenizer
 
 if TYPE_CHECKING:
     from lightning_text_buckets.datamodules.report import Report
-
-DEFAULT_MAX_LENGTH = 512
 
 _STAGES: dict[str | None, tuple[Stage, ...]] = {
     "fit": ("train", "val"),
@@ -183,7 +181,7 @@ class TextDataModule(LightningDataModule):
     def trainer(self, trainer: pl.Trainer | None) -> None:
         self._trainer = trainer
         # With no split to validate on, Lightning would warn here of a missing step, or later of an empty loader.
-        if trainer is not None and not self.preparation.has("val") and not lightning_state.has_validation_step(trainer):
+        if trainer is not None and self._lacks("val") and not lightning_state.has_validation_step(trainer):
             lightning_state.forgo_validation(trainer)
 
     def prepare_data(self) -> None:
@@ -199,11 +197,13 @@ class TextDataModule(LightningDataModule):
         if stage not in _STAGES:
             raise ValueError(f"stage must be one of {list(_STAGES)}, got {stage!r}")
         if trainer := self._running_trainer():
+            needed = _STAGES[stage][0]
+            if self._lacks(needed):
+                raise ValueError(f"the Trainer needs a {needed} split, and {needed}= was not given")
             if stage != "fit":
+                self._feeds.pop(needed, None)
                 return  # a checkpoint, read after this, may bring the tokenizer and the classes
-            if not self.preparation.has("train"):
-                raise ValueError("fit needs a training split, and train= was not given")
-            if not self.preparation.has("val"):
+            if self._lacks("val"):
                 lightning_state.forgo_validation(trainer)
             self._restored = None
             self._forget_feeds()
@@ -234,8 +234,7 @@ class TextDataModule(LightningDataModule):
         found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.batching)}
         state = {
             "version": checkpoint.VERSION,
-            "tokenizers": self.preparation.tokenizers.state(),
-            **self.preparation.meanings(),
+            **self.preparation.learned(),
             "training": checkpoint.describe_training(self.preparation) if has_train else None,
             "found_budget": found if self._found_budget else None,
             "progress": progress,
@@ -271,6 +270,11 @@ class TextDataModule(LightningDataModule):
         """A Trainer stays attached when it is done, and loaders made by hand then owe it nothing."""
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
+    def _lacks(self, stage: Stage) -> bool:
+        """Whether the stage has no split, nor a loader from a subclass."""
+        hook = f"{stage}_dataloader"
+        return not self.preparation.has(stage) and getattr(type(self), hook) is getattr(TextDataModule, hook)
+
     def _is_fitting(self) -> bool:
         return self.trainer is not None and self.trainer.state.fn == "fit"
 
@@ -285,7 +289,9 @@ class TextDataModule(LightningDataModule):
             self._run = Run() if trainer is None else TrainerRun(trainer)
             self._feeds = {}
         if stage not in self._feeds:
-            make = make_feeds if trainer is None else make_agreed_feeds
+            # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.
+            all_ranks_ask = trainer is not None and stage in _STAGES[trainer.state.fn]
+            make = make_agreed_feeds if all_ranks_ask else make_feeds
             self._feeds[stage] = make(self.preparation, stage, self.feed_options, self._run)
             if self._run.rank == 0:
                 self.preparation.log_losses(stage)

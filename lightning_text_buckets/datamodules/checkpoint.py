@@ -57,6 +57,8 @@ def refuse_changes(state: Mapping[str, Any], preparation: Preparation, *, traini
             for name in saved
             if name != "corpus" and saved[name] != now.get(name)
         ]
+    elif state["fields"].keys() != preparation.fields.keys():
+        changes.append(f"the fields (they were {list(state['fields'])})")
     for saved in state["tokenizers"]:
         fields = [name for name in saved["fields"] if name in preparation.fields]
         if changed := [name for name in fields if preparation.tokenizers[name].fingerprint != saved["fingerprint"]]:
@@ -66,7 +68,8 @@ def refuse_changes(state: Mapping[str, Any], preparation: Preparation, *, traini
     if changes:
         raise ValueError(
             f"Since this checkpoint was saved, these have changed: {'; '.join(changes)}. Restore them or, to go on "
-            "with the new ones, load the weights alone (load_from_checkpoint) and leave out ckpt_path."
+            "with the new ones, leave out ckpt_path and use load_from_checkpoint: on the model for its weights, and on "
+            "the DataModule for its vocabulary and classes."
         )
 
 

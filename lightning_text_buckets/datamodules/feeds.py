@@ -1,14 +1,16 @@
 """From prepared splits to the feeds of one run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
+from lightning_text_buckets.batching.policy import BuiltInPolicy
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.datamodules.checkpoint import check_ranks_agree
-from lightning_text_buckets.datamodules.fields import require_count
+from lightning_text_buckets.datamodules.fields import Field, require_count
 from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
@@ -41,7 +43,10 @@ def make_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run
     """One feed for each loader of the stage, planned now so that a row too long is found now."""
     if stage == "train" and preparation.streaming:
         return [_streamed(preparation, options, run)] if preparation.has(stage) else []
-    return [_indexed(split, stage, options, run) for split in preparation.splits(stage)]
+    policy, splits = options.policy(stage), preparation.splits(stage)
+    if stage == "predict" and isinstance(policy, BuiltInPolicy):
+        policy = _without_targets(policy, preparation.fields)
+    return [_indexed(split, policy, options.seed, run, training=stage == "train") for split in splits]
 
 
 def make_agreed_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run: Run) -> list[Feed]:
@@ -65,15 +70,27 @@ def make_agreed_feeds(preparation: Preparation, stage: Stage, options: FeedOptio
     return feeds
 
 
-def _indexed(split: Split, stage: Stage, options: FeedOptions, run: Run) -> IndexedFeed:
-    policy = options.policy(stage)
-    feed = IndexedFeed(split.examples, split.selection, policy, run, seed=options.seed, training=stage == "train")
+def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy:
+    """Prediction reads no target, so options that name one fall away."""
+    inputs: dict[str | int, str] = {}
+    for position, (name, field) in enumerate(fields.items()):
+        if not field.target:
+            inputs[name] = inputs[position] = name
+    chosen = {option: getattr(policy, option, None) for option in ("field", "sort_by")}
+    changes: dict[str, Any] = {option: inputs.get(field) for option, field in chosen.items() if field is not None}
+    if budgets := getattr(policy, "per_field", None):
+        changes["per_field"] = {inputs[field]: budget for field, budget in budgets if field in inputs}
+    return replace(policy, **changes)
+
+
+def _indexed(split: Split, policy: BatchingPolicy, seed: int, run: Run, *, training: bool) -> IndexedFeed:
+    feed = IndexedFeed(split.examples, split.selection, policy, run, seed=seed, training=training)
     try:
         len(feed)
     except RowTooLong as error:
         lengths = split.examples.fields[str(error.field)].lengths
         row = split.rows[np.argmax(lengths[split.rows] == error.length)]
-        raise ValueError(f"{split.source.locate(int(row))}: {error}") from None
+        raise error.at(split.source.locate(int(row))) from None
     return feed
 
 

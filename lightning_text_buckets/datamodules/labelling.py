@@ -1,7 +1,7 @@
 """The parts of preparation that belong to classification: labels, classes and the held-out rows."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from lightning_text_buckets.datamodules.preparation import Preparation, Stage
 from lightning_text_buckets.datamodules.source import Rows, Source
 from lightning_text_buckets.datamodules.store import Sink
 from lightning_text_buckets.loading.examples import Array, Examples
+from lightning_text_buckets.loading.selection import frozen_generator
 from lightning_text_buckets.tokens import Entry, Writer
 from lightning_text_buckets.tokens.ragged import spans
 
@@ -43,6 +44,7 @@ class ClassificationPreparation(Preparation):
         super().__init__(*args, **kwargs)
         self.options = options
         self._classes = options.classes
+        self._classes_were_declared = options.classes is not None
 
     def has(self, stage: Stage) -> bool:
         return super().has(stage) or (stage == "val" and self.options.val_fraction is not None)
@@ -71,10 +73,13 @@ class ClassificationPreparation(Preparation):
     def meanings(self) -> dict[str, Any]:
         return {"task": self.options.task, "classes": self.classes}
 
+    def learned(self) -> dict[str, Any]:
+        return super().learned() | {"classes_were_declared": self._classes_were_declared}
+
     def adopt(self, state: Mapping[str, Any]) -> None:
         super().adopt(state)
         if self.options.classes is None:
-            self._classes = state["classes"]
+            self._classes, self._classes_were_declared = state["classes"], state["classes_were_declared"]
         self.options = replace(self.options, task=state["task"])
 
     def _wanted(self, stage: Stage) -> dict[str, Wanted]:
@@ -141,7 +146,12 @@ class ClassificationPreparation(Preparation):
 
     def _numbers(self, labels: RowLabels, locate: Callable[[int], str]) -> Array:
         """The class of each of the labels' names."""
-        return class_numbers(labels.names, self.classes or [], lambda name: locate(labels.first_row_with(name)))
+        return class_numbers(
+            labels.names,
+            self.classes or [],
+            lambda name: locate(labels.first_row_with(name)),
+            declared=self._classes_were_declared,
+        )
 
     def _gatherer(self, numbers: Array, counts: Array) -> Callable[[Array], Array]:
         if self.options.task == "multiclass":
@@ -189,7 +199,7 @@ def class_names(classes: Sequence[Any] | None) -> list[str] | None:
     """Declared classes as the text that labels are read as."""
     if classes is None:
         return None
-    if isinstance(classes, str | bytes | int):
+    if isinstance(classes, str | bytes | int | Mapping | Set):
         raise ValueError(f"classes must list the classes, in the order of their numbers, got {classes!r}")
     names = [str(name).lower() if isinstance(name, bool) else str(name).strip() for name in classes]
     if not names or len(set(names)) < len(names):
@@ -207,8 +217,7 @@ def _rarest_labels(labels: RowLabels) -> Array:
 
 def _stratified_sample(strata: Array, fraction: float, seed: int, *, keep_one_of_each: bool) -> Array:
     """Take evenly spaced rows in order of stratum, so that each gives its share to within one row."""
-    # RandomState's stream is frozen, so the rows held out are the same under any later NumPy.
-    shuffled = np.random.RandomState(np.random.MT19937(seed)).permutation(len(strata))
+    shuffled = frozen_generator(seed).permutation(len(strata))
     order = shuffled[np.argsort(strata[shuffled], kind="stable")]
     size = round(fraction * len(strata))
     taken = np.zeros(len(strata), dtype=bool)

@@ -14,6 +14,8 @@ from lightning_text_buckets.loading.examples import Array
 
 Overlong = Literal["truncate", "drop", "error"]
 
+DEFAULT_MAX_LENGTH = 512
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from lightning_text_buckets.corpus import CorpusError, Wanted, open_corpus
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.datamodules.fields import Field, read_field
-from lightning_text_buckets.datamodules.limits import Limits
+from lightning_text_buckets.datamodules.limits import DEFAULT_MAX_LENGTH, Limits
 from lightning_text_buckets.datamodules.source import Rows, Source
 from lightning_text_buckets.datamodules.store import LAYOUT_VERSION, Layout, MemorySink, Sink
 from lightning_text_buckets.datamodules.vocabularies import Tokenizers
@@ -77,7 +77,7 @@ class Preparation:
             if isinstance(split, Mix) and stage != "train":
                 raise ValueError(f"Mix is for train, got one as {stage}; to evaluate on several, use NamedSets")
         self.given = given
-        self.fields = fields
+        self.fields = dict(fields)
         self.tokenizers = Tokenizers(tokenizer, fields, cache, self._train_tokenizer)
         self.limits = limits
         self.cache = cache
@@ -154,9 +154,20 @@ class Preparation:
         """Plain values that, with the tokenizers, say what a model's outputs stand for."""
         return {}
 
+    def learned(self) -> dict[str, Any]:
+        """All that evaluation needs to encode rows as training did, in plain values."""
+        encoding = {"fields": self.settings()["fields"], "max_length": self.limits.max_length}
+        return {"tokenizers": self.tokenizers.state(), **encoding, **self.meanings()}
+
     def adopt(self, state: Mapping[str, Any]) -> None:
-        """Take from a checkpoint what would otherwise be learned from the training split."""
+        """Take from a checkpoint what would be learned from the training split, or was left at its default."""
         self.tokenizers.adopt(state["tokenizers"])
+        for name in self.fields.keys() & state["fields"].keys():
+            field = self.fields[name]
+            if field == Field(field.column, target=field.target):
+                self.fields[name] = Field(**state["fields"][name] | {"column": field.column})
+            if self.limits.max_length[name] == DEFAULT_MAX_LENGTH:
+                self.limits.max_length[name] = state["max_length"][name]
         self._splits.clear()
 
     # What a task fills in.
@@ -254,12 +265,8 @@ class Preparation:
         arrays = sink.arrays()
         corpus = _corpus_names(self.sources("train")[0].names, arrays["corpus"].take)
         examples = Examples(layout.columns(arrays), corpus=corpus, numbers=arrays["numbers"])
-        return Buffer(
-            self._complete_buffer(examples, arrays),
-            np.flatnonzero(arrays["keep"]),
-            arrays["corpus"],
-            filtered,
-        )
+        kept = np.flatnonzero(arrays["keep"])
+        return Buffer(self._complete_buffer(examples, arrays), kept, arrays["numbers"], arrays["corpus"], filtered)
 
 
 def _tokenize(source: Source, layout: Layout, writer: Writer) -> dict[str, Any]:

@@ -35,6 +35,14 @@ class Seq2SeqPreparation(Preparation):
         given = self.options.decoder_start_id
         return self.tokenizers["target"].decoder_start_id if given is None else given
 
+    def learned(self) -> dict[str, Any]:
+        return super().learned() | {"decoder_start_id": self.options.decoder_start_id}
+
+    def adopt(self, state: Mapping[str, Any]) -> None:
+        super().adopt(state)
+        if self.options.decoder_start_id is None:
+            self.options = replace(self.options, decoder_start_id=state["decoder_start_id"])
+
     def _wanted(self, stage: Stage) -> dict[str, Wanted]:
         wanted = {}
         for name, field in self.fields.items():

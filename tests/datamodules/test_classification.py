@@ -53,6 +53,7 @@ def test_classes_do_not_depend_on_the_order_of_rows(labels, classes):
         (["neg", "pos"], ["pos", "neutral", "neg"], [2, 0]),
         ([2, 0], ["joy", "anger", "fear"], [2, 0]),
         (["1.0", "0"], [0, 1], [1, 0]),
+        (["True", "FALSE"], [False, True], [1, 0]),
     ],
 )
 def test_declared_classes(labels, classes, numbers):
@@ -65,6 +66,9 @@ def test_declared_classes(labels, classes, numbers):
         ([0, 1, -1], [0], {}, r"train.csv, line 4: the label -1 .*classes=\[-1, 1\]"),
         ([0, 1], [0, -1], {}, r"test.csv, line 3: the label '-1' is not among .*predict"),
         (["a", "b"], ["a", "a", "c"], {}, r"test.csv, line 4: the label 'c' is not among the 2 classes \(a, b\)"),
+        (["a", "b"], [0, 1], {}, "test.csv, line 2: the label '0' is not among"),
+        (["a", ["a", "b"]], ["a"], {"task": "multilabel"}, "train.csv, line 3: .*a list saved as text"),
+        (["0,1,0"], ["1"], {"task": "multilabel"}, "train.csv, line 2: .*a 0 or 1 for each class"),
         (["a", " "], ["a"], {}, "train.csv, line 3: the label is empty"),
         ([1.5, "2,5"], [1], {"task": "regression"}, "train.csv, line 3: .* got '2,5'"),
         ([1.5], ["1e999"], {"task": "regression"}, "test.csv, line 2: .*finite"),
@@ -76,9 +80,12 @@ def test_a_bad_label_is_named_with_its_line(train, test, options, message):
         ClassificationDataModule(*files, **options).setup()
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out():
-    with pytest.warns(UserWarning, match="'Spam' and 'spam'"):
-        assert ClassificationDataModule(with_labels("spam", "Spam", "ham")).num_classes == 3
+@pytest.mark.parametrize(
+    ("labels", "message"), [(["spam", "Spam", "ham"], "'Spam' and 'spam'"), ([0.5, 1, 2.25], "task='regression'")]
+)
+def test_doubtful_classes_are_pointed_out(labels, message):
+    with pytest.warns(UserWarning, match=message):
+        assert ClassificationDataModule(with_labels(*labels)).num_classes == 3
 
 
 @pytest.mark.parametrize("labels", [["a, c", "", "b"], [["a", "c"], [], ["b"]]])
@@ -149,7 +156,7 @@ def test_drop_last_applies_to_training_only():
 
 def test_eval_batching_and_transform():
     data = ClassificationDataModule(
-        labelled(10), labelled(10), eval_batching=FixedSize(5), transform=lambda batch: batch["labels"].tolist()
+        labelled(10), labelled(10), eval_batching=FixedSize(5), transform=lambda batch: batch.pop("labels").tolist()
     )
     assert [list(map(len, loader)) for loader in (data.train_dataloader(), data.val_dataloader())] == [[10], [5, 5]]
     loader = data.val_dataloader()
@@ -188,6 +195,7 @@ def test_an_edited_file_is_read_again():
         ({"text": ["a", "b", "c"]}, "text takes one column or two"),
         ({"task": "binary"}, "task must be one of"),
         ({"classes": "classes.txt"}, "classes must list"),
+        ({"classes": {"pos": 1, "neg": 0}}, "classes must list"),
         ({"classes": ["a", "a"]}, "each once"),
         ({"val_fraction": 10}, "between 0 and 1, got 10"),
         ({"val_fraction": 0.1, "val": "val.csv"}, "neither val="),

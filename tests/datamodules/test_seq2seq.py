@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_text_buckets import CharVocab, Field, MaxTokens, Seq2SeqDataModule, TokenIds, WordVocab
+from lightning_text_buckets import Buckets, CharVocab, Field, MaxTokens, Seq2SeqDataModule, TokenIds, WordVocab
 from tests.toys import pairs, rows_in, write_csv
 
 
@@ -141,7 +141,7 @@ def test_evaluation_truncates_and_keeps_the_end_token(overlong):
     ("options", "message"),
     [
         ({"max_length": 5, "overlong": "error"}, "train.csv, line 3: the source has 7 tokens, over max_length=5"),
-        ({"batching": MaxTokens(6)}, "train.csv, line 3: .*7 tokens.*max_length"),
+        ({"batching": MaxTokens(6)}, "train.csv, line 3: the row has 7 tokens.*max_length"),
         ({"min_length": 50}, "no row of .*train.csv is left.*4 dropped for a source under min_length=50"),
         ({"val": [{"source": "a"}]}, "neither a target nor references"),
     ],
@@ -178,3 +178,27 @@ def test_real_corpora(corpora):
     ntrex = Seq2SeqDataModule({"source": english, "target": spanish[0]}, {"source": english, "references": spanish})
     assert len(rows_in(ntrex.train_dataloader())) == 1_997
     assert list(map(len, references(ntrex.val_dataloader()))) == [2] * 1_997
+
+
+def test_a_state_brings_back_how_rows_were_encoded():
+    trained = Seq2SeqDataModule(LOPSIDED, LOPSIDED, source=Field(reverse=True), max_length=4, decoder_start_id=7)
+    restored = Seq2SeqDataModule(val=LOPSIDED)
+    restored.load_state_dict(trained.state_dict())
+    (before,), (after,) = trained.val_dataloader(), restored.val_dataloader()
+    torch.testing.assert_close(after.inputs, before.inputs)
+    with pytest.raises(ValueError, match="have changed: the fields"):
+        Seq2SeqDataModule(fields={"topic": 2}, tokenizer=TokenIds(9)).load_state_dict(trained.state_dict())
+
+
+@pytest.mark.parametrize(
+    "batching",
+    [
+        MaxTokens(99, per_field={"target": 40, 0: 50}),
+        MaxTokens(99, field="target", sort_by=1),
+        Buckets(2, batch_size=4, field="target"),
+    ],
+    ids=repr,
+)
+def test_a_policy_that_names_the_target_also_predicts(batching):
+    data = Seq2SeqDataModule(pairs(20), predict=pairs(20), batching=batching)
+    assert rows_in(data.predict_dataloader()) == list(range(20))

@@ -156,3 +156,19 @@ def test_two_torchrun_nodes_with_separate_caches_train_as_one():
 def test_ddp_spawn():
     write_csv("train.csv", labelled(50))
     run_script(["-m", "tests.training.launched", "ddp_spawn", "cache"])
+
+
+class PeekingAtTest(Toy):
+    def on_train_start(self):
+        if self.trainer.is_global_zero:
+            self.peeked = next(iter(self.trainer.datamodule.test_dataloader())).num_rows
+
+
+def peek_on_rank_zero():
+    model = PeekingAtTest()
+    make_trainer(max_epochs=1).fit(model, ClassificationDataModule(labelled(9), test=labelled(4)))
+    return hasattr(model, "peeked")
+
+
+def test_one_rank_alone_may_ask_for_another_stages_loader():
+    assert on_ranks(2, peek_on_rank_zero) == [True, False]

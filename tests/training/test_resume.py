@@ -145,6 +145,18 @@ def test_resumes_under_another_policy(batching, steps):
     check_epochs_are_whole([[first], [stop_after(999, "a.ckpt", "b.ckpt", batching)]])
 
 
+def test_a_mix_in_rounds_resumes_under_another_budget():
+    def mixed(budget):
+        mix = Mix({"large": labelled(200), "small": labelled(30, seed=1)}, temperature=9)
+        return ClassificationDataModule(mix, batching=MaxTokens(budget))
+
+    first, trainer = Toy(), make_trainer(max_steps=20)
+    trainer.fit(first, mixed(48))
+    trainer.save_checkpoint("a.ckpt")
+    rest = fit(mixed(64), "a.ckpt", Toy(), max_epochs=1)
+    assert rows_in(first.batches + rest.batches) == rows_in(mixed(48).train_dataloader())
+
+
 class MoreBatchesForFewerRows:
     def group(self, lengths, rng):
         size = 30 if len(lengths) == ROWS else 1

@@ -235,6 +235,12 @@ def test_filters_apply_and_are_logged(caplog):
         list(stream(rows, min_length=99, steps_per_epoch=1).train_dataloader())
 
 
+def test_a_row_over_the_budget_is_named_when_it_comes():
+    path = write_csv("long.csv", [*labelled(30), {"text": "w1 " * 99, "label": "a"}])
+    with pytest.raises(ValueError, match=r"long.csv, row 30: the row has 99 tokens"):
+        list(stream(path).train_dataloader())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -6,7 +6,14 @@ import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_text_buckets import Batch, ClassificationDataModule, MaxTokens, NamedSets, Seq2SeqDataModule
+from lightning_text_buckets import (
+    Batch,
+    ClassificationDataModule,
+    LengthBatchSampler,
+    MaxTokens,
+    NamedSets,
+    Seq2SeqDataModule,
+)
 from tests.ranks import make_trainer
 from tests.toys import Toy, ToySteps, labelled, pairs, rows_in
 
@@ -134,6 +141,27 @@ def test_loading_draws_no_random_numbers_from_torch():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_fit_needs_a_training_split():
-    with pytest.raises(ValueError, match="train= was not given"):
-        make_trainer(max_epochs=1).fit(Toy(), classification(train=None))
+@pytest.mark.parametrize(("call", "split"), [("fit", "train"), ("validate", "val"), ("predict", "predict")])
+def test_a_missing_split_is_named(call, split):
+    with pytest.raises(ValueError, match=f"{split}= was not given"):
+        getattr(make_trainer(max_epochs=1), call)(Toy(), classification(**{split: None}))
+
+
+def test_a_subclass_may_bring_its_own_validation():
+    class ValidatingOnTest(ClassificationDataModule):
+        def val_dataloader(self):
+            return self.test_dataloader()
+
+    model = Toy()
+    make_trainer(max_epochs=1).fit(model, ValidatingOnTest(labelled(9), test=labelled(5)))
+    assert sorted(model.validated[-1][1]) == list(range(5))
+
+
+def test_a_trainer_reshuffles_the_plain_sampler():
+    class Noting(Toy):
+        def training_step(self, batch, batch_idx):
+            self.seen.append(batch.tolist())
+
+    model, sampler = Noting(), LengthBatchSampler([5] * 12, MaxTokens(20))
+    make_trainer(max_epochs=2).fit(model, DataLoader(range(12), batch_sampler=sampler))
+    assert model.seen[:3] != model.seen[3:] == list(sampler)
