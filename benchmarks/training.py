@@ -42,10 +42,10 @@ def e2e(folder, **options):
     return data, TransformerSeq2Seq.from_data(data)
 
 
-# For each corpus: how to load it, its budget, its epochs, and its metrics with their display factors.
+# For each corpus: how to load it, its budget, epochs and seeds, and its metrics with their display factors.
 TASKS = {
-    "banking77": (banking77, 1024, 6, {"accuracy": 100}),
-    "e2e": (e2e, 1024, 3, {"bleu": 1, "loss": 1}),
+    "banking77": (banking77, 1024, 6, 6, {"accuracy": 100}),
+    "e2e": (e2e, 1024, 3, 3, {"bleu": 1, "loss": 1}),
 }
 
 
@@ -63,8 +63,8 @@ def run(load, folder, epochs, seed, **options):
     return {"steps": steps * epochs, "seconds": seconds, **metrics}
 
 
-def compare(corpus, folder, seeds):
-    load, budget, epochs, metrics = TASKS[corpus]
+def compare(corpus, folder):
+    load, budget, epochs, seeds, metrics = TASKS[corpus]
     runs = {"random": [], "`MaxTokens`, times `loss_scale`": [], "`MaxTokens`, plain mean": []}
     random, scaled, plain = runs.values()
     for seed in range(seeds):
@@ -79,7 +79,7 @@ def compare(corpus, folder, seeds):
         steps, seconds = (statistics.mean(result[key] for result in results) for key in ("steps", "seconds"))
         speed_up = statistics.mean(result["seconds"] for result in random) / seconds
         scores = [[factor * result[f"test/{metric}"] for result in results] for metric, factor in metrics.items()]
-        cells = " | ".join(f"{np.mean(values):.2f} ({np.std(values, ddof=seeds > 1):.2f})" for values in scores)
+        cells = " | ".join(f"{np.mean(values):.2f} ({np.std(values, ddof=1):.2f})" for values in scores)
         print(f"| {name} | {steps:.0f} | {seconds:.1f} | {speed_up:.2f} | {cells} |", flush=True)
 
 
@@ -87,15 +87,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--corpora", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=6)
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
 
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     torch.set_num_threads(options.threads)
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {options.threads} thread(s)")
     for corpus in options.corpora:
-        compare(corpus, options.data / "corpora", options.seeds)
+        compare(corpus, options.data / "corpora")
 
 
 if __name__ == "__main__":
