@@ -1,9 +1,9 @@
 """How near each learning-rate finder comes to the best rate of a grid of full runs.
 
-python -m benchmarks.lr_finder [--data ../shared] [--results FILE] [--held-out]
+python -m benchmarks.lr_finder [--data ../shared] [--results FILE] [--tasks main|larger|held-out]
 
 Every run and curve is kept in the results file, so the benchmark goes on where it was stopped. The default
-rule was chosen on the three main tasks; --held-out tries it, with one seed, on models of the default size.
+rule was shaped on the main and the larger tasks, and only then run on the held-out ones.
 """
 
 import argparse
@@ -30,7 +30,14 @@ import torch_lr_finder
 from matplotlib.figure import Figure
 from pytorch_lightning.tuner import Tuner
 
-from lightning_text_buckets import ClassificationDataModule, LRFinder, MaxTokens, Seq2SeqDataModule, WordVocab
+from lightning_text_buckets import (
+    CharVocab,
+    ClassificationDataModule,
+    LRFinder,
+    MaxTokens,
+    Seq2SeqDataModule,
+    WordVocab,
+)
 from lightning_text_buckets.callbacks.curve import RULES
 from lightning_text_buckets.cli.docstrings import docstrings
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
@@ -52,7 +59,7 @@ class Task:
     model: Callable[..., pl.LightningModule]
     epochs: int
     metric: str
-    seeds: tuple[int, ...] = (0, 1, 2)
+    seeds: tuple[int, ...] = (0,)
 
     def build(self, seed: int, lr: float = 1e-3, **data_options: Any) -> tuple[Any, Any]:
         data = self.data(seed=seed, **data_options)
@@ -67,7 +74,7 @@ class Task:
         return -math.inf if math.isnan(score) else -score if self.metric == "loss" else score
 
 
-def tasks(corpora: Path, held_out: bool = False) -> list[Task]:
+def tasks(corpora: Path) -> dict[str, list[Task]]:
     banking = partial(
         ClassificationDataModule,
         train=corpora / "banking77/train.csv",
@@ -97,20 +104,32 @@ def tasks(corpora: Path, held_out: bool = False) -> list[Task]:
         target="ref",
         batching=MaxTokens(1024),
     )
-    if held_out:
-        packages = partial(ClassificationDataModule, train=docstrings(held_out=False), test=docstrings(held_out=True))
-        full_size = TransformerClassifier.from_data
-        return [
-            Task("docstrings", partial(packages, max_length=256), full_size, 4, "accuracy", (0,)),
-            Task("banking77, width 128", partial(banking, batching=MaxTokens(4096)), full_size, 6, "accuracy", (0,)),
-            Task("e2e, width 128, 2 layers", e2e, ScoredByLoss.from_data, 2, "loss", (0,)),
-        ]
-    classifier = partial(TransformerClassifier.from_data, width=64, heads=2)
-    return [
-        Task("banking77", banking, classifier, 4, "accuracy"),
-        Task("goemotions", emotions, partial(classifier, dropout=0.0), 2, "micro_f1"),
-        Task("e2e", e2e, partial(ScoredByLoss.from_data, width=64, heads=2, layers=1), 2, "loss"),
-    ]
+    python = {"train": docstrings(held_out=False), "test": docstrings(held_out=True)}
+    packages = partial(ClassificationDataModule, **python, max_length=256)
+    names = partial(Seq2SeqDataModule, **python, source="text", target="name", max_length=64, batching=MaxTokens(1024))
+    messages = (corpora / "sms_spam/SMSSpamCollection").read_text(encoding="utf-8").strip().split("\n")
+    spam = [dict(zip(("label", "text"), line.split("\t", 1), strict=True)) for line in messages]
+    sms = partial(ClassificationDataModule, spam[1000:], test=spam[:1000], tokenizer=CharVocab(), max_length=160)
+
+    classifier, seq2seq = TransformerClassifier.from_data, ScoredByLoss.from_data
+    small_classifier, small_seq2seq = (partial(model, width=64, heads=2, layers=1) for model in (classifier, seq2seq))
+    return {
+        "main": [
+            Task("banking77", banking, small_classifier, 4, "accuracy", (0, 1, 2)),
+            Task("goemotions", emotions, partial(small_classifier, dropout=0.0), 2, "micro_f1", (0, 1, 2)),
+            Task("e2e", e2e, small_seq2seq, 2, "loss", (0, 1, 2)),
+        ],
+        "larger": [
+            Task("docstrings", packages, classifier, 4, "accuracy"),
+            Task("banking77, width 128", partial(banking, batching=MaxTokens(4096)), classifier, 6, "accuracy"),
+            Task("e2e, width 128, 2 layers", e2e, seq2seq, 2, "loss"),
+        ],
+        "held-out": [
+            Task("docstring names", names, small_seq2seq, 4, "loss"),
+            Task("sms_spam, characters", sms, small_classifier, 2, "accuracy"),
+            Task("banking77, 4 layers", banking, partial(small_classifier, layers=4), 3, "accuracy"),
+        ],
+    }
 
 
 class Results:
@@ -225,7 +244,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--results", type=Path, default=Path(tempfile.gettempdir(), "lr_finder_results.json"))
-    parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--tasks", choices=["main", "larger", "held-out"], default="main")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -234,8 +253,8 @@ def main() -> None:
     results = Results(arguments.results)
     print("| Task | Finder | Rate, by seed | Worst factor | Test score | Gain, mean | Gain, worst seed | CPU seconds |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
-    for task in tasks(arguments.data / "corpora", arguments.held_out):
-        print_task(results, task, ["valley"] if arguments.held_out else [*RULES, *PEERS])
+    for task in tasks(arguments.data / "corpora")[arguments.tasks]:
+        print_task(results, task, [*RULES, *PEERS] if arguments.tasks == "main" else ["valley"])
 
 
 if __name__ == "__main__":

@@ -79,13 +79,14 @@ class Curve:
 
 
 def _valley(log_rates: Floats, losses: Floats) -> float:
-    """A quarter of the rate at the centre of the valley, which is the area under half the curve's depth.
+    """The foot of the slope, but at most a sixth of the rate at the valley's far wall.
 
-    Both walls count. The near one alone is too early where a model first learns something easy, such as how
-    common each label is, and the lowest point of a broad floor is a matter of chance.
+    The slope itself is too early where a model first learns something easy, such as how common each label is.
+    In a narrow valley, though, the foot is too near to divergence.
     """
-    depths = np.maximum((losses[0] + losses.min()) / 2 - losses, 0)
-    return np.average(log_rates, weights=depths * np.gradient(log_rates)) - np.log10(4)
+    depths = (losses[0] - losses) / (losses[0] - losses.min())
+    foot, far_wall = log_rates[depths >= 0.9][0], log_rates[depths >= 0.5][-1]
+    return min(foot, far_wall - np.log10(6))
 
 
 def _steepest(log_rates: Floats, losses: Floats) -> float:

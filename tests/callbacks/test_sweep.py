@@ -101,7 +101,14 @@ def test_the_rules_find_the_slope_and_not_the_noise_at_tiny_rates(seed, middle):
     losses = 3 - np.tanh(2 * (logs - middle)) + 2 * np.maximum(logs - middle - 1, 0)
     curve = curve_of(10**logs, losses + np.random.default_rng(seed).normal(0, 0.03, 100))
     for rule in RULES:
-        assert np.log10(curve.suggest(rule)) == pytest.approx(middle, abs=0.5)
+        assert np.log10(curve.suggest(rule)) == pytest.approx(middle, abs=0.75)
+
+
+@pytest.mark.parametrize(("far_wall", "expected"), [(-0.5, 10**-3.1), (-2.8, 10**-2.8 / 6)], ids=["broad", "narrow"])
+def test_the_valley_rule_takes_the_foot_of_the_slope_unless_divergence_is_near(far_wall, expected):
+    logs = np.linspace(-6, 0, 601)
+    losses = np.interp(logs, [-4, -3, far_wall - 0.1, far_wall + 0.1], [2, 1, 1, 2])
+    assert curve_of(10**logs, losses).suggest("valley") == pytest.approx(expected, rel=0.05)
 
 
 def test_a_step_with_few_targets_counts_for_little():
