@@ -11,10 +11,10 @@ from pytorch_lightning.utilities.memory import garbage_collection_cuda, is_oom_e
 
 from lightning_text_buckets.batching import RowTooLong
 from lightning_text_buckets.batching.arguments import flag, fraction, whole_number
-from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
 from lightning_text_buckets.callbacks.rehearsal import draw
 from lightning_text_buckets.callbacks.trial import Trial, kept_generators, obstacle, trial_run
+from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.loader import TextLoader

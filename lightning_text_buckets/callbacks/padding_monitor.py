@@ -7,7 +7,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch.distributed as dist
 
-from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
+from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import Callback
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.loader import TextLoader

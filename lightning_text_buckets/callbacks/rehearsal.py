@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
-from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
 from lightning_text_buckets.callbacks.curve import NoSuggestion
+from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.loader import TextLoader
 

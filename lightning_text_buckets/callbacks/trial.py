@@ -12,8 +12,8 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_text_buckets.callbacks import pending_lightning_state as lightning_state
 from lightning_text_buckets.callbacks.snapshot import Snapshot
+from lightning_text_buckets.datamodules import lightning_state
 
 
 def obstacle(trainer: pl.Trainer) -> str | None:
