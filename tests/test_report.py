@@ -32,6 +32,13 @@ def test_the_figures_are_those_of_the_loader(train):
     assert chosen.step_efficiency == pytest.approx(real / sum(padded))
 
 
+def test_mate_repeat_is_1_where_batches_never_change():
+    data = ClassificationDataModule(labelled(300), batching=MaxTokens(128, shuffle=False))
+    chosen, *_, random = data.report().policies
+    assert chosen.mate_repeat == 1
+    assert random.mate_repeat < 0.1
+
+
 @pytest.mark.parametrize("batching", [MaxTokens(128), FixedSize(12), SortedPool(12), Buckets(4, max_tokens=128)])
 def test_every_policy_is_compared_at_about_the_same_number_of_steps(batching):
     report = ClassificationDataModule(labelled(900), batching=batching).report(world_size=4)

@@ -62,7 +62,8 @@ class OrderedPredictions(Callback):
             self._by_row.update(zip(original.indices.tolist(), (_readable(row, data) for row in rows), strict=True))
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        found = {row: value for rank in Run().gather(self._by_row) for row, value in rank.items()}
+        ranks = Run().gather(self._by_row) if trainer.world_size > 1 else [self._by_row]
+        found = {row: value for rank in ranks for row, value in rank.items()}
         rows: Any = _loader_of(trainer).dataset
         self.predictions = [found.get(row) for row in range(max(len(rows), max(found, default=0) + 1))]
         self._by_row = {}

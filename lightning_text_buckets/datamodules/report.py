@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from lightning_text_buckets.batching import (
     Buckets,
     FixedSize,
     MaxTokens,
+    Plan,
     Planner,
     SortedPool,
-    mate_repeat,
     step_efficiency,
 )
+from lightning_text_buckets.batching.measures import shared_pairs
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
 from lightning_text_buckets.datamodules.fields import require_count
 from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
 from lightning_text_buckets.loading.examples import Array
 from lightning_text_buckets.loading.feed import Run
+from lightning_text_buckets.loading.rounds import RoundPlanner
 from lightning_text_buckets.tokens.ragged import spans
 
 if TYPE_CHECKING:
@@ -152,11 +155,12 @@ class _Trials:
 
     def run(self, policy: BatchingPolicy) -> PolicySummary:
         selection, names = self.split.selection, tuple(self.split.examples.fields)
-        planner = Planner(selection.bounds, policy, world_size=self.world_size, seed=self.seed, fields=names)
-        first, second = (planner.plan(epoch, self.lengths[epoch] if selection.varies else None) for epoch in range(2))
+        new_planner = partial(Planner, policy=policy, world_size=self.world_size, seed=self.seed, fields=names)
+        planner = RoundPlanner(selection.bounds, selection.cycle_starts, new_planner)
+        first, second = (self._plan(planner, epoch) for epoch in range(2))
         largest = int((first.sizes * first.widths.sum(axis=2)).max(initial=0))
         efficiency = step_efficiency(first, self.lengths[0])
-        return PolicySummary(policy, first.steps, efficiency, mate_repeat(first, second), largest)
+        return PolicySummary(policy, first.steps, efficiency, self._mate_repeat(first, second), largest)
 
     def random(self, like: PolicySummary) -> PolicySummary:
         return self.run(FixedSize(self._mean_rows(like)))
@@ -166,6 +170,25 @@ class _Trials:
         longest = self.split.selection.bounds.max(axis=1)
         budget = getattr(like.policy, "max_tokens", None) or math.ceil(self._mean_rows(like) * longest.mean())
         return max(budget, int(longest.max()), 1)
+
+    def _plan(self, planner: RoundPlanner, epoch: int) -> Plan:
+        """The rounds of an epoch, joined into one plan that can be measured."""
+        rounds = planner.plan(epoch, self.lengths[epoch] if self.split.selection.varies else None)
+        table = np.zeros((planner.steps, self.world_size, 3 + len(self.split.examples.fields)), dtype=np.int64)
+        start = 0
+        for step, rank in np.ndindex(planner.steps, self.world_size):
+            rows, size, widths = rounds.batch(step, rank)
+            table[step, rank] = start, len(rows), size, *widths
+            start += len(rows)
+        return Plan(rounds.rows_from(0), table, rounds.dropped)
+
+    def _mate_repeat(self, *plans: Plan) -> float:
+        """Plans number an epoch's slots, and in a mix a slot holds another row each epoch."""
+        first, second = (
+            (self.split.selection.rows(epoch, self.seed)[plan.rows_from(0)], plan.counts.ravel())
+            for epoch, plan in enumerate(plans)
+        )
+        return shared_pairs(first, second)
 
     def _mean_rows(self, summary: PolicySummary) -> int:
         return math.ceil(len(self.split.selection) / (max(summary.steps, 1) * self.world_size))

@@ -56,7 +56,7 @@ class ReferenceModel(pl.LightningModule):
 
     def _log_metrics(self, stage: str, loaders: Any) -> None:
         # Batches and ranks differ in size, so sums are exchanged and divided once; a mean of means would be off.
-        ranks = Run().gather(self._totals)
+        ranks = Run().gather(self._totals) if self.trainer.world_size > 1 else [self._totals]
         self._totals = defaultdict(dict)
         loaders = loaders if isinstance(loaders, list) else [loaders]
         for index, loader in enumerate(loaders):
