@@ -6,9 +6,9 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
 
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY
-from lightning_text_buckets.datamodules.fields import require_count
 
 
 class LastCheckpoint(Checkpoint):
@@ -19,7 +19,7 @@ class LastCheckpoint(Checkpoint):
 
     def __init__(self, every_n_steps: int | None = 1000) -> None:
         if every_n_steps is not None:
-            require_count("every_n_steps", every_n_steps, 1)
+            whole_number("every_n_steps", every_n_steps, 1)
         self.every_n_steps = every_n_steps
         self._last_step = 0
 

@@ -12,6 +12,7 @@ from yaml import YAMLError
 FULL_ERROR = "HYDRA_FULL_ERROR"
 
 _USER_ERRORS = (ValueError, OSError, ImportError, HydraException, OmegaConfBaseException, YAMLError)
+_USER_ERROR_NAMES = ("MisconfigurationException", "OtherRankFailed")  # by name, so that --help imports no torch
 
 
 @contextmanager
@@ -40,13 +41,11 @@ def _explain(error: BaseException) -> str | None:
     if isinstance(error, HydraException):
         text = text.partition("\nConfig search path:")[0].strip()
         return text or str(cause)
-    if isinstance(error, _USER_ERRORS) or type(error).__name__ == "MisconfigurationException":
+    if isinstance(error, _USER_ERRORS) or type(error).__name__ in _USER_ERROR_NAMES:
         return text
     # These have no class of their own.
     if text.startswith("Error(s) in loading state_dict"):
         return f"the checkpoint's weights are those of another model: {text.splitlines()[1].strip():.300}"
-    if isinstance(error, RuntimeError) and "could not read its data: " in text:
-        return text
     if type(error).__name__ == "ProcessRaisedException":  # under ddp_spawn, it holds a rank's traceback
         kind, _, message = text.splitlines()[-1].partition(": ")
         return message if kind.endswith(("ValueError", "CorpusError", "OSError", "FileNotFoundError")) else None

@@ -11,6 +11,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
@@ -26,13 +27,12 @@ from lightning_text_buckets.cli.build import (
 from lightning_text_buckets.cli.checkpoints import KeepConfig
 from lightning_text_buckets.cli.errors import launched_rank
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.fields import require_count
 from lightning_text_buckets.datamodules.report import saving_over_random
 
 
 def train(config: DictConfig) -> None:
     require_values(config)
-    require_count("seed", config.seed, 0)
+    whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
     _require_split(data, "train")

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -184,13 +183,7 @@ class TextDataModule(LightningDataModule):
         if trainer is not None and self._lacks("val") and not lightning_state.has_validation_step(trainer):
             lightning_state.forgo_validation(trainer)
 
-    def prepare_data(self) -> None:
-        """Fill the cache, once a machine, while the other ranks wait with no timeout."""
-        if self._running_trainer() and self._is_fitting():
-            # Whatever is wrong is raised again by setup(), on all ranks together.
-            with suppress(ValueError, OSError):
-                for stage in ("val",) if self.preparation.streaming else _STAGES["fit"]:
-                    self.preparation.splits(stage)
+    # There is no prepare_data: ranks wait on the cache's lock, and Lightning's barrier for it can hang a lone rank.
 
     def setup(self, stage: str | None = None) -> None:
         """Prepare and plan the splits of ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``; or all."""

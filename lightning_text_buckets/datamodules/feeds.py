@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.batching.policy import BuiltInPolicy
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.datamodules.checkpoint import check_ranks_agree
-from lightning_text_buckets.datamodules.fields import Field, require_count
+from lightning_text_buckets.datamodules.fields import Field
 from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
@@ -30,10 +31,10 @@ class FeedOptions:
         for argument, policy in ("batching", self.batching), ("eval_batching", self.policy("val")):
             if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
                 raise ValueError(f"{argument} must be a policy such as MaxTokens(4096), got {policy!r}")
-        require_count("seed", self.seed, 0)
-        require_count("buffer_size", self.buffer_size, 1)
+        whole_number("seed", self.seed, 0)
+        whole_number("buffer_size", self.buffer_size, 1)
         if self.steps_per_epoch is not None:
-            require_count("steps_per_epoch", self.steps_per_epoch, 1)
+            whole_number("steps_per_epoch", self.steps_per_epoch, 1)
 
     def policy(self, stage: Stage) -> BatchingPolicy:
         return self.batching if stage == "train" or self.eval_batching is None else self.eval_batching

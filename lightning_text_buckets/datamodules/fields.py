@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -77,8 +77,3 @@ def per_field(argument: str, value: T | Mapping[str, T], fields: Collection[str]
     if unknown := [name for name in value if name not in fields]:
         raise ValueError(f"{argument} names {unknown}, but the fields are {list(fields)}")
     return {name: value.get(name, default) for name in fields}
-
-
-def require_count(argument: str, value: Any, minimum: int) -> None:
-    if type(value) is not int or value < minimum:
-        raise ValueError(f"{argument} must be an integer of at least {minimum}, got {value!r}")

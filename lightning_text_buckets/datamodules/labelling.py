@@ -125,7 +125,7 @@ class ClassificationPreparation(Preparation):
         mask = _stratified_sample(strata, fraction, seed, keep_one_of_each=task != "regression")
         if not mask.any():
             raise CorpusError(f"val_fraction={fraction} of {len(mask)} rows leaves none to validate on")
-        return [fraction, task, self.options.separator, seed], mask
+        return [fraction, task, self.options.separator, int(seed)], mask
 
     def _infer_classes(self) -> list[str]:
         if self.has("train") or not (self.has("val") or self.has("test")):

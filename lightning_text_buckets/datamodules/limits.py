@@ -7,8 +7,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.corpus import CorpusError
-from lightning_text_buckets.datamodules.fields import require_count
 from lightning_text_buckets.datamodules.store import FieldLengths
 from lightning_text_buckets.loading.examples import Array
 
@@ -29,9 +29,9 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field, shortest in self.min_length.items():
-            require_count("min_length", shortest, 0)
+            self.min_length[field] = whole_number("min_length", shortest, 0)
             if (longest := self.max_length[field]) is not None:
-                require_count("max_length", longest, max(shortest, 1))
+                self.max_length[field] = whole_number("max_length", longest, max(shortest, 1))
         if self.overlong not in get_args(Overlong):
             raise ValueError(f"overlong must be one of {get_args(Overlong)}, got {self.overlong!r}")
         ratio = self.max_length_ratio

@@ -18,9 +18,9 @@ from lightning_text_buckets.batching import (
     SortedPool,
     step_efficiency,
 )
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.batching.measures import shared_pairs
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
-from lightning_text_buckets.datamodules.fields import require_count
 from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
 from lightning_text_buckets.loading.examples import Array
 from lightning_text_buckets.loading.feed import Run
@@ -142,7 +142,7 @@ class _Trials:
     """Plans the training split as its loader would, under any policy."""
 
     def __init__(self, preparation: Preparation, options: FeedOptions, world_size: int) -> None:
-        require_count("world_size", world_size, 1)
+        whole_number("world_size", world_size, 1)
         preparation.training_source("A report", "give it a train split, or a sample of one, that is not streamed")
         make_feeds(preparation, "train", options, Run())  # which names the file and line of a row that cannot fit
         (self.split,) = preparation.splits("train")

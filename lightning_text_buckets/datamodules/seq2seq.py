@@ -7,9 +7,10 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from lightning_text_buckets.batching.arguments import whole_number
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import Options, TextDataModule
-from lightning_text_buckets.datamodules.fields import Field, as_columns, require_count
+from lightning_text_buckets.datamodules.fields import Field, as_columns
 from lightning_text_buckets.datamodules.references import ReferenceOptions, Seq2SeqPreparation
 
 # Each would clash with another field, or with a key of the batch.
@@ -66,7 +67,7 @@ class Seq2SeqDataModule(TextDataModule):
                 raise ValueError(f"fields cannot use the names {_TAKEN_NAMES}, got {name!r}")
             declared[name] = _as_field(f"fields[{name!r}]", field)
         if decoder_start_id is not None:
-            require_count("decoder_start_id", decoder_start_id, 0)
+            whole_number("decoder_start_id", decoder_start_id, 0)
         columns = () if references is None else as_columns("references", references)
         super().__init__(
             {"train": train, "val": val, "test": test, "predict": predict},

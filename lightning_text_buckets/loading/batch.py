@@ -4,10 +4,20 @@ from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 IGNORED_LABEL = -100
+
+
+class RowFacts:
+    """Arrays that become tensors only if they are asked for, and that no cast or move looks into."""
+
+    def __init__(self, numbers: NDArray[np.int64], lengths: dict[str, NDArray[np.int32]]) -> None:
+        self.numbers = numbers
+        self.lengths = lengths
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,7 +37,6 @@ class Batch:
         references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
         row_mask: True for real rows, false for filler.
-        lengths: For each field, every row's length before padding. Stays on the CPU.
     """
 
     # Plain values come first: `self.log` infers a batch size from the fields in order, and warns
@@ -37,10 +46,9 @@ class Batch:
     num_targets: int
     references: list[list[str]] | None = None
     corpus: list[str] | None = None
+    _rows: RowFacts
     inputs: dict[str, Tensor]
     row_mask: Tensor
-    lengths: dict[str, Tensor]
-    _row_numbers: Tensor
 
     # Were it iterable, `self.log` would look for the batch size among the keys.
     __iter__: ClassVar[None] = None
@@ -48,7 +56,12 @@ class Batch:
     @property
     def indices(self) -> Tensor:
         """The real rows' numbers in their split, from 0. Stays on the CPU."""
-        return self._row_numbers[: self.num_rows]
+        return torch.from_numpy(self._rows.numbers)
+
+    @property
+    def lengths(self) -> dict[str, Tensor]:
+        """For each field, every row's length before padding. Stays on the CPU."""
+        return {name: torch.from_numpy(lengths).long() for name, lengths in self._rows.lengths.items()}
 
     def __getitem__(self, key: str) -> Tensor:
         return self.inputs[key]

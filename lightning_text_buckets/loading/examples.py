@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts
 
 Array = NDArray[Any]
 
@@ -31,33 +31,37 @@ class TokenColumn:
 
     def gather(self, rows: Array, lengths: Array, width: int) -> dict[str, Array]:
         """Pad ``rows`` to ``width``. The mask comes from the lengths, so a real token may equal the pad."""
-        starts = self.starts[rows]
-        real = np.arange(width) < lengths[:, None]
-        if self.pad_left:
-            starts, real = starts - (width - lengths), real[:, ::-1]
+        starts = self.starts.take(rows)
+        # In a large corpus most batches have rows of one length, and nothing to mask.
+        padding = None if lengths.min() == width else np.arange(width, dtype=lengths.dtype) >= lengths[:, None]
+        if self.pad_left and padding is not None:
+            starts, padding = starts - (width - lengths), padding[:, ::-1]
 
         def padded(flat: Array | None, pad: int) -> Array:
             if flat is None or not flat.size:
-                return np.full(real.shape, pad, dtype=np.int64)
+                return np.full((len(rows), width), pad, dtype=np.int64)
             out = _slices(flat, starts, width).astype(np.int64)
-            np.putmask(out, ~real, pad)
+            if padding is not None:
+                np.putmask(out, padding, pad)
             return out
 
         inputs = {self.ids_key: padded(self.ids, self.pad_id)}
         if self.has_type_ids:
             inputs["token_type_ids"] = padded(self.type_ids, 0)
         if self.mask_key is not None:
-            inputs[self.mask_key] = real.astype(np.int64)
+            inputs[self.mask_key] = padded(None, 1) if padding is None else (~padding).astype(np.int64)
         return inputs
 
 
 def _slices(flat: Array, starts: Array, width: int) -> Array:
     """``width`` values from each start. Those past a row's end are its neighbours', and get masked."""
     last_start = len(flat) - width
-    if starts.min() < 0 or starts.max() > last_start:
+    # Seen as unsigned, a negative start is too large as well.
+    if last_start < 0 or starts.view(np.uint64).max() > last_start:
         return flat.take(starts[:, None] + np.arange(width), mode="clip")
-    # A view of every window, so that each row is copied whole. sliding_window_view costs more than the copy.
-    return np.ndarray((last_start + 1, width), flat.dtype, buffer=flat, strides=flat.strides * 2)[starts]
+    # A view whose items are whole windows, so that each row is one copy.
+    windows = np.ndarray(last_start + 1, f"V{width * flat.itemsize}", buffer=flat, strides=flat.strides)
+    return windows[starts].view(flat.dtype).reshape(-1, width)
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,8 @@ class Decoder:
 
     def shift(self, labels: Array) -> Array:
         shifted = np.empty_like(labels)
+        shifted.ravel()[1:] = labels.ravel()[:-1]  # one copy for all rows
         shifted[:, 0] = self.start_id
-        shifted[:, 1:] = labels[:, :-1]
         np.putmask(shifted, shifted == IGNORED_LABEL, self.pad_id)
         return shifted
 
@@ -99,7 +103,7 @@ class Examples:
     def count_targets(self, rows: Array) -> int:
         """How many terms the loss has over ``rows``: label tokens where there is a target, or else rows."""
         target = self.fields.get("target")
-        return len(rows) if target is None else int(target.lengths[rows].sum())
+        return len(rows) if target is None else int(target.lengths.take(rows).sum())
 
     @cached_property
     def _shortest_row(self) -> int:
@@ -120,7 +124,7 @@ class Examples:
         lengths = {}
         for (name, column), planned_width in zip(self.fields.items(), planned.widths, strict=True):
             width = max(planned_width, 1)
-            lengths[name] = np.minimum(column.lengths[rows], width, dtype=np.int64)
+            lengths[name] = np.minimum(column.lengths.take(rows), width)
             inputs |= column.gather(rows, lengths[name], width)
         if self.labels is not None:
             inputs["labels"] = self.labels(rows)
@@ -130,7 +134,7 @@ class Examples:
         if 0 < len(real) < len(rows) and "labels" in inputs and inputs["labels"].dtype == np.int64:
             inputs["labels"][len(real) :] = IGNORED_LABEL
 
-        targets = self.count_targets(real)
+        targets = int(lengths["target"][: len(real)].sum()) if "target" in lengths else len(real)
         return Batch(
             loss_scale=targets / mean_targets if targets else 0.0,
             num_rows=len(real),
@@ -139,6 +143,5 @@ class Examples:
             corpus=None if self.corpus is None else self.corpus(real),
             inputs={key: torch.from_numpy(array) for key, array in inputs.items()},
             row_mask=torch.from_numpy(np.arange(len(rows)) < len(real)),
-            lengths={name: torch.from_numpy(array) for name, array in lengths.items()},
-            _row_numbers=torch.from_numpy(rows.copy() if self.numbers is None else self.numbers[rows]),
+            _rows=RowFacts(real if self.numbers is None else self.numbers[real], lengths),
         )

@@ -13,7 +13,9 @@ from lightning_text_buckets.loading.batch import Batch
 
 T = TypeVar("T")
 
-BATCHES_AHEAD = 8
+
+class OtherRankFailed(RuntimeError):
+    """Raised on the ranks that could read their data, when one could not."""
 
 
 class Position(NamedTuple):
@@ -60,7 +62,7 @@ class Run:
             raise
         for rank, failure in enumerate(self.gather("")):
             if failure:
-                raise RuntimeError(f"rank {rank} could not read its data: {failure}")
+                raise OtherRankFailed(f"rank {rank} could not read its data: {failure}")
 
     def start(self) -> Position | None:
         """Where the next pass over the training data begins, or None to let the loader count."""

@@ -18,8 +18,8 @@ from lightning_text_buckets.batching import (
 )
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.examples import Array, Examples
-from lightning_text_buckets.loading.feed import BATCHES_AHEAD, Feed, Position, Run
-from lightning_text_buckets.loading.prefetch import prefetch
+from lightning_text_buckets.loading.feed import Feed, Position, Run
+from lightning_text_buckets.loading.prefetch import prefetch_batches
 from lightning_text_buckets.loading.rounds import RoundPlan, RoundPlanner
 from lightning_text_buckets.loading.selection import Selection
 
@@ -51,7 +51,7 @@ class _Leg:
 
     def batch(self, step: int, rank: int) -> PlannedBatch:
         planned = self.plan.batch(step - self.first_step, rank)
-        return PlannedBatch(self.rows[self._slots(planned.rows)], planned.size, planned.widths)
+        return PlannedBatch(self.rows.take(self._slots(planned.rows)), planned.size, planned.widths)
 
     def slots_after(self, steps_done: int) -> Array:
         return np.sort(self._slots(self.plan.rows_from(steps_done)))
@@ -152,7 +152,7 @@ class IndexedFeed(Feed):
         rank, mean_targets = self.run.rank, self._mean_targets(leg)
         steps = range(max(first_step, leg.first_step), len(self))
         batches = (self.examples.collate(leg.batch(step, rank), mean_targets) for step in steps)
-        return prefetch(batches, ahead=BATCHES_AHEAD, pin=self.run.pins)
+        return prefetch_batches(batches, pin=self.run.pins)
 
     def _mean_targets(self, leg: _Leg) -> float:
         whole_epoch_but_last = leg.plan.dropped and not leg.earlier

@@ -10,6 +10,8 @@ from torchdata.nodes import BaseNode, IterableWrapper, PinMemory, Prefetcher
 
 T = TypeVar("T")
 
+_BATCHES_AHEAD = 8
+
 
 def prefetch(items: Iterable[T], *, ahead: int, pin: bool = False) -> Iterator[T]:
     """Yield ``items``, made up to ``ahead`` in advance on one thread and, with ``pin``, pinned on another."""
@@ -21,6 +23,11 @@ def prefetch(items: Iterable[T], *, ahead: int, pin: bool = False) -> Iterator[T
         if isinstance(item, Exception):
             raise item
         yield item
+
+
+def prefetch_batches(batches: Iterator[T], *, pin: bool) -> Iterator[T]:
+    """Gather and pin ahead of a GPU. On a CPU a thread has no idle time to use, and doubles the cost of a batch."""
+    return prefetch(batches, ahead=_BATCHES_AHEAD, pin=True) if pin else batches
 
 
 def _or_error(items: Iterable[T]) -> Iterator[T | Exception]:

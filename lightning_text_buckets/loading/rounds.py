@@ -60,8 +60,8 @@ class RoundPlan:
 
     def batch(self, step: int, rank: int) -> PlannedBatch:
         plan, first_step, first_row = self._rounds[bisect.bisect_right(self._first_steps, step) - 1]
-        rows, size, widths = plan.batch(step - first_step, rank)
-        return PlannedBatch(rows + np.int64(first_row), size, widths)
+        planned = plan.batch(step - first_step, rank)
+        return planned._replace(rows=planned.rows + first_row) if first_row else planned
 
     def rows_from(self, step: int) -> Array:
         return np.concatenate(

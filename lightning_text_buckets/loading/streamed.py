@@ -11,8 +11,8 @@ from typing import Any
 from lightning_text_buckets.batching import describe_policy, worst_batches
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.dealing import Cursor
-from lightning_text_buckets.loading.feed import BATCHES_AHEAD, Feed, Position, Run
-from lightning_text_buckets.loading.prefetch import prefetch
+from lightning_text_buckets.loading.feed import Feed, Position, Run
+from lightning_text_buckets.loading.prefetch import prefetch_batches
 from lightning_text_buckets.loading.windows import Mark, Stream, Window, open_windows
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class StreamedFeed(Feed):
     def _gather(self, window: Window, skip: int) -> Iterator[Batch]:
         mean_targets = self._divisor(window)
         batches = (window.batch(step, mean_targets) for step in range(skip, len(window.order)))
-        return prefetch(batches, ahead=BATCHES_AHEAD, pin=self.run.pins)
+        return prefetch_batches(batches, pin=self.run.pins)
 
     def _divisor(self, window: Window) -> float:
         """The first window's mean targets per batch, kept for good so that all rows weigh the same."""

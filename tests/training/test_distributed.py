@@ -172,3 +172,16 @@ def peek_on_rank_zero():
 
 def test_one_rank_alone_may_ask_for_another_stages_loader():
     assert on_ranks(2, peek_on_rank_zero) == [True, False]
+
+
+def evaluate_on_rank_zero_after_fit():
+    model, data, trainer = Toy(), ClassificationDataModule(labelled(9), test=labelled(20)), make_trainer(max_epochs=1)
+    trainer.fit(model, data)
+    model.batches.clear()
+    if trainer.is_global_zero:
+        make_trainer(devices=1, strategy="auto").test(model, data)
+    return rows_in(model.batches)
+
+
+def test_rank_zero_alone_may_evaluate_after_a_distributed_fit():
+    assert on_ranks(2, evaluate_on_rank_zero_after_fit) == [list(range(20)), []]
