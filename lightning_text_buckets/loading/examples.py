@@ -122,8 +122,7 @@ class Examples:
 
         inputs: dict[str, Array] = {}
         lengths = {}
-        for (name, column), planned_width in zip(self.fields.items(), planned.widths, strict=True):
-            width = max(planned_width, 1)
+        for (name, column), width in zip(self.fields.items(), planned.widths, strict=True):
             lengths[name] = np.minimum(column.lengths.take(rows), width)
             inputs |= column.gather(rows, lengths[name], width)
         if self.labels is not None:

@@ -26,7 +26,7 @@ def prefetch(items: Iterable[T], *, ahead: int, pin: bool = False) -> Iterator[T
 
 
 def prefetch_batches(batches: Iterator[T], *, pin: bool) -> Iterator[T]:
-    """Gather and pin ahead of a GPU. On a CPU a thread has no idle time to use, and doubles the cost of a batch."""
+    """Gather and pin ahead of a GPU. On a CPU a thread has no idle time to use, and adds to the cost of a batch."""
     return prefetch(batches, ahead=_BATCHES_AHEAD, pin=True) if pin else batches
 
 
