@@ -31,10 +31,11 @@ class FeedOptions:
         for argument, policy in ("batching", self.batching), ("eval_batching", self.policy("val")):
             if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
                 raise ValueError(f"{argument} must be a policy such as MaxTokens(4096), got {policy!r}")
-        whole_number("seed", self.seed, 0)
-        whole_number("buffer_size", self.buffer_size, 1)
+        # These go into checkpoints, where a NumPy integer could not be loaded.
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, 0))
+        object.__setattr__(self, "buffer_size", whole_number("buffer_size", self.buffer_size, 1))
         if self.steps_per_epoch is not None:
-            whole_number("steps_per_epoch", self.steps_per_epoch, 1)
+            object.__setattr__(self, "steps_per_epoch", whole_number("steps_per_epoch", self.steps_per_epoch, 1))
 
     def policy(self, stage: Stage) -> BatchingPolicy:
         return self.batching if stage == "train" or self.eval_batching is None else self.eval_batching

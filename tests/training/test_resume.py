@@ -2,6 +2,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -88,6 +89,14 @@ def stop_after(steps, checkpoint, save_as, batching=None):
     trainer.fit(model, larger(batching), ckpt_path=checkpoint)
     trainer.save_checkpoint(save_as)
     return model.seen, model.validated
+
+
+def test_a_numpy_seed_leaves_the_checkpoint_loadable():
+    trainer = make_trainer(max_steps=2)
+    trainer.fit(Toy(), larger(seed=np.int64(3)))
+    trainer.save_checkpoint("a.ckpt")
+    state = torch.load("a.ckpt", weights_only=True)["ClassificationDataModule"]
+    assert state["progress"]["loader"]["legs"][0]["seed"] == 3
 
 
 def test_resumes_twice_in_one_epoch():
