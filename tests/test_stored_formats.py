@@ -1,23 +1,26 @@
 """What a release stored must open in every later one. Never remake these fixtures: add a folder for a new version."""
 
 import json
+import shutil
+import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_text_buckets import ClassificationDataModule, LengthBatchSampler, MaxTokens
-from tests.ranks import make_trainer
+from tests.cli.commands import ltb
+from tests.ranks import make_trainer, on_ranks
+from tests.releases import cases
 from tests.toys import Toy, rows_in
 
-pytestmark = pytest.mark.parametrize(
-    "stored", sorted((Path(__file__).parent / "fixtures").glob("v*")), ids=lambda folder: folder.name
-)
+pytestmark = pytest.mark.parametrize("stored", sorted(cases.FIXTURES.glob("v*")), ids=lambda folder: folder.name)
 
 
-def expected(stored, name):
-    return json.loads((stored / "expected.json").read_text())[name]
+def expected(stored, name, file="expected.json"):
+    return json.loads((stored / file).read_text())[name]
 
 
 def module(stored, streaming=False):
@@ -25,16 +28,56 @@ def module(stored, streaming=False):
     return ClassificationDataModule(stored / "train.csv", batching=MaxTokens(48), streaming=streaming, **ready)
 
 
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        # These come from Lightning itself, whatever the checkpoint holds.
+        for message in ".*LeafSpec", ".*available but not used", ".*Using `DistributedSampler`":
+            warnings.filterwarnings("ignore", message)
+        yield
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_every_batch_is_that_of_the_release(stored, world_size):
+    recorded = expected(stored, str(world_size), "batches.json")
+    for ours, theirs in zip(on_ranks(world_size, cases.every_batch), recorded, strict=True):
+        assert ours == theirs
+
+
+def test_a_large_stream_is_cut_into_the_blocks_of_the_release(stored):
+    assert cases.large_streams() == expected(stored, "large", "batches.json")
+
+
+def resume(name, checkpoint):
+    with no_warning():
+        return cases.train(name, checkpoint)
+
+
+@pytest.mark.parametrize("name", cases.CHECKPOINTS)
+def test_a_checkpoint_resumes_at_the_very_next_batch(stored, name):
+    if name == "function" and sys.version_info[:2] != (3, 11):
+        pytest.skip("a function's fingerprint follows its bytecode, and this one was saved under Python 3.11")
+    steps = expected(stored, name, "resumed.json")
+    assert on_ranks(len(steps), resume, name, stored / f"{name}.ckpt") == steps
+
+
+def test_a_run_of_the_command_resumes_and_predicts(stored):
+    recorded, checkpoint = expected(stored, "command", "resumed.json"), f"ckpt_path={stored / 'command.ckpt'}"
+    shutil.copy(cases.file("large.csv"), "large.csv")
+    with no_warning():
+        ltb("train", checkpoint, "trainer.max_steps=-1", cases.NOTE_STEPS)
+        ltb("predict", checkpoint, "data.predict=large.csv", "output=labels.txt")
+    assert cases.Steps.taken == recorded["steps"]
+    assert Path("labels.txt").read_text().split() == list(recorded["predictions"])
+
+
 @pytest.mark.parametrize("name", ["indexed", "streamed"])
 def test_training_resumes(stored, name):
-    model, seen = Toy(), expected(stored, name)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = module(stored, streaming=name == "streamed")
+    model, data = Toy(), module(stored, streaming=name == "streamed")
+    with no_warning():
         make_trainer(max_epochs=1).fit(model, data, ckpt_path=stored / f"{name}.ckpt", weights_only=True)
-    # Both runs stopped in their first buffer, so where plans have changed the whole epoch comes again.
-    restarted = any("starts again" in str(warning.message) for warning in caught)
-    assert rows_in(model.batches + ([] if restarted else [seen])) == list(range(30))
+    assert rows_in([*model.batches, expected(stored, name)]) == list(range(30))
 
 
 def test_the_vocabulary_and_the_classes_come_back(stored):
@@ -46,10 +89,16 @@ def test_the_vocabulary_and_the_classes_come_back(stored):
         assert data.tokenizers["text"].encode("w1 w2 unseen") == expected(stored, "ids")
 
 
-@pytest.mark.filterwarnings("ignore:.*starts again")
 def test_the_states_of_a_loader_and_a_sampler_load(stored):
     loader, sampler = module(stored).train_dataloader(), LengthBatchSampler(range(1, 31), MaxTokens(48))
     for name, stateful in ("loader", loader), ("sampler", sampler):
         saved = expected(stored, name)
-        stateful.load_state_dict(saved["state"])
-        assert rows_in(stateful) in (sorted(set(range(30)) - set(saved["seen"])), list(range(30)))
+        with no_warning():
+            stateful.load_state_dict(saved["state"])
+        assert rows_in(stateful) == sorted(set(range(30)) - set(saved["seen"]))
+
+
+def test_arguments_that_were_saved_as_hyperparameters_come_back(stored):
+    saved = torch.load(stored / "hyperparameters.pt", weights_only=False)
+    assert saved["arguments"] == cases.arguments()
+    assert saved["tokenizer"].encode("w1 w2 unseen") == expected(stored, "ids")
