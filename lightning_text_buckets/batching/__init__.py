@@ -1,8 +1,8 @@
 """Turns lengths into a plan: every rank's batches for one epoch. Needs NumPy alone."""
 
-from .arguments import RowTooLong
 from .buckets import Buckets
 from .description import describe_policy, restore_policy
+from .fields import RowTooLong
 from .fixed_size import FixedSize
 from .max_tokens import MaxTokens
 from .measures import mate_repeat, step_efficiency, worst_batches

@@ -65,3 +65,8 @@ def sort_rows(count: int, keys_of: Callable[[slice], Ints], key_limit: int, rng:
     words.sort()
     words &= (1 << row_bits) - 1
     return words.astype(np.int32) if count < 2**31 else words
+
+
+def stable_generator(seed: int, *place: int) -> np.random.RandomState:
+    """For choices that a checkpoint relies on: unlike `Generator`, it gives the same numbers in every NumPy."""
+    return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(seed, spawn_key=place)))

@@ -7,9 +7,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from .arguments import Field, field_choice, flag, whole_number
+from lightning_text_buckets.arguments import flag, one_of, whole_number
+
 from .arrays import Ints, chunks, gather, map_lengths, sort_rows
 from .budget import Budget, fill_batches
+from .fields import FieldKey, field_choice
 from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
 
@@ -43,7 +45,7 @@ class Buckets(BuiltInPolicy):
     spacing: Spacing = "optimal"
     batch_size: int | None = None
     max_tokens: int | None = None
-    field: Field | None = None
+    field: FieldKey | None = None
     static_shapes: bool = False
 
     def __post_init__(self) -> None:
@@ -52,8 +54,7 @@ class Buckets(BuiltInPolicy):
         self._allow(_ascending, "boundaries")
         self._allow(field_choice, "field")
         self._require(flag, "static_shapes")
-        if self.spacing not in get_args(Spacing):
-            raise ValueError(f"Buckets's spacing must be one of {get_args(Spacing)}, got {self.spacing!r}")
+        one_of("Buckets's spacing", self.spacing, get_args(Spacing))
         if self.batch_size is None and self.max_tokens is None:
             raise ValueError("Buckets needs batch_size, max_tokens or both, got neither")
         if self.num_buckets is not None and self.boundaries is not None:
@@ -81,14 +82,14 @@ class _BucketGrouper(Grouper):
         self.budget.require_fit(fitting.columns, fitting.fields)
         self.count_varies = policy.max_tokens is not None
         self._fitting = fitting
-        self._keyed = fitting.fields.selection("field", policy.field)
+        self._keyed = fitting.fields.columns_of("field", policy.field)
         if policy.boundaries is not None:
             self._boundaries = np.array(policy.boundaries)
         else:
             count = policy.num_buckets or _DEFAULT_BUCKETS
             self._boundaries = _find_boundaries(fitting.columns, self._keyed, count, policy.spacing)
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
         rows, segments = self._by_bucket(columns, shuffler)
         return fill_batches(
@@ -135,7 +136,7 @@ class _StaticGrouper(_BucketGrouper):
         self._shapes = np.column_stack([sizes, widths])
         self._filler_bucket = int(used.argmax())
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         # The lengths that fixed the shapes pick the bucket: a row that has shrunk in one field might not fit
         # a lower bucket in another.
         rows, segments = self._by_bucket(self._fitting.columns, rng if self._fitting.shuffle else None)

@@ -11,8 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from .arguments import Fields, RowTooLong
 from .arrays import Ints, chunks, map_lengths, round_up
+from .fields import FieldNames, RowTooLong
 from .groups import Groups
 
 _UNBOUNDED = 2**31 - 1
@@ -65,7 +65,7 @@ class Budget:
             shares = np.maximum(shares, sample.sum(axis=0) / self.max_real_tokens)
         return 1 / float(shares.mean()) if shares.size else 1.0
 
-    def require_fit(self, columns: Ints, fields: Fields) -> None:
+    def require_fit(self, columns: Ints, fields: FieldNames) -> None:
         """Raise `RowTooLong` for the longest row, if it cannot even be a batch of its own."""
         if not columns.size:
             return

@@ -13,7 +13,7 @@ class CustomGrouper(Grouper):
     def __init__(self, policy: BatchingPolicy) -> None:
         self._policy = policy
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         count = columns.shape[1]
         returned = self._policy.group(columns.T.astype(np.int64, order="C"), rng) if count else []
         if not isinstance(returned, Iterable):

@@ -1,11 +1,12 @@
 """Policies as plain data, for checkpoints. Every later release must read what this writes."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from lightning_text_buckets.plain import plain
 
 from .buckets import Buckets
 from .fixed_size import FixedSize
@@ -27,11 +28,8 @@ def describe_policy(policy: BatchingPolicy) -> dict[str, Any]:
     """
     options = None
     if dataclasses.is_dataclass(policy):
-        options = {}
-        for field in dataclasses.fields(policy):
-            if field.init:
-                with contextlib.suppress(_NotPlain):
-                    options[field.name] = _plain(getattr(policy, field.name))
+        given = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy) if field.init}
+        options = {name: plain(value) for name, value in given.items() if _is_plain_option(value)}
     return {"version": _VERSION, "name": _name_of(type(policy)), "options": options}
 
 
@@ -60,17 +58,9 @@ def _name_of(policy: type) -> str:
     return policy.__name__ if policy in _BUILT_IN.values() else f"custom:{policy.__qualname__}"
 
 
-class _NotPlain(Exception):
-    pass
-
-
-def _plain(value: object) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Mapping) and all(type(key) is str for key in value):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes) and len(value) <= _MOST_ITEMS:
-        return [_plain(item) for item in value]
-    raise _NotPlain
+def _is_plain_option(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(type(key) is str and _is_plain_option(item) for key, item in value.items())
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return len(value) <= _MOST_ITEMS and all(map(_is_plain_option, value))
+    return type(value.item() if isinstance(value, np.generic) else value) in (bool, int, float, str, type(None))

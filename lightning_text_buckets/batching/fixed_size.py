@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .arguments import whole_number
+from lightning_text_buckets.arguments import whole_number
+
 from .arrays import Ints, gather, row_numbers
 from .budget import Budget, fill_batches
 from .groups import Groups
@@ -39,7 +40,7 @@ class _FixedSizeGrouper(Grouper):
         self.budget = Budget(max_rows=batch_size)
         self._fitting = fitting
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         rows = row_numbers(columns.shape[1])
         if self._fitting.shuffle:
             rng.shuffle(rows)

@@ -1,4 +1,4 @@
-"""Rows grouped into batches, before the batches are dealt to steps and ranks."""
+"""Rows grouped into batches, before the batches are assigned to steps and ranks."""
 
 import heapq
 from dataclasses import dataclass, replace

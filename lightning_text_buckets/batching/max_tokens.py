@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import Field, Fields, field_choice, fraction, whole_number
+from lightning_text_buckets.arguments import fraction, whole_number
+
 from .arrays import Ints, gather, round_up
 from .budget import Budget, fill_batches
+from .fields import FieldKey, FieldNames, field_choice
 from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
 from .tuning import choose_order
@@ -39,8 +41,8 @@ class MaxTokens(BuiltInPolicy):
 
     max_tokens: int
     _: KW_ONLY
-    field: Field | None = None
-    per_field: Mapping[Any, int] | Sequence[tuple[Field, int]] | None = None
+    field: FieldKey | None = None
+    per_field: Mapping[Any, int] | Sequence[tuple[FieldKey, int]] | None = None
     max_rows: int | None = None
     max_real_tokens: int | None = None
     quadratic_length: int | None = None
@@ -59,9 +61,9 @@ class MaxTokens(BuiltInPolicy):
     def _fit(self, fitting: Fitting) -> Grouper:
         return _MaxTokensGrouper(self._budget(fitting.fields), self.noise, fitting)
 
-    def _budget(self, fields: Fields) -> Budget:
+    def _budget(self, fields: FieldNames) -> Budget:
         max_tokens: list[int | None] = [None] * len(fields)
-        for position in range(len(fields))[fields.selection("field", self.field)]:
+        for position in range(len(fields))[fields.columns_of("field", self.field)]:
             max_tokens[position] = self.max_tokens
         for field, budget in dict(self.per_field or ()).items():
             max_tokens[fields.position("each key of per_field", field)] = budget
@@ -75,7 +77,7 @@ class MaxTokens(BuiltInPolicy):
         )
 
 
-def _field_budgets(name: str, value: Any) -> tuple[tuple[Field, int], ...]:
+def _field_budgets(name: str, value: Any) -> tuple[tuple[FieldKey, int], ...]:
     """Sorted pairs, which unlike a dict can be hashed and cannot be changed."""
     try:
         budgets = dict(value)
@@ -95,12 +97,12 @@ class _MaxTokensGrouper(Grouper):
         budget.require_fit(fitting.columns, fitting.fields)
         self.budget = budget
         self._fitting = fitting
-        self._first_turn = int(fitting.rng.integers(1000))
+        self._first_phase = int(fitting.rng.integers(1000))
         self._order = choose_order(fitting.columns, budget, noise if fitting.shuffle else 0.0, fitting.rng)
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
-        rows = self._order.sort(self.budget.in_width_units(columns), self._first_turn + turn, shuffler)
+        rows = self._order.sort(self.budget.in_width_units(columns), self._first_phase + phase, shuffler)
         return fill_batches(self.budget, rows, gather(columns, rows), drop_last=self._fitting.drop_last, rng=shuffler)
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:

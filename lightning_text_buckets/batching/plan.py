@@ -1,6 +1,7 @@
 """Every rank's batches for one epoch."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -33,34 +34,61 @@ class Plan:
         widths: Padded widths, `[steps, world_size, fields]`.
     """
 
-    def __init__(self, rows: Ints, table: Ints, dropped: int) -> None:
-        """`table[step, rank]` is a batch's start in `rows`, its count, its size, and then its widths."""
-        table.flags.writeable = False
-        self._rows, self._table = rows, table
-        self.steps: int = table.shape[0]
-        self.world_size: int = table.shape[1]
+    def __init__(self, rows: Ints, batches: Ints, dropped: int) -> None:
+        """`batches[step, rank]` is a batch's start in `rows`, its count, its size, and then its widths."""
+        batches.flags.writeable = False
+        self._rows, self._batches = rows, batches
+        self.steps: int = batches.shape[0]
+        self.world_size: int = batches.shape[1]
         self.dropped = dropped
-        self.counts, self.sizes, self.widths = table[..., 1], table[..., 2], table[..., 3:]
+        self.counts, self.sizes, self.widths = batches[..., 1], batches[..., 2], batches[..., 3:]
+
+    @classmethod
+    def join(cls, plans: Sequence["Plan"], first_rows: Sequence[int]) -> "Plan":
+        """The plans one after another. Each numbers its rows from 0, and `first_rows` says which row that is."""
+        if len(plans) == 1:
+            return plans[0]
+        rows = np.concatenate([plan._rows + np.int64(first) for plan, first in zip(plans, first_rows, strict=True)])
+        batches = np.concatenate([plan._batches for plan in plans])
+        starts = np.cumsum([0, *(len(plan._rows) for plan in plans[:-1])])
+        batches[..., 0] += np.repeat(starts, [plan.steps for plan in plans])[:, None]
+        return cls(rows, batches, sum(plan.dropped for plan in plans))
 
     def __repr__(self) -> str:
         return f"<Plan of {self.steps} steps on {self.world_size} ranks>"
 
     def batch(self, step: int, rank: int) -> PlannedBatch:
         """What `rank` loads in `step`."""
-        start, count, size, *widths = self._table[step, rank].tolist()
+        start, count, size, *widths = self._batches[step, rank].tolist()
         return PlannedBatch(self._rows[start : start + count].astype(np.int64), size, tuple(widths))
 
     def rows_from(self, step: int) -> NDArray[np.int64]:
         """The real rows of all ranks from `step` on, in order of step and then rank."""
-        starts, counts = self._table[step:, :, 0].ravel(), self.counts[step:].ravel()
+        starts, counts = self._batches[step:, :, 0].ravel(), self.counts[step:].ravel()
         places = np.repeat(starts - (counts.cumsum() - counts), counts)
         places += np.arange(len(places))
         return self._rows[places].astype(np.int64)
 
+    def renumber(self, rows: Ints) -> "Plan":
+        """The same batches, with `rows[n]` in the place of each row `n`."""
+        return Plan(rows[self._rows], self._batches, self.dropped)
+
+    def reorder(self, steps: list[int]) -> "Plan":
+        """The same steps in another order."""
+        return Plan(self._rows, self._batches[steps], self.dropped)
+
+    def keep(self, wanted: NDArray[np.bool_]) -> "Plan":
+        """The same shapes, with filler in the place of each row that is not `wanted`."""
+        kept = wanted[self._rows]
+        kept_before, batches = np.append(0, kept.cumsum()), self._batches.copy()
+        starts = self._batches[..., 0]
+        batches[..., 0], batches[..., 1] = kept_before[starts], kept_before[starts + self.counts] - kept_before[starts]
+        return Plan(self._rows[kept], batches, self.dropped)
+
     @cached_property
     def digest(self) -> str:
         """A short fingerprint. Where two are equal, so are the plans' batches and their order."""
-        digest = hashlib.sha256(repr(self._table.shape).encode())
-        digest.update(self._table.tobytes())
+        digest = hashlib.sha256(repr(self._batches.shape).encode())
+        digest.update(self._batches.tobytes())
         digest.update(np.ascontiguousarray(self._rows).data)
         return digest.hexdigest()[:16]

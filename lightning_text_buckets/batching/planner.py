@@ -8,25 +8,27 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arguments import Fields, field_choice, flag, length_columns, whole_number
+from lightning_text_buckets.arguments import flag, whole_number
+
 from .arrays import Ints, gather
 from .custom import CustomGrouper
+from .fields import FieldNames, field_choice, length_columns
 from .groups import Groups
 from .plan import Plan
-from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper
+from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper, is_policy
 
 _PROBES = 4
 _MOST_ROWS_TO_PROBE = 500_000
 _ATTEMPTS = 16
 
 
-class _Stream(IntEnum):
-    """Independent random streams, so that no stage's draws shift another's."""
+class _Purpose(IntEnum):
+    """Each purpose has its own random generator, so that drawing more for one changes nothing for another."""
 
     FIT = 0
     GROUP = 1
     DROP = 2
-    DEAL = 3
+    ORDER = 3
 
 
 class Planner:
@@ -59,7 +61,7 @@ class Planner:
         keep_all: bool = False,
         steps: int | None = None,
     ) -> None:
-        if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
+        if not is_policy(policy):
             raise TypeError(f"policy must be a BatchingPolicy, such as MaxTokens(4096), got {policy!r}")
         self.policy = policy
         self.world_size = whole_number("world_size", world_size)
@@ -67,13 +69,13 @@ class Planner:
         self._shuffle = flag("shuffle", shuffle) and getattr(policy, "shuffle", True)
         self._drop_last = getattr(policy, "drop_last", False) and not keep_all
         self._columns = length_columns(lengths)
-        names = Fields.named(fields, len(self._columns))
+        names = FieldNames.named(fields, len(self._columns))
         sort_by = getattr(policy, "sort_by", None)
         self._sort_field = None if sort_by is None else names.position("sort_by", field_choice("sort_by", sort_by))
 
         self._grouper: Grouper
         if isinstance(policy, BuiltInPolicy) and type(policy).group is BuiltInPolicy.group:
-            rng = self._rng(_Stream.FIT)
+            rng = self._rng(_Purpose.FIT)
             self._grouper = policy._fit(Fitting(self._columns, names, self._shuffle, self._drop_last, rng))
         else:
             self._grouper = CustomGrouper(policy)
@@ -87,22 +89,22 @@ class Planner:
         """Plan one epoch. `lengths`, if given, stand in for the constructor's and may nowhere exceed them."""
         epoch = whole_number("epoch", epoch, minimum=0) if self._shuffle else 0
         columns = self._columns if lengths is None else self._shorter_columns(lengths)
-        slots = self.steps * self.world_size
-        groups = self._groups_within(slots, columns, epoch)
-        groups = self._grouper.spread(groups, slots, self.world_size)
-        groups = groups.split(slots, self._grouper.budget.row_multiple)
+        count = self.steps * self.world_size
+        groups = self._groups_within(count, columns, epoch)
+        groups = self._grouper.spread(groups, count, self.world_size)
+        groups = groups.split(count, self._grouper.budget.row_multiple)
 
-        table = self._tabulate(groups, slots, columns)
+        batches = self._describe(groups, count, columns)
         rows = groups.rows if self._sort_field is None else groups.rows_longest_first(self._sort_field)
-        return Plan(rows, table[self._deal(table, epoch)], dropped=columns.shape[1] - len(rows))
+        return Plan(rows, batches[self._assign(batches, epoch)], dropped=columns.shape[1] - len(rows))
 
-    def _rng(self, stream: _Stream, epoch: int = 0, attempt: int = 0) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(stream, epoch, attempt)))
+    def _rng(self, purpose: _Purpose, epoch: int = 0, attempt: int = 0) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(purpose, epoch, attempt)))
 
     def _draw(self, columns: Ints, epoch: int, attempt: int = 0) -> Groups:
-        # A retry edges away from its turn, which may be an unlucky one, but stays clear of the next epoch's.
-        turn = epoch + attempt / (2 * _ATTEMPTS)
-        return self._grouper.draw(columns, turn, self._rng(_Stream.GROUP, epoch, attempt))
+        # A retry moves the phase a little, in case it was the cause, but never as far as the next epoch's.
+        phase = epoch + attempt / (2 * _ATTEMPTS)
+        return self._grouper.draw(columns, phase, self._rng(_Purpose.GROUP, epoch, attempt))
 
     def _count_steps(self) -> int:
         rows, batches = self._columns.shape[1], len(self._first_groups)
@@ -116,12 +118,12 @@ class Planner:
         return batches // self.world_size
 
     def _most_batches(self) -> int:
-        """As many batches as epoch 0 has, with room for nearly any other draw."""
+        """The number of batches in epoch 0, plus a margin that nearly every other epoch stays within."""
         rows, first = self._columns.shape[1], len(self._first_groups)
         if not (self._shuffle and self._grouper.count_varies):
             return first
         if rows > _MOST_ROWS_TO_PROBE and not isinstance(self._grouper, CustomGrouper):
-            return min(rows, first + math.isqrt(first) // 4)  # the count varies by a small part of its root
+            return min(rows, first + math.isqrt(first) // 4)  # it varies by far less than its square root
         counts = [first, *(len(self._draw(self._columns, epoch)) for epoch in range(1, _PROBES))]
         return min(rows, max(counts) + (max(counts) - min(counts) + 1) // 2)
 
@@ -139,27 +141,27 @@ class Planner:
             )
         return columns
 
-    def _groups_within(self, slots: int, columns: Ints, epoch: int) -> Groups:
-        """At most `slots` batches: a fresh draw if one fits, and otherwise epoch 0's, which always do."""
+    def _groups_within(self, count: int, columns: Ints, epoch: int) -> Groups:
+        """At most `count` batches: a fresh draw if one fits, and otherwise epoch 0's, which always do."""
         if epoch == 0 and columns is self._columns:
             groups = self._first_groups
         else:
             for attempt in range(_ATTEMPTS if self._shuffle and self._grouper.count_varies else 1):
                 groups = self._draw(columns, epoch, attempt)
-                # Under drop_last, too many batches are no fault, but too few rows to go round are.
-                if len(groups.rows) >= slots if self._drop_last else len(groups) <= slots:
+                # Under drop_last, too many batches are no fault, but fewer rows than batches are.
+                if len(groups.rows) >= count if self._drop_last else len(groups) <= count:
                     break
             else:
                 groups = replace(self._first_groups, lengths=gather(columns, self._first_groups.rows))
-        if len(groups) <= slots:
+        if len(groups) <= count:
             return groups
-        keep = np.arange(len(groups)) < slots
-        return groups.select(self._rng(_Stream.DROP, epoch).permutation(keep) if self._shuffle else keep)
+        keep = np.arange(len(groups)) < count
+        return groups.select(self._rng(_Purpose.DROP, epoch).permutation(keep) if self._shuffle else keep)
 
-    def _tabulate(self, groups: Groups, slots: int, columns: Ints) -> Ints:
-        """A line for each slot, as `Plan` takes them. Slots beyond the last batch get filler."""
-        table = np.zeros((slots, 3 + len(columns)), np.int64)
-        real, filler = table[: len(groups)], table[len(groups) :]
+    def _describe(self, groups: Groups, count: int, columns: Ints) -> Ints:
+        """A line for each of `count` batches, as `Plan` takes them. Those beyond the last group are filler."""
+        batches = np.zeros((count, 3 + len(columns)), np.int64)
+        real, filler = batches[: len(groups)], batches[len(groups) :]
         real[:, 0], real[:, 1] = groups.bounds[:-1], groups.counts
         if groups.static_shapes is None:
             real[:, 2], real[:, 3:] = groups.counts, self._grouper.budget.padded(groups.longest())
@@ -167,16 +169,16 @@ class Planner:
             real[:, 2:] = groups.static_shapes
         if len(filler):
             filler[:, 2:] = self._grouper.filler_shape(columns)
-        return table
+        return batches
 
-    def _deal(self, table: Ints, epoch: int) -> Ints:
-        """Which line of the table each rank takes in each step: batches of like cost go together."""
+    def _assign(self, batches: Ints, epoch: int) -> Ints:
+        """Which batch each rank takes in each step: batches of like cost go together."""
         shape = (self.steps, self.world_size)
         if self._keeps_order:
-            return np.arange(len(table)).reshape(shape)
-        costs = table[:, 2] * self._grouper.budget.row_cost(table[:, 3:]).sum(axis=1, dtype=float)
-        dealt = np.argsort(np.where(table[:, 1] > 0, -costs, 0), kind="stable").reshape(shape)
+            return np.arange(len(batches)).reshape(shape)
+        costs = batches[:, 2] * self._grouper.budget.row_cost(batches[:, 3:]).sum(axis=1, dtype=float)
+        assigned = np.argsort(np.where(batches[:, 1] > 0, -costs, 0), kind="stable").reshape(shape)
         if not self._shuffle:
-            return dealt
-        rng = self._rng(_Stream.DEAL, epoch)
-        return rng.permuted(dealt[rng.permutation(self.steps)], axis=1)
+            return assigned
+        rng = self._rng(_Purpose.ORDER, epoch)
+        return rng.permuted(assigned[rng.permutation(self.steps)], axis=1)

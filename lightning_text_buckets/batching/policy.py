@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .arguments import Field, Fields, field_choice, flag, length_columns
+from lightning_text_buckets.arguments import flag
+
 from .arrays import Ints
 from .budget import Budget
+from .fields import FieldKey, FieldNames, field_choice, length_columns
 from .groups import Groups
 
 
@@ -28,7 +30,7 @@ class BatchingPolicy(ABC):
     """
 
     shuffle: bool = True
-    sort_by: Field | None = None
+    sort_by: FieldKey | None = None
     drop_last: bool = False
 
     @abstractmethod
@@ -40,6 +42,11 @@ class BatchingPolicy(ABC):
         """
 
 
+def is_policy(value: object) -> bool:
+    """Any object with a `group` method will do, but not a class."""
+    return not isinstance(value, type) and callable(getattr(value, "group", None))
+
+
 class Grouper(ABC):
     """A policy fitted to one corpus: what the planner works with."""
 
@@ -48,10 +55,10 @@ class Grouper(ABC):
     count_varies = True  # whether two draws can differ in their number of batches
 
     @abstractmethod
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         """Group the rows afresh. `columns` are nowhere greater than those it was fitted to.
 
-        `turn` goes up by one an epoch, for a policy that can make each draw unlike the one before.
+        `phase` is about the epoch's number. A policy may use it to make each epoch unlike the one before.
         """
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
@@ -69,7 +76,7 @@ class Fitting:
     """What a policy is fitted to. `shuffle` and `drop_last` are those in force, not those it asked for."""
 
     columns: Ints
-    fields: Fields
+    fields: FieldNames
     shuffle: bool
     drop_last: bool
     rng: np.random.Generator
@@ -80,7 +87,7 @@ class BuiltInPolicy(BatchingPolicy):
     """The options and plumbing that our own policies share."""
 
     shuffle: bool = True
-    sort_by: Field | None = None
+    sort_by: FieldKey | None = None
     drop_last: bool = False
 
     def __post_init__(self) -> None:
@@ -90,7 +97,7 @@ class BuiltInPolicy(BatchingPolicy):
     def group(self, lengths: ArrayLike, rng: np.random.Generator) -> list[Ints]:
         """Return the row numbers of each batch, dropping none, so that another policy can build on this."""
         columns = length_columns(lengths)
-        fitting = Fitting(columns, Fields.named(None, len(columns)), self.shuffle, False, rng)
+        fitting = Fitting(columns, FieldNames.named(None, len(columns)), self.shuffle, False, rng)
         groups = self._fit(fitting).draw(columns, 0, rng)
         return [groups.rows[start:stop] for start, stop in pairwise(groups.bounds)]
 

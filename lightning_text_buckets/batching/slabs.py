@@ -1,8 +1,8 @@
 """An order of the rows in which neighbours are alike in every field at once.
 
-Picture the rows as points, one axis a field. Sorting by one field and then the next makes batches that are
-needles: tight in the first field and as wide as the corpus in the second. Cutting the first field into slabs,
-and sorting each slab by the second, makes them squares, which pad far less. Directions alternate from slab to
+Take each row as a point, with one axis for each field. Sorting by one field and then the next makes batches that
+are narrow in the first field and as wide as the corpus in the second. Cutting the first field into ranges (slabs),
+and sorting each slab by the second, makes them about square, which pads far less. Directions alternate from slab to
 slab, so a batch that crosses into the next stays compact. Further fields nest the same way.
 
 The slabs shift in each epoch. That gives rows new batch mates and costs no padding.
@@ -65,9 +65,9 @@ class SlabOrder:
         axes = (_axis(field, sample[field], _FINENESS * spreads[field] / side, len(fields)) for field in fields[:-1])
         return cls(tuple(axes), fields[-1])
 
-    def sort(self, columns: Ints, turn: float, rng: np.random.Generator | None) -> Ints:
-        """Order the rows. Each next `turn` shifts the slabs; without an `rng`, nothing is random."""
-        shift = turn * _GOLDEN_SECTION % 1
+    def sort(self, columns: Ints, phase: float, rng: np.random.Generator | None) -> Ints:
+        """Order the rows. `phase` shifts the slabs; without an `rng`, nothing is random."""
+        shift = phase * _GOLDEN_SECTION % 1
         last_limit = int(int(columns[self.last_field].max(initial=0)) * (1 + self.noise) + self.jitter) + 1
         limit, axes = last_limit, []
         for axis in self.axes:
@@ -78,13 +78,13 @@ class SlabOrder:
         def keys_of(chunk: slice) -> Ints:
             keys = None
             for axis in axes:
-                slabs = map_lengths(partial(axis.slab_of, shift), self._blur(columns[axis.field, chunk], rng))
-                keys = _snake(keys, slabs, axis.limit)
-            return _snake(keys, self._blur(columns[self.last_field, chunk], rng), last_limit)
+                slabs = map_lengths(partial(axis.slab_of, shift), self._perturb(columns[axis.field, chunk], rng))
+                keys = _alternating(keys, slabs, axis.limit)
+            return _alternating(keys, self._perturb(columns[self.last_field, chunk], rng), last_limit)
 
         return sort_rows(columns.shape[1], keys_of, limit, rng)
 
-    def _blur(self, lengths: Ints, rng: np.random.Generator | None) -> Ints:
+    def _perturb(self, lengths: Ints, rng: np.random.Generator | None) -> Ints:
         if rng is not None and self.noise:
             return (lengths * rng.uniform(1 - self.noise, 1 + self.noise, len(lengths)) + 0.5).astype(np.int64)
         if rng is not None and self.jitter > 1:
@@ -92,7 +92,7 @@ class SlabOrder:
         return lengths
 
 
-def _snake(outer: Ints | None, inner: Ints, limit: int) -> Ints:
+def _alternating(outer: Ints | None, inner: Ints, limit: int) -> Ints:
     """Keys that sort by `outer`, then by `inner`: upwards where `outer` is even, else downwards."""
     if outer is None:
         return inner.astype(np.int64, copy=False)
@@ -101,7 +101,7 @@ def _snake(outer: Ints | None, inner: Ints, limit: int) -> Ints:
 
 
 def _axis(field: int, lengths: Ints, slabs: float, dimensions: int) -> SlabAxis:
-    """Slabs narrow where tokens are dense, by the root of the density that keeps batches square."""
+    """Make the slabs narrower at lengths that hold many tokens, so that batches stay about square there too."""
     ordered = np.sort(lengths.astype(np.int32))
     tokens = np.cumsum(ordered + 1.0)
     knots = ordered[tokens.searchsorted(np.linspace(0, 1, _KNOTS + 1) * tokens[-1])].astype(float)

@@ -4,9 +4,11 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from .arguments import Field, field_choice, whole_number
+from lightning_text_buckets.arguments import whole_number
+
 from .arrays import Ints, gather, row_numbers, sort_rows
 from .budget import Budget, fill_batches
+from .fields import FieldKey, field_choice
 from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
 
@@ -29,7 +31,7 @@ class SortedPool(BuiltInPolicy):
     _: KW_ONLY
     max_tokens: int | None = None
     pool_batches: int = 100
-    field: Field | None = None
+    field: FieldKey | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,10 +51,10 @@ class _PoolGrouper(Grouper):
         self.budget.require_fit(fitting.columns, fitting.fields)
         self.count_varies = policy.max_tokens is not None
         self._fitting = fitting
-        self._keyed = fitting.fields.selection("field", policy.field)
+        self._keyed = fitting.fields.columns_of("field", policy.field)
         self._pool_rows = policy.pool_batches * round(self.budget.mean_size(fitting.columns))
 
-    def draw(self, columns: Ints, turn: float, rng: np.random.Generator) -> Groups:
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         count = columns.shape[1]
         pool_rows = min(self._pool_rows, count + 1)
         rows = row_numbers(count)

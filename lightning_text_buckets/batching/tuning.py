@@ -13,7 +13,7 @@ from .slabs import SlabOrder
 _SAMPLE_ROWS = 50_000
 _TRIAL_BATCHES = 400
 _MATE_REPEAT_GOAL = 0.45
-# As shares of the mean length. About half turns into padding, so the last caps what jitter may cost.
+# The jitters to try, as shares of the mean length. About half of a jitter becomes padding, so 5% at most.
 _JITTERS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.06, 0.08, 0.1)
 
 
@@ -41,8 +41,8 @@ def _least_jitter(columns: Ints, budget: Budget, batch_size: float, rng: np.rand
     units = budget.in_width_units(columns)
     order = SlabOrder.fit(units, columns.shape[1] / batch_size)
 
-    def draw(jitter: float, turn: int) -> tuple[Ints, Ints]:
-        rows = replace(order, jitter=jitter).sort(units, turn, rng)
+    def draw(jitter: float, phase: int) -> tuple[Ints, Ints]:
+        rows = replace(order, jitter=jitter).sort(units, phase, rng)
         return rows, fill_batches(budget, rows, gather(columns, rows), drop_last=False, rng=None).counts
 
     def is_enough(jitter: float) -> bool:

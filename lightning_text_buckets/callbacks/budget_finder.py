@@ -9,11 +9,10 @@ import torch
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.memory import garbage_collection_cuda, is_oom_error
 
-from lightning_text_buckets.batching import RowTooLong
-from lightning_text_buckets.batching.arguments import flag, fraction, whole_number
+from lightning_text_buckets.arguments import flag, fraction, whole_number
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
-from lightning_text_buckets.callbacks.rehearsal import draw
-from lightning_text_buckets.callbacks.trial import Trial, kept_generators, obstacle, trial_run
+from lightning_text_buckets.callbacks.trial import Trial, kept_generators, trial_run, why_unsupported
+from lightning_text_buckets.callbacks.trial_batches import transformed
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
@@ -45,15 +44,14 @@ class BudgetFinder(Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.fast_dev_run or not trainer.limit_train_batches:  # type: ignore[attr-defined]
             return
-        if reason := obstacle(trainer):
+        if reason := why_unsupported(trainer):
             warnings.warn(f"BudgetFinder is skipped: {reason}.", stacklevel=2)
             return
         # Another budget in the middle of a run would leave its schedule with the wrong length.
         searching = self._search and trainer.ckpt_path is None and not trainer.global_step
         was_loaded = trainer.train_dataloader is not None
         with trial_run(trainer, shared_gradients=False) as trial:
-            trainer.fit_loop.setup_data()
-            loader = trainer.train_dataloader
+            loader = lightning_state.load_train_loader(trainer)
             if not isinstance(loader, TextLoader):
                 raise ValueError(f"BudgetFinder needs the training loader of a text DataModule, got {loader!r}")
             if searching:
@@ -69,8 +67,7 @@ class BudgetFinder(Callback):
         if searching:
             # The schedule may have been sized by the number of steps, which is now another.
             with kept_generators(trainer):
-                trainer.strategy.setup_optimizers(trainer)
-                trainer.strategy.setup_precision_plugin()
+                lightning_state.renew_optimizers(trainer)
 
     def _find(self, trainer: pl.Trainer, trial: Trial) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
@@ -100,29 +97,14 @@ def _attempt(
     trainer: pl.Trainer, trial: Trial, data: TextDataModule, given: int, failures: list[str], budget: int
 ) -> Verdict:
     data.use_budget(budget)
-    if budget < given and not _holds_every_row(data, budget, given):
+    # Evaluation shares the budget, and a test row must not be refused after hours of training.
+    if budget < given and not data.budget_holds_every_row(budget):
         return Verdict.ROW_TOO_LONG
     loader = data.train_dataloader()
     if failure := _first_failure(trainer, trial, loader):
         failures.append(failure)
         return Verdict.OUT_OF_MEMORY
     return Verdict.FITS
-
-
-def _holds_every_row(data: TextDataModule, budget: int, given: int) -> bool:
-    # A stream may yet bring a row of any length up to max_length.
-    longest_allowed = max(length or given for length in data.preparation.limits.max_length.values())
-    if data.preparation.streaming and budget < longest_allowed:
-        return False
-    # Evaluation shares the budget, and a test row must not be refused after hours of training.
-    for make_loader in data.train_dataloader, data.val_dataloader, data.test_dataloader:
-        try:
-            make_loader()
-        except ValueError as error:
-            if not isinstance(error.__context__, RowTooLong):
-                raise
-            return False
-    return True
 
 
 def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str | None:
@@ -132,7 +114,7 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
     # The first batch comes twice: only after a step are there gradients and optimizer state beside it.
     for batch in batches[:1] + batches:
         try:
-            trial.step([draw(loader, batch).batch for _ in range(min(trainer.accumulate_grad_batches, 2))])
+            trial.step([transformed(loader, batch).batch for _ in range(min(trainer.accumulate_grad_batches, 2))])
             _allocate_skipped_state(trainer)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or is_oom_error(error)):
@@ -148,7 +130,7 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
 
 def _allocate_skipped_state(trainer: pl.Trainer) -> None:
     """In float16 the first steps overflow and are skipped, which would leave the optimizer's state out of the count."""
-    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+    if lightning_state.gradient_scaler(trainer) is not None:
         for optimizer in trainer.optimizers:
             if not optimizer.state:
                 optimizer.zero_grad(set_to_none=False)

@@ -3,20 +3,19 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Collection
-from numbers import Real
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
 
-from lightning_text_buckets.batching.arguments import flag, fraction, whole_number
+from lightning_text_buckets.arguments import flag, fraction, number_above, one_of, whole_number
 from lightning_text_buckets.callbacks.curve import MIN_STEPS, RULES, Curve, Floats, NoSuggestion
 from lightning_text_buckets.callbacks.curve_files import save_curve
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.callbacks.sweep import sweep
-from lightning_text_buckets.callbacks.trial import obstacle
+from lightning_text_buckets.callbacks.trial import why_unsupported
 from lightning_text_buckets.datamodules.lightning_state import Callback
 
 _SPACINGS: dict[str, Callable[[float, float, int], Floats]] = {"exponential": np.geomspace, "linear": np.linspace}
@@ -62,18 +61,18 @@ class LRFinder(Callback):
         apply: bool = True,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
-        start_lr = _number_above("start_lr", start_lr, 0)
-        self._schedule: list[float] = _SPACINGS[_choice("spacing", spacing, _SPACINGS)](
-            start_lr, _number_above("end_lr", end_lr, start_lr), whole_number("num_steps", num_steps, MIN_STEPS)
+        start_lr = number_above("start_lr", start_lr, 0)
+        self._schedule: list[float] = _SPACINGS[one_of("spacing", spacing, _SPACINGS)](
+            start_lr, number_above("end_lr", end_lr, start_lr), whole_number("num_steps", num_steps, MIN_STEPS)
         ).tolist()
         self._window = fraction("smoothing", smoothing) * num_steps
-        self._divergence = None if divergence is None else _number_above("divergence", divergence, 1)
+        self._divergence = None if divergence is None else number_above("divergence", divergence, 1)
         if accumulate_grad_batches is not None:
             whole_number("accumulate_grad_batches", accumulate_grad_batches)
         self._accumulation = accumulate_grad_batches
         self._val_batches = whole_number("val_batches", val_batches, 0)
-        self._rule = _choice("rule", rule, RULES)
-        self._bound = math.inf if max_suggestion is None else _number_above("max_suggestion", max_suggestion, 0)
+        self._rule = one_of("rule", rule, RULES)
+        self._bound = math.inf if max_suggestion is None else number_above("max_suggestion", max_suggestion, 0)
         self._apply = flag("apply", apply)
         self._dirpath = None if dirpath is None else os.fspath(dirpath)
         self.suggestion: float | None = None
@@ -120,7 +119,7 @@ class LRFinder(Callback):
             rank_zero_info(message)
 
     def _sweep(self, trainer: pl.Trainer, rates: Rates) -> Curve:
-        if reason := obstacle(trainer):
+        if reason := why_unsupported(trainer):
             raise NoSuggestion(reason)
         if not rates.configured:
             raise NoSuggestion("the optimizer has no learning rate to scale")
@@ -134,15 +133,3 @@ class LRFinder(Callback):
             accumulation=self._accumulation or trainer.accumulate_grad_batches,
             val_batches=self._val_batches,
         )
-
-
-def _number_above(name: str, value: object, bound: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not bound < float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number above {bound:g}, got {value!r}")
-    return float(value)
-
-
-def _choice(name: str, value: str, choices: Collection[str]) -> str:
-    if value not in list(choices):
-        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
-    return value

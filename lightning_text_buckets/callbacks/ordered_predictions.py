@@ -8,11 +8,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.datamodules.classification import ClassificationDataModule
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback
-from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.loading.loader import TextLoader
+from lightning_text_buckets.plain import plain
 
 # JSON lets these stand in a string, and some readers end a line at them.
 _ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -58,14 +58,16 @@ class OrderedPredictions(Callback):
         original = _loader_of(trainer).batch_at(batch_idx)
         if original.num_rows:
             data = getattr(trainer, "datamodule", None)
-            rows = _rows_of(outputs, original.num_rows, len(original.row_mask))
-            self._by_row.update(zip(original.indices.tolist(), (_readable(row, data) for row in rows), strict=True))
+            values = _rows_of(outputs, original.num_rows, len(original.row_mask))
+            if isinstance(data, TextDataModule):
+                values = list(map(data.read_prediction, values))
+            self._by_row.update(zip(original.indices.tolist(), values, strict=True))
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         ranks = Run().gather(self._by_row) if trainer.world_size > 1 else [self._by_row]
         found = {row: value for rank in ranks for row, value in rank.items()}
-        rows: Any = _loader_of(trainer).dataset
-        self.predictions = [found.get(row) for row in range(max(len(rows), max(found, default=0) + 1))]
+        dataset: Any = _loader_of(trainer).dataset
+        self.predictions = [found.get(row) for row in range(max(len(dataset), max(found, default=0) + 1))]
         self._by_row = {}
         if self.path is not None and trainer.is_global_zero:
             line = _json_line if self.path.suffix.lower() == ".jsonl" else _plain_line
@@ -86,35 +88,13 @@ def _rows_of(outputs: Any, real: int, with_filler: int) -> list[Any]:
     if isinstance(outputs, Mapping):
         columns = [_rows_of(column, real, with_filler) for column in outputs.values()]
         return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
-    rows = _plain(outputs)
+    rows = plain(outputs)
     if isinstance(outputs, tuple) or not isinstance(rows, list) or len(rows) not in (real, with_filler):
         raise ValueError(
             f"OrderedPredictions needs predict_step to return a tensor or list with an item for each of the batch's "
             f"{real} rows, or a dict of those, got {outputs!r:.80}"
         )
     return rows[:real]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _readable(value: Any, data: object) -> Any:
-    holds_integers = isinstance(value, list) and all(isinstance(item, int) for item in value)
-    if isinstance(data, Seq2SeqDataModule) and holds_integers:
-        return data.decode(value)
-    if isinstance(data, ClassificationDataModule) and (classes := data.classes):
-        if data.task == "multiclass" and isinstance(value, int):
-            if not 0 <= value < len(classes):
-                raise ValueError(f"predict_step returned class {value}, but there are {len(classes)} classes")
-            return classes[value]
-        if data.task == "multilabel" and holds_integers and len(value) == len(classes) and set(value) <= {0, 1}:
-            return [name for name, chosen in zip(classes, value, strict=True) if chosen]
-    return value
 
 
 def _json_line(row: int, value: Any) -> str:

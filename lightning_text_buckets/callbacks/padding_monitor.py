@@ -9,10 +9,8 @@ import torch.distributed as dist
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import Callback
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import count_tokens
 from lightning_text_buckets.loading.loader import TextLoader
-
-_KEY_OF_FIELD = {"text": "input_ids", "source": "input_ids", "target": "labels"}
 
 
 class PaddingMonitor(Callback):
@@ -56,7 +54,7 @@ class PaddingMonitor(Callback):
         if not trainer.loggers or self._loader is None or self._clock is None:
             return
         began, self._clock = self._clock, time.perf_counter()
-        self._steps.append((*_count_tokens(self._loader.batch_at(batch_idx)), self._clock - began, self._waited))
+        self._steps.append((*count_tokens(self._loader.batch_at(batch_idx)), self._clock - began, self._waited))
         if lightning_state.logs_this_batch(trainer):
             self._log(trainer, lightning_state.logger_step(trainer))
 
@@ -88,9 +86,3 @@ class PaddingMonitor(Callback):
         # Not through `self.log`, which puts each number on the device and reads it back.
         for logger in trainer.loggers:
             logger.log_metrics({f"batching/{name}": float(value) for name, value in metrics.items()}, step)
-
-
-def _count_tokens(batch: Batch) -> tuple[int, int]:
-    """The real tokens of a batch on the CPU, and all its tokens."""
-    real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch.lengths.values())
-    return real, sum(batch[_KEY_OF_FIELD.get(field, f"{field}_ids")].numel() for field in batch.lengths)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_text_buckets.callbacks.curve import Curve
 from lightning_text_buckets.callbacks.rates import Rates
-from lightning_text_buckets.callbacks.rehearsal import Drawn, draw, training_batches, validation_batches
 from lightning_text_buckets.callbacks.trial import Trial, trial_run
+from lightning_text_buckets.callbacks.trial_batches import TrialBatch, training_batches, transformed, validation_batches
 from lightning_text_buckets.loading.batch import Batch
 
 _PROBE_SCALE = 256.0
@@ -39,12 +39,12 @@ def sweep(
         held_out = validation_batches(trainer, val_batches) if val_batches else []
         trial.start()
         for rate in schedule:
-            drawn = list(itertools.islice(batches, accumulation))
+            used = list(itertools.islice(batches, accumulation))
             rates.hold(rate)
-            losses = trial.step([each.batch for each in drawn])
+            losses = trial.step([each.batch for each in used])
             if held_out:
-                drawn, losses = held_out, trial.evaluate([each.batch for each in held_out])
-            total, targets = _add_over_ranks(trainer, _totals(drawn, losses, scaled))
+                used, losses = held_out, trial.evaluate([each.batch for each in held_out])
+            total, targets = _add_over_ranks(trainer, _totals(used, losses, scaled))
             if not math.isfinite(total):
                 break
             if targets:
@@ -64,16 +64,16 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates, batch: Batc
     trial.start()
     for scale in 1.0, _PROBE_SCALE:
         rates.hold(0.0)
-        (loss,) = trial.step([draw(loader, replace(batch, loss_scale=scale)).batch])
+        (loss,) = trial.step([transformed(loader, replace(batch, loss_scale=scale)).batch])
         sizes.append(0.0 if loss is None else abs(loss.item()))
     plain, magnified = _add_over_ranks(trainer, sizes)
     return magnified > math.sqrt(_PROBE_SCALE) * plain
 
 
-def _totals(drawn: Sequence[Drawn], losses: Sequence[Tensor | None], scaled: bool) -> list[float]:
+def _totals(used: Sequence[TrialBatch], losses: Sequence[Tensor | None], scaled: bool) -> list[float]:
     """The loss summed over all targets, and their number. A plain loader's batch counts once, as in training."""
     total = targets = 0.0
-    for (_, batch), loss in zip(drawn, losses, strict=True):
+    for (_, batch), loss in zip(used, losses, strict=True):
         count = 1 if batch is None else batch.num_targets
         if loss is not None and count:
             total += count * loss.item() / (batch.loss_scale if scaled and batch is not None else 1)

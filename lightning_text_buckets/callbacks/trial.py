@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pytorch_lightning as pl
@@ -16,7 +16,7 @@ from lightning_text_buckets.callbacks.snapshot import Snapshot
 from lightning_text_buckets.datamodules import lightning_state
 
 
-def obstacle(trainer: pl.Trainer) -> str | None:
+def why_unsupported(trainer: pl.Trainer) -> str | None:
     """Why steps under this Trainer could not be run or undone, if they could not."""
     module = trainer.lightning_module
     wrapped_by_ddp = isinstance(trainer.model, DistributedDataParallel)
@@ -38,7 +38,7 @@ class Trial:
         self._batch_idx = 0
         self._manual_loss: Tensor | None = None
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scaler = lightning_state.gradient_scaler(trainer)
         self._snapshot = Snapshot(self._module, *trainer.optimizers, *schedulers, scaler)
 
     def undo(self) -> None:
@@ -119,16 +119,13 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
     Without ``shared_gradients`` each rank trains alone, so one may fail while the others go on.
     """
     with kept_generators(trainer):
-        with ExitStack() as hidden:
-            hidden.enter_context(torch.enable_grad())
-            hidden.enter_context(_replaced(trainer, "callbacks", []))
-            hidden.enter_context(_replaced(trainer, "loggers", [_Muted(logger) for logger in trainer.loggers]))
-            hidden.enter_context(_replaced(trainer, "should_stop", False))
-            if not shared_gradients:
-                hidden.enter_context(_replaced(trainer.strategy, "model", trainer.lightning_module))
+        loggers = [_Muted(logger) for logger in trainer.loggers]
+        with torch.enable_grad(), lightning_state.hidden_from_run(trainer, loggers, unwrapped=not shared_gradients):
             trial = Trial(trainer)
-            hidden.callback(trial.undo)
-            yield trial
+            try:
+                yield trial
+            finally:
+                trial.undo()
         # Not after an error: this needs every rank.
         if isinstance(trainer.model, DistributedDataParallel):
             lightning_state.renew_ddp(trainer)
@@ -151,13 +148,3 @@ class _Muted(DummyLogger):
         return self._logger.log_dir or self._logger.save_dir
 
     save_dir = log_dir
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

@@ -133,7 +133,8 @@ def _check_type(key: str, value: Any, annotation: Any) -> None:
     allowed = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     if any(kind not in list(_PLAIN_TYPES) for kind in allowed):
         return
-    if type(value) not in allowed and not (type(value) is int and float in allowed):
+    converts = type(value) is int and (float in allowed or (bool in allowed and value in (0, 1)))
+    if type(value) not in allowed and not converts:
         raise ValueError(f"{key} must be {' or '.join(_PLAIN_TYPES[kind] for kind in allowed)}, got {value!r}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
 
-from lightning_text_buckets.batching.arguments import whole_number
+from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY
 

@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 
-from lightning_text_buckets.batching.arguments import whole_number
+from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
@@ -27,7 +27,6 @@ from lightning_text_buckets.cli.build import (
 from lightning_text_buckets.cli.checkpoints import KeepConfig
 from lightning_text_buckets.cli.errors import launched_rank
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.report import saving_over_random
 
 
 def train(config: DictConfig) -> None:
@@ -46,14 +45,10 @@ def train(config: DictConfig) -> None:
 
     trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True)
     metrics = dict(trainer.callback_metrics)
-    if (
-        validated.step != trainer.global_step
-        and data.preparation.has("val")
-        and is_overridden("validation_step", model)
-    ):
+    if validated.step != trainer.global_step and data.has_split("val") and is_overridden("validation_step", model):
         trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
         metrics |= trainer.callback_metrics
-    if data.preparation.has("test") and is_overridden("test_step", model):
+    if data.has_split("test") and is_overridden("test_step", model):
         trainer.test(model, datamodule=data, verbose=False)
         metrics |= trainer.callback_metrics
     if trainer.is_global_zero:
@@ -102,7 +97,7 @@ class _LastValidation(pl.Callback):
 
 
 def _require_split(data: TextDataModule, split: Any) -> None:
-    if not data.preparation.has(split):
+    if not data.has_split(split):
         raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
 
 
@@ -125,7 +120,7 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: pl.Callback
         callbacks=[KeepConfig(saved_config.describe(config)), extra, *callbacks],
         logger=list(build_enabled(config, "logger").values()) or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
-        **({} if data.preparation.has("val") else {"limit_val_batches": 0}),
+        **({} if data.has_split("val") else {"limit_val_batches": 0}),
     )
 
 
@@ -135,5 +130,5 @@ def _conclude(metrics: dict[str, float], data: TextDataModule, world_size: int) 
     for name, value in metrics.items():
         if name.startswith(("val", "test")):
             print(f"  {name:<{max(map(len, metrics))}}  {value:.4f}")
-    if not data.preparation.streaming:
-        print(saving_over_random(data.preparation, data.feed_options, world_size))
+    if saving := data.describe_saving(world_size):
+        print(saving)

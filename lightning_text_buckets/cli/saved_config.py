@@ -10,6 +10,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_text_buckets.states import check_version
+
 CONFIG_PACKAGE = "lightning_text_buckets.conf"
 CHECKPOINT_KEY = "ltb_config"
 VERSION = 1
@@ -58,11 +60,7 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
 
 def _settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     saved = checkpoint[CHECKPOINT_KEY]
-    if saved["version"] > VERSION:
-        raise ValueError(
-            f"This checkpoint's config has format {saved['version']}, and this release reads up to {VERSION}. "
-            "Upgrade lightning-text-buckets."
-        )
+    check_version(saved, VERSION, "checkpoint's config")
     settings, data, model = saved["config"], saved["config"]["data"], saved["config"]["model"]
     moved = {split: _found_from_here(data[split], Path(saved["folder"])) for split in SPLITS if split in data}
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced

@@ -1,7 +1,18 @@
 """Turns files, URLs and rows in memory into blocks of text and labels."""
 
-from .block import Block, Part
-from .spec import Column, CorpusError, CorpusFile, Wanted
-from .splits import Corpus, open_corpus
+from .block import Block
+from .spec import Column, CorpusError, CorpusFile, Wanted, WantedColumns, changed_in_use
+from .splits import READER_VERSION, Corpus, open_corpus
 
-__all__ = ["Block", "Column", "Corpus", "CorpusError", "CorpusFile", "Part", "Wanted", "open_corpus"]
+__all__ = [
+    "READER_VERSION",
+    "Block",
+    "Column",
+    "Corpus",
+    "CorpusError",
+    "CorpusFile",
+    "Wanted",
+    "WantedColumns",
+    "changed_in_use",
+    "open_corpus",
+]

@@ -1,8 +1,7 @@
 """The unit in which every reader hands over its rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 BLOCK_BYTES = 1 << 20
 
-Positions = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -19,40 +18,48 @@ class Places:
 
     name: str
     unit: str
-    numbers: Sequence[int] | Positions
+    numbers: Sequence[int] | Indices
 
     def __call__(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
 
-    def __getitem__(self, rows: slice) -> "Places":
-        return Places(self.name, self.unit, self.numbers[rows])
+    def __getitem__(self, rows: slice | Indices) -> "Places":
+        return Places(self.name, self.unit, np.asarray(self.numbers)[rows])
+
+
+def locate_row(blocks: Iterable[Places], row: int) -> str:
+    """The place of a row that is numbered across the places of several blocks."""
+    for places in blocks:
+        if row < len(places.numbers):
+            return places(row)
+        row -= len(places.numbers)
+    raise IndexError("there is no such row")
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows of a corpus.
+    """Some rows of one file, as they are written there.
 
     Attributes:
         fields: For each field, one array per column, without nulls.
         locate: Called with the number of a row in this block, gives words such as `train.csv, line 17`.
+        corpus: The position of its corpus in a `Mix`.
+        row_numbers: Each row's number in its split. Only a stream, which reorders rows, sets them.
     """
 
     fields: dict[str, list[pa.Array]]
     locate: Places
+    corpus: int = 0
+    row_numbers: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.locate.numbers)
 
-
-class Part(Protocol):
-    """One file, one set of aligned files, or rows in memory."""
-
-    @property
-    def name(self) -> str:
-        """What to call the part in a message."""
-
-    def blocks(self) -> Iterator[Block]:
-        """Read the part from its start."""
-
-    def identity(self) -> object:
-        """Plain data that changes whenever the blocks would, and does not depend on where the part is."""
+    def __getitem__(self, rows: slice | Indices) -> "Block":
+        """Some of the rows. A slice shares the text with this block; row numbers copy it."""
+        fields = {
+            name: [array[rows] if isinstance(rows, slice) else array.take(rows) for array in arrays]
+            for name, arrays in self.fields.items()
+        }
+        numbers = None if self.row_numbers is None else self.row_numbers[rows]
+        return Block(fields, self.locate[rows], self.corpus, numbers)

@@ -6,10 +6,9 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .spec import Column, CorpusError, Wanted
+from .spec import Column, CorpusError, Wanted, WantedColumns
 
-Fields = Mapping[str, Wanted]
-Selection = dict[str, list[int]]
+ColumnPositions = dict[str, list[int]]
 KeyPath = tuple[Any, ...]
 
 _MAX_KEY_DEPTH = 4
@@ -21,13 +20,13 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().strip('"').casefold())
 
 
-def named_columns(wanted: Fields, *, required_only: bool = False) -> set[str]:
+def named_columns(wanted: WantedColumns, *, required_only: bool = False) -> set[str]:
     """The folded names among the wanted columns."""
     fields = [field for field in wanted.values() if field.required or not required_only]
     return {fold(column) for field in fields for column in field.columns if isinstance(column, str)}
 
 
-def required_columns(wanted: Fields) -> list[Column]:
+def required_columns(wanted: WantedColumns) -> list[Column]:
     """The columns that a corpus cannot do without."""
     return [column for field in wanted.values() if field.required for column in field.columns]
 
@@ -52,33 +51,33 @@ def listing(names: Sequence[str]) -> str:
     return shown if len(names) <= _MAX_LISTED else f"{shown} and {len(names) - _MAX_LISTED} more"
 
 
-def select_named(wanted: Fields, names: Sequence[str], where: str, advice: str = "") -> Selection:
+def select_named(wanted: WantedColumns, names: Sequence[str], where: str, advice: str = "") -> ColumnPositions:
     """Find each field among columns that have names."""
-    selection = {}
+    positions = {}
     for field, want in wanted.items():
         found = [_find(column, names, where) for column in want.columns]
         present = [index for index in found if index is not None]
         if present and len(present) == len(found):
-            selection[field] = present
+            positions[field] = present
         elif present or want.required:
             _check_has_columns(field, want, where)
             raise CorpusError(
                 f"{where}: there is no column {want.columns[found.index(None)]!r} for `{field}`. "
                 f"The columns found are {listing(names)}. Name one of them with {field}=.{advice}"
             )
-    return selection
+    return positions
 
 
-def select_unnamed(wanted: Fields, width: int, where: str) -> Selection:
+def select_unnamed(wanted: WantedColumns, width: int, where: str) -> ColumnPositions:
     """Find each field among `width` columns that have no names."""
     defaults = default_positions(wanted, width)
-    selection = {}
+    positions = {}
     for field, want in wanted.items():
         present = [column for column in want.columns if isinstance(column, int) and column < width]
         if field in defaults:
-            selection[field] = [defaults[field]]
+            positions[field] = [defaults[field]]
         elif present and len(present) == len(want.columns):
-            selection[field] = present
+            positions[field] = present
         elif present or want.required:
             _check_has_columns(field, want, where)
             missing = next(column for column in want.columns if column not in present)
@@ -86,10 +85,10 @@ def select_unnamed(wanted: Fields, width: int, where: str) -> Selection:
                 f"{where}: there is no column {missing!r} for `{field}`. The columns have no names, "
                 f"and there are {width}: pass {field}= a position from 0 to {width - 1}."
             )
-    return selection
+    return positions
 
 
-def default_positions(wanted: Fields, width: int) -> dict[str, int]:
+def default_positions(wanted: WantedColumns, width: int) -> dict[str, int]:
     """Where the fields are in `width` unnamed columns, if none was named and the count leaves no doubt."""
     if any(want.required and want.position is None for want in wanted.values()):
         return {}

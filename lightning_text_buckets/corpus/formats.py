@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from .block import Block
 from .columnar import read_arrow, read_parquet
-from .columns import Fields, fold, named_columns, required_columns
+from .columns import fold, named_columns, required_columns
+from .delimited import read_delimited
+from .files import StoredFile
 from .json_files import read_json
 from .layout import DELIMITERS
 from .lines import LABEL_PREFIX, read_fasttext, read_lines
-from .source import Source
-from .spec import CorpusError
-from .table import read_table
+from .spec import CorpusError, WantedColumns
 from .text import peek, read_utf8
 
 _BY_EXTENSION = {
@@ -39,52 +39,49 @@ _SAMPLE_BYTES = 1 << 16
 class FilePart:
     """One file that holds all the fields."""
 
-    source: Source
-    wanted: Fields
+    file: StoredFile
+    wanted: WantedColumns
     default_header: bool | None
 
     def __post_init__(self) -> None:
-        if self._format is None and self.source.extension in _UNREADABLE:
-            raise CorpusError(f"{self.name} is {_UNREADABLE[self.source.extension]}.")
+        if self._format is None and self.file.extension in _UNREADABLE:
+            raise CorpusError(f"{self.name} is {_UNREADABLE[self.file.extension]}.")
 
     @property
     def name(self) -> str:
-        """The file's name."""
-        return self.source.name
+        return self.file.name
 
     def identity(self) -> object:
-        """The file's content and how it is read."""
-        return self.source.identity(), self._format, self._header
+        return self.file.identity(), self._format, self._header
 
     def blocks(self) -> Iterator[Block]:
-        """Read the file from its start."""
-        source, wanted = self.source, self.wanted
+        file, wanted = self.file, self.wanted
         if self._format == "parquet":
-            yield from read_parquet(source, wanted)
+            yield from read_parquet(file, wanted)
         elif self._format == "arrow":
-            yield from read_arrow(source, wanted)
+            yield from read_arrow(file, wanted)
         else:
-            head, text = peek(read_utf8(source))
+            head, text = peek(read_utf8(file))
             if head:
                 yield from self._read_text(text, self._format or self._format_of(head))
 
     def _read_text(self, text: Iterator[bytes], found: str) -> Iterator[Block]:
         if found in ("json", "jsonl"):
-            return read_json(text, self.source, self.wanted, lines_expected=found == "jsonl")
+            return read_json(text, self.file, self.wanted, lines_expected=found == "jsonl")
         if found == "fasttext":
-            return read_fasttext(text, self.source, self.wanted)
+            return read_fasttext(text, self.file, self.wanted)
         if found == "lines":
-            return read_lines(text, self.source, self.wanted, self._header)
+            return read_lines(text, self.file, self.wanted, self._header)
         usual = {"csv": ",", "tsv": "\t"}.get(found, "")
-        return read_table(text, self.source, usual, self.wanted, self._header)
+        return read_delimited(text, self.file, usual, self.wanted, self._header)
 
     @property
     def _format(self) -> str | None:
-        return self.source.file.format or _BY_EXTENSION.get(self.source.extension)
+        return self.file.options.format or _BY_EXTENSION.get(self.file.extension)
 
     @property
     def _header(self) -> bool | None:
-        return self.default_header if self.source.file.header is None else self.source.file.header
+        return self.default_header if self.file.options.header is None else self.file.options.header
 
     def _format_of(self, head: bytes) -> str:
         """The format of a file whose extension does not tell."""
@@ -92,11 +89,12 @@ class FilePart:
         lines = [line for line in sample.split("\n") if line.strip()]
         if len(head) > _SAMPLE_BYTES:
             lines = lines[:-1] or lines
-        if self.source.file.delimiter:
+        if self.file.options.delimiter:
             return "table"
         if _JSON_START.match(sample):
             return "json"
-        if "text" in self.wanted and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
+        takes_labels = any(want.kind == "label" for want in self.wanted.values())
+        if takes_labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
             return "fasttext"
         columns = required_columns(self.wanted)
         if len(columns) != 1 or (isinstance(columns[0], int) and columns[0] > 0):

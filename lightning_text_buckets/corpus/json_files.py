@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from .block import BLOCK_BYTES, Block, Places
-from .columns import Fields
-from .rows import RowReader
-from .source import Source
-from .spec import CorpusError, too_large
+from .files import StoredFile
+from .objects import ObjectReader
+from .spec import CorpusError, WantedColumns, too_large
 from .text import Lines, peek, split_lines
 from .values import Values, typed_blocks
 
@@ -30,22 +29,24 @@ class _Number(str):
 _DECODER = json.JSONDecoder(parse_float=_Number)
 
 
-def read_json(text: Iterator[bytes], source: Source, wanted: Fields, *, lines_expected: bool) -> Iterator[Block]:
+def read_json(
+    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, lines_expected: bool
+) -> Iterator[Block]:
     """The records of a JSON file. Its extension does not say which kind it is, so its start does."""
     head, text = peek(text)
     first, _, others = (head or b"").strip().partition(b"\n")
     one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
     if one_a_line or (lines_expected and not _DOCUMENT.match(first)):
-        return _read_lines(text, source, wanted)
-    return _read_document(text, source, wanted)
+        return _read_lines(text, file, wanted)
+    return _read_document(text, file, wanted)
 
 
-def _read_lines(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterator[Block]:
+def _read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
     reader, schema = None, None
-    for lines in split_lines(text, source):
+    for lines in split_lines(text, file):
         if reader is None:
-            for number, first in _parse_lines(lines, source.name):
-                reader = RowReader(first, wanted, f"{source.name}, line {number}")
+            for number, first in _parse_lines(lines, file.name):
+                reader = ObjectReader(first, wanted, f"{file.name}, line {number}")
                 schema = _arrow_schema(first, reader)
                 break
         if reader is None:
@@ -54,11 +55,11 @@ def _read_lines(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterat
             columns: dict[str, list[Values]] = {
                 field: [table[key].combine_chunks() for (key,) in paths] for field, paths in reader.paths.items()
             }
-            places = Places(source.name, "line", range(lines.first, lines.first + len(lines)))
+            places = Places(file.name, "line", range(lines.first, lines.first + len(lines)))
             yield from typed_blocks(columns, wanted, places)
-        elif parsed := list(_parse_lines(lines, source.name)):
+        elif parsed := list(_parse_lines(lines, file.name)):
             numbers, rows = zip(*parsed, strict=True)
-            yield from reader.blocks(list(rows), Places(source.name, "line", numbers))
+            yield from reader.blocks(list(rows), Places(file.name, "line", numbers))
 
 
 def _parse_lines(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:
@@ -70,7 +71,7 @@ def _parse_lines(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:
                 raise _invalid(f"{name}, line {number}", error) from None
 
 
-def _arrow_schema(first: Any, reader: RowReader) -> pa.Schema | None:
+def _arrow_schema(first: Any, reader: ObjectReader) -> pa.Schema | None:
     """The types of the wanted keys, if Arrow reads them as Python would. It would respell a float."""
     scalars = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
     types = {}
@@ -105,25 +106,25 @@ def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.Table | None:
     return table if len(table) == len(lines) and not any(column.null_count for column in table.columns) else None
 
 
-def _read_document(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterator[Block]:
+def _read_document(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
     reader, rows, numbers = None, [], []
-    cursor, flushed_at = _Cursor(text, source), 0
+    cursor, flushed_at = _DocumentReader(text, file), 0
     for number, row in cursor.records():
-        reader = reader or RowReader(row, wanted, f"{source.name}, line {number}")
+        reader = reader or ObjectReader(row, wanted, f"{file.name}, line {number}")
         rows.append(row)
         numbers.append(number)
         if cursor.consumed - flushed_at >= BLOCK_BYTES:
-            yield from reader.blocks(rows, Places(source.name, "line", numbers))
+            yield from reader.blocks(rows, Places(file.name, "line", numbers))
             rows, numbers, flushed_at = [], [], cursor.consumed
     if reader and rows:
-        yield from reader.blocks(rows, Places(source.name, "line", numbers))
+        yield from reader.blocks(rows, Places(file.name, "line", numbers))
 
 
-class _Cursor:
+class _DocumentReader:
     """Walks through a JSON array, or through records that follow each other, holding little of the text."""
 
-    def __init__(self, text: Iterator[bytes], source: Source) -> None:
-        self._chunks, self._source = text, source
+    def __init__(self, text: Iterator[bytes], file: StoredFile) -> None:
+        self._chunks, self._file = text, file
         self._text, self._at, self._line = "", 0, 1
         self.consumed = 0
 
@@ -146,7 +147,7 @@ class _Cursor:
 
     def _whole_items(self) -> Iterator[tuple[int, Any]]:
         """Run through the items that are held whole, up to one that needs more text or a closer look."""
-        text, limit = self._text, self._source.file.max_record_bytes
+        text, limit = self._text, self._file.options.max_record_bytes
         while True:
             try:
                 value, end = _DECODER.raw_decode(text, self._at)
@@ -159,7 +160,7 @@ class _Cursor:
             self._advance(comma.end())
 
     def _value(self) -> Any:
-        limit = self._source.file.max_record_bytes
+        limit = self._file.options.max_record_bytes
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -203,7 +204,7 @@ class _Cursor:
         return bool(chunk)
 
     def _where(self) -> str:
-        return f"{self._source.name}, line {self._line}"
+        return f"{self._file.name}, line {self._line}"
 
 
 def _invalid(where: str, reason: object) -> CorpusError:

@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from .columns import (
-    Fields,
-    Selection,
+    ColumnPositions,
     default_positions,
     fold,
     listing,
@@ -19,9 +18,9 @@ from .columns import (
     select_named,
     select_unnamed,
 )
+from .files import StoredFile
 from .records import Dialect, Records
-from .source import Source
-from .spec import CorpusError
+from .spec import CorpusError, WantedColumns
 from .text import Lines
 
 DELIMITERS = "\t,;|"
@@ -49,7 +48,7 @@ class Layout:
 
     dialect: Dialect
     width: int
-    selection: Selection
+    positions: ColumnPositions
     header: list[str] | None
     skipped_lines: int
 
@@ -101,41 +100,41 @@ class _Sample:
         return int(self.records.line_numbers[self.indices[row]])
 
 
-def find_layout(head: Lines, source: Source, usual: str, wanted: Fields, header: bool | None) -> Layout | None:
+def find_layout(head: Lines, file: StoredFile, usual: str, wanted: WantedColumns, header: bool | None) -> Layout | None:
     """The layout of a table that begins with `head`, or None if that is blank.
 
     `usual` is the delimiter that the file's format stands for, if it has one.
     """
-    delimiters = source.file.delimiter or dict.fromkeys(usual + DELIMITERS)
-    samples = [_Sample(head, delimiter, source.file.quoting) for delimiter in delimiters]
+    delimiters = file.options.delimiter or dict.fromkeys(usual + DELIMITERS)
+    samples = [_Sample(head, delimiter, file.options.quoting) for delimiter in delimiters]
     if not samples[0].indices:
         return None
     names = named_columns(wanted, required_only=True)
     if names and header is not False:
         for sample, row in _headers(samples, names):
             if not header:
-                _refuse_rows_above(sample, row, source.name)
-            return _with_header(sample, row, wanted, source.name)
+                _refuse_rows_above(sample, row, file.name)
+            return _with_header(sample, row, wanted, file.name)
 
     if usual == "\t" and len(required_columns(wanted)) < 2 and not samples[0].evenness:
         samples = samples[:1]  # one column of prose, which its commas must not cut
-    sample = _most_even(samples, usual, source.name)
-    where = f"{source.name}, line {sample.line(0)}"
+    sample = _most_even(samples, usual, file.name)
+    where = f"{file.name}, line {sample.line(0)}"
     filled = (index + 1 for row in sample.rows for index, cell in enumerate(row) if cell.strip())
     used_width = min(sample.width, max(filled, default=1))  # some exports end each row with a delimiter
     defaults = default_positions(wanted, sample.width) or default_positions(wanted, used_width)
     if header or (header is None and names and not defaults):
-        return _with_header(sample, _likeliest_header(sample, names), wanted, source.name)
-    selection = select_unnamed(wanted, len(defaults) or sample.width, where)
+        return _with_header(sample, _likeliest_header(sample, names), wanted, file.name)
+    positions = select_unnamed(wanted, len(defaults) or sample.width, where)
     if header is None and sample.is_title(0) and len(sample.rows[0]) == sample.width:
         raise CorpusError(f"{where}: this looks like a title. Delete it or, if it is data, pass header=False.")
-    if header is None and _looks_like_header(sample, selection, wanted, by_default=bool(defaults)):
+    if header is None and _looks_like_header(sample, positions, wanted, by_default=bool(defaults)):
         raise CorpusError(
             f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
-            f"name the columns to read with {', '.join(f'{field}=' for field in selection)}, or give "
+            f"name the columns to read with {', '.join(f'{field}=' for field in positions)}, or give "
             "positions with header=True. If it is data, pass header=False."
         )
-    return Layout(sample.records.dialect, sample.width, selection, None, 0)
+    return Layout(sample.records.dialect, sample.width, positions, None, 0)
 
 
 def _headers(samples: list[_Sample], names: set[str]) -> Iterator[tuple[_Sample, int]]:
@@ -155,15 +154,15 @@ def _likeliest_header(sample: _Sample, names: set[str]) -> int:
     return max(range(min(len(sample.rows), _HEADER_WITHIN_ROWS)), key=rank)
 
 
-def _with_header(sample: _Sample, row: int, wanted: Fields, name: str) -> Layout:
+def _with_header(sample: _Sample, row: int, wanted: WantedColumns, name: str) -> Layout:
     records, index, cells = sample.records, sample.indices[row], sample.rows[row]
     dialect = records.dialect
     if dialect.delimiter != "\t" and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         dialect = replace(dialect, padded=True)
         cells = [cells[0], *(cell[1:] for cell in cells[1:])]
-    selection = select_named(wanted, cells, f"{name}, line {sample.line(row)}", _HEADER_ADVICE)
+    positions = select_named(wanted, cells, f"{name}, line {sample.line(row)}", _HEADER_ADVICE)
     header_lines = 1 + sum(cell.count("\n") for cell in cells)
-    return Layout(dialect, int(records.widths[index]), selection, cells, sample.line(row) - 1 + header_lines)
+    return Layout(dialect, int(records.widths[index]), positions, cells, sample.line(row) - 1 + header_lines)
 
 
 def _refuse_rows_above(sample: _Sample, row: int, name: str) -> None:
@@ -194,10 +193,10 @@ def _most_even(samples: list[_Sample], usual: str, name: str) -> _Sample:
     return best[0]
 
 
-def _looks_like_header(sample: _Sample, selection: Selection, wanted: Fields, *, by_default: bool) -> bool:
-    """Positions that the user gave are doubted only for the plainest header; default ones for any sign."""
+def _looks_like_header(sample: _Sample, positions: ColumnPositions, wanted: WantedColumns, *, by_default: bool) -> bool:
+    """Whether the first row names the columns. Where the user gave positions, only usual names count as a sign."""
     first, *others = sample.rows
-    used = [index for indices in selection.values() for index in indices if index < len(first)]
+    used = [index for indices in positions.values() for index in indices if index < len(first)]
     name = _TSV_NAME if sample.delimiter == "\t" else _CSV_NAME
 
     def below(index: int) -> list[str]:

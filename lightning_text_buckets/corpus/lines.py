@@ -8,55 +8,56 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .block import Block, Places
-from .columns import Fields, select_unnamed
-from .source import Source
-from .spec import CorpusError
+from .columns import select_unnamed
+from .files import StoredFile
+from .spec import CorpusError, WantedColumns
 from .text import read_utf8, split_lines
 from .values import trim_labels
 
 LABEL_PREFIX = "__label__"
 
 
-def read_lines(text: Iterator[bytes], source: Source, wanted: Fields, header: bool | None) -> Iterator[Block]:
+def read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, header: bool | None) -> Iterator[Block]:
     """Each line as the one column that is required. A blank line is a row."""
     required = {field: want for field, want in wanted.items() if want.required}
     if [len(want.columns) for want in required.values()] != [1]:
         raise CorpusError(
-            f"{source.name}: plain lines give one column, but {' and '.join(required)} need more. "
+            f"{file.name}: plain lines give one column, but {' and '.join(required)} need more. "
             "Map each field to a file of its own, or name another format=."
         )
     ((field, want),) = required.items()
     if isinstance(want.columns[0], int):
-        select_unnamed(required, 1, source.name)
+        select_unnamed(required, 1, file.name)
     line = 2 if header else 1
-    for strings in _strings(text, source, header):
-        places = Places(source.name, "line", range(line, line + len(strings)))
+    for strings in _strings(text, file, header):
+        places = Places(file.name, "line", range(line, line + len(strings)))
         yield Block({field: [trim_labels(strings, want.kind)]}, places)
         line += len(strings)
 
 
-def read_fasttext(text: Iterator[bytes], source: Source, wanted: Fields) -> Iterator[Block]:
-    """Lines such as `__label__a __label__b some text`, as the fields `text` and `label`."""
-    needed = {field for field, want in wanted.items() if want.required}
-    if "text" not in wanted or len(wanted["text"].columns) > 1 or needed - {"text", "label"}:
+def read_fasttext(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
+    """Lines such as `__label__a __label__b some text`, for a task that wants one text and its labels."""
+    field_of = {want.kind: field for field, want in wanted.items()}
+    text_field, label_field = field_of.get("text"), field_of.get("label")
+    if len(wanted) > len(field_of) or text_field is None or len(wanted[text_field].columns) > 1:
         raise CorpusError(
-            f"{source.name}: fastText lines give one text and its labels, and no other column. "
+            f"{file.name}: fastText lines give one text and its labels, and no other column. "
             "If the file is something else, say so with CorpusFile(..., format=)."
         )
-    for lines in split_lines(text, source):
+    for lines in split_lines(text, file):
         strings = pc.ascii_trim_whitespace(lines.strings())
         rows = np.flatnonzero(pc.binary_length(strings).to_numpy())
         if not len(rows):
             continue
-        places = Places(source.name, "line", lines.first + rows)
+        places = Places(file.name, "line", lines.first + rows)
         texts, labels = _split_labels(strings.take(rows))
         unlabelled = pc.list_value_length(labels).to_numpy() == 0
-        if "label" in needed and unlabelled.any():
+        if label_field and wanted[label_field].required and unlabelled.any():
             raise CorpusError(
                 f"{places(int(unlabelled.argmax()))}: there is no {LABEL_PREFIX} on this line. Mend it, or "
                 "name another format with CorpusFile(..., format=)."
             )
-        yield Block({"text": [texts], "label": [labels]} if "label" in wanted else {"text": [texts]}, places)
+        yield Block({text_field: [texts]} | ({label_field: [labels]} if label_field else {}), places)
 
 
 def _split_labels(strings: pa.Array) -> tuple[pa.Array, pa.Array]:
@@ -74,54 +75,51 @@ def _split_labels(strings: pa.Array) -> tuple[pa.Array, pa.Array]:
 class AlignedPart:
     """Files whose lines belong together: one file for each column of each field."""
 
-    sources: list[tuple[str, Source]]
-    wanted: Fields
+    files: list[tuple[str, StoredFile]]
+    wanted: WantedColumns
 
     def __post_init__(self) -> None:
-        for field, source in self.sources:
-            file = source.file
-            if file.format not in (None, "lines") or file.delimiter or file.quoting:
+        for field, file in self.files:
+            if file.options.format not in (None, "lines") or file.options.delimiter or file.options.quoting:
                 raise CorpusError(
-                    f"{source.name}: the file for `{field}` is read as one value a line, "
+                    f"{file.name}: the file for `{field}` is read as one value a line, "
                     "so it takes no format=, delimiter= or quoting=."
                 )
 
     @property
     def name(self) -> str:
-        """All the files' names."""
-        return " + ".join(source.name for _, source in self.sources)
+        return " + ".join(file.name for _, file in self.files)
 
     def identity(self) -> object:
-        """Which content each field has."""
-        return [(field, source.identity()) for field, source in self.sources]
+        return [(field, file.identity()) for field, file in self.files]
 
     def blocks(self) -> Iterator[Block]:
         """Read the files side by side."""
-        readers = [_strings(read_utf8(source), source, source.file.header) for _, source in self.sources]
+        readers = [_strings(read_utf8(file), file, file.options.header) for _, file in self.files]
         nothing = pa.array([], pa.string())
         held, done = [nothing] * len(readers), 0
-        first_line = 2 if self.sources[0][1].file.header else 1
+        first_line = 2 if self.files[0][1].options.header else 1
         while True:
             held = [rest if len(rest) else next(more, nothing) for rest, more in zip(held, readers, strict=True)]
             if not (count := min(map(len, held))):
                 break
             fields: dict[str, list[pa.Array]] = {}
-            for (field, _), strings in zip(self.sources, held, strict=True):
+            for (field, _), strings in zip(self.files, held, strict=True):
                 taken = pa.concat_arrays([strings[:count]])
                 fields.setdefault(field, []).append(trim_labels(taken, self.wanted[field].kind))
             yield Block(fields, Places(self.name, "line", range(first_line + done, first_line + done + count)))
             held, done = [strings[count:] for strings in held], done + count
         if any(map(len, held)):
             counts = (
-                f"{source.name} has {done + len(rest) + sum(map(len, more))}"
-                for (_, source), rest, more in zip(self.sources, held, readers, strict=True)
+                f"{file.name} has {done + len(rest) + sum(map(len, more))}"
+                for (_, file), rest, more in zip(self.files, held, readers, strict=True)
             )
             raise CorpusError(
                 f"Aligned files must have the same number of lines, blank ones included, but {', '.join(counts)}."
             )
 
 
-def _strings(text: Iterator[bytes], source: Source, header: bool | None) -> Iterator[pa.Array]:
-    for lines in split_lines(text, source):
+def _strings(text: Iterator[bytes], file: StoredFile, header: bool | None) -> Iterator[pa.Array]:
+    for lines in split_lines(text, file):
         if body := lines.skip(1) if header and lines.first == 1 else lines:
             yield body.strings()

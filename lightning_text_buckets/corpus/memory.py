@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -13,23 +12,17 @@ import xxhash
 
 from .block import BLOCK_BYTES, Block, Places
 from .columnar import BATCH_ROWS, read_batches, select_columns, select_paths
-from .columns import Fields
-from .rows import RowReader
-from .spec import CorpusError
+from .objects import ObjectReader
+from .spec import CorpusError, WantedColumns, changed_in_use
 from .values import Values, typed_blocks
 
 _FIRST_OBJECTS, _MOST_OBJECTS = 64, 4096
 
 
-@dataclass(frozen=True)
 class MemoryPart:
     """A table, a dataset, or anything else that gives its rows each time that it is iterated."""
 
-    rows: Any
-    wanted: Fields
-
-    def __post_init__(self) -> None:
-        rows = self.rows
+    def __init__(self, rows: Any, wanted: WantedColumns) -> None:
         if isinstance(rows, Iterator | pa.RecordBatchReader):
             raise CorpusError(
                 f"A split is read more than once, but this {type(rows).__name__} can be read only once. "
@@ -40,25 +33,38 @@ class MemoryPart:
                 "A split must be a path, a CorpusFile, a list of those, a mapping from field to file, "
                 f"or rows in a fixed order, but is {reprlib.repr(rows)}."
             )
+        self.container, self.wanted = rows, wanted
+        self._identity: object = None
 
     @property
     def name(self) -> str:
-        """The kind of object that holds the rows."""
-        return f"the {type(self.rows).__name__} in memory"
+        return f"the {type(self.container).__name__} in memory"
 
     def identity(self) -> object:
         """A digest of each wanted column, whichever way it is cut into blocks."""
+        if self._identity is None:
+            for _ in self._hashed_blocks():
+                pass
+        return self._identity
+
+    def blocks(self) -> Iterator[Block]:
+        return self._read() if self._identity is None else self._hashed_blocks()
+
+    def _hashed_blocks(self) -> Iterator[Block]:
         digests: dict[tuple[str, int, int], xxhash.xxh3_128] = {}
-        for block in self.blocks():
+        for block in self._read():
             for field, arrays in block.fields.items():
                 for column, array in enumerate(arrays):
                     for layer, content in enumerate(_layers(array)):
                         digests.setdefault((field, column, layer), xxhash.xxh3_128()).update(content)
-        return sorted((key, digest.hexdigest()) for key, digest in digests.items())
+            yield block
+        found = sorted((key, digest.hexdigest()) for key, digest in digests.items())
+        if self._identity not in (None, found):
+            raise changed_in_use(self.name)
+        self._identity = found
 
-    def blocks(self) -> Iterator[Block]:
-        """Read the rows from the start."""
-        rows = self.rows
+    def _read(self) -> Iterator[Block]:
+        rows = self.container
         if hasattr(rows, "iloc") and hasattr(rows, "columns"):
             return self._from_pandas()
         # A Hugging Face Dataset gives Arrow tables, unless a transform of the user's has to run.
@@ -77,13 +83,13 @@ class MemoryPart:
         return read_batches(batches, select_paths(schema, self.wanted, self.name), self.wanted, self.name)
 
     def _from_pandas(self) -> Iterator[Block]:
-        frame = self.rows
-        selection = select_columns(self.wanted, [str(name) for name in frame.columns], self.name)
+        frame = self.container
+        positions = select_columns(self.wanted, [str(name) for name in frame.columns], self.name)
         for start in range(0, len(frame), BATCH_ROWS):
             rows = frame.iloc[start : start + BATCH_ROWS]
             columns = {
                 field: [_series_values(rows.iloc[:, index]) for index in indices]
-                for field, indices in selection.items()
+                for field, indices in positions.items()
             }
             places = Places(self.name, "row", range(start, start + len(rows)))
             yield from typed_blocks(columns, self.wanted, places)
@@ -91,7 +97,7 @@ class MemoryPart:
     def _from_objects(self, rows: Iterator[Any]) -> Iterator[Block]:
         reader, done, count = None, 0, _FIRST_OBJECTS
         while batch := list(islice(rows, count)):
-            reader = reader or RowReader(batch[0], self.wanted, f"{self.name}, row 0")
+            reader = reader or ObjectReader(batch[0], self.wanted, f"{self.name}, row 0")
             size = 1
             for block in reader.blocks(batch, Places(self.name, "row", range(done, done + len(batch)))):
                 size += sum(array.nbytes for arrays in block.fields.values() for array in arrays)

@@ -1,7 +1,7 @@
 """Cutting delimited text into records and fields, a megabyte at a time.
 
-pyarrow's CSV parser is no use here: it has no strict mode, ends a row at a lone CR and keeps no line
-numbers. What decides whether a file was misread is where each quote stands, and that is computed here.
+Whether a file was misread shows in where each quote stands, and neither library's parser tells that. Also, pyarrow's
+has no strict mode and no line numbers, and both it and Python's `csv` end a row at a lone CR in a text.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .block import Positions
+from .block import Indices
 from .text import CR, LF, Lines, cut, starts_after
 
 QUOTE, SPACE, COMMA = b'" ,'
@@ -60,7 +60,7 @@ class _Quotes:
         ends_line = (one == LF) | ((one == CR) & ((two == LF) | ((two == CR) & (three == LF))))
         self.misplaced = closes & (one != delimiter) & ~ends_line
 
-    def enclose(self, positions: Positions) -> Mask:
+    def enclose(self, positions: Indices) -> Mask:
         """Which of these bytes are inside a quoted field."""
         # Runs are usually far fewer than positions, so they are the ones to look up.
         counts = np.diff(np.searchsorted(positions, self.starts), prepend=0, append=len(positions))
@@ -102,12 +102,12 @@ class Records:
         return len(self.widths)
 
     @property
-    def line_numbers(self) -> Positions:
+    def line_numbers(self) -> Indices:
         """The line of the file on which the record begins."""
         return self.lines.first + self.first_lines
 
     @property
-    def sizes(self) -> Positions:
+    def sizes(self) -> Indices:
         """The length in bytes."""
         return self._record_ends - starts_after(self._record_ends)
 
@@ -154,7 +154,6 @@ class Records:
 
     @property
     def commas(self) -> Mask:
-        """Has a comma anywhere."""
         return self._holding(np.flatnonzero(self.lines.raw == COMMA))
 
     def joins_rows(self, width: int) -> Mask:
@@ -165,7 +164,7 @@ class Records:
             joins &= whole[self.first_lines] & whole[self._last_lines]
         return joins
 
-    def column(self, index: int, records: Positions) -> pa.Array:
+    def column(self, index: int, records: Indices) -> pa.Array:
         """One field of each of these records, which must be well formed and wide enough."""
         fields = self._first_fields[records] + index
         starts, ends = self._starts[fields], self._ends[fields]
@@ -186,13 +185,13 @@ class Records:
             return cells
         return [cell[1:-1].replace('""', '"') if cell[:1] == cell[-1:] == '"' else cell for cell in cells]
 
-    def _holding(self, positions: Positions) -> Mask:
+    def _holding(self, positions: Indices) -> Mask:
         mask = np.zeros(len(self) + 1, bool)  # the last entry stands for `rest`
         mask[np.searchsorted(self._record_ends, positions)] = True
         return mask[:-1]
 
 
-class Splitter:
+class RecordSplitter:
     """Carries a record with an open quote over from one run of lines to the next."""
 
     def __init__(self) -> None:

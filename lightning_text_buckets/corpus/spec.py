@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
@@ -82,10 +83,8 @@ class Wanted:
     required: bool = True
     position: int | None = None
 
-    def __post_init__(self) -> None:
-        for column in self.columns:
-            if not (isinstance(column, str) or (type(column) is int and column >= 0)):
-                raise CorpusError(f"A column must be a name or a position from 0, but is {column!r}.")
+
+WantedColumns = Mapping[str, Wanted]
 
 
 def too_large(where: str, limit: int) -> CorpusError:
@@ -93,6 +92,14 @@ def too_large(where: str, limit: int) -> CorpusError:
     return CorpusError(
         f"{where}: the record is longer than {limit:,} bytes. "
         "If it is meant to be, raise the limit with CorpusFile(..., max_record_bytes=)."
+    )
+
+
+def changed_in_use(name: str) -> CorpusError:
+    """The error for a corpus of which two versions were seen."""
+    return CorpusError(
+        f"{name} has changed while it was in use, so its labels, vocabulary and tokens might not belong together. "
+        "Make a new DataModule once it no longer changes. Rows in memory must be the same each time they are iterated."
     )
 
 

@@ -3,32 +3,36 @@
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from .block import Block, Part
-from .columns import Fields, listing
+from .block import Block
+from .columns import listing
+from .files import StoredFile, find_files
 from .formats import FilePart
 from .lines import AlignedPart
 from .memory import MemoryPart
-from .source import Source, find_sources
-from .spec import CorpusError, CorpusFile
+from .spec import CorpusError, CorpusFile, WantedColumns
 
-# Raise this whenever the same bytes and options come to be read differently: it retires cached results.
-_READER_VERSION = 1
+# Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
+READER_VERSION = 1
 
-_Finder = Callable[[Any], list[Source]]
+Part = FilePart | AlignedPart | MemoryPart
+_Finder = Callable[[Any], list[StoredFile]]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """The rows of one split, which can be read any number of times."""
+    """The rows of one split, which can be read any number of times.
+
+    Unless it is streamed, reading a part ends with an error if the part has changed since `fingerprint`.
+    """
 
     parts: Sequence[Part]
-    wanted: Fields
+    wanted: WantedColumns
 
     @property
     def name(self) -> str:
@@ -37,9 +41,13 @@ class Corpus:
         return f"{first} (and {others} more)" if others else first
 
     def fingerprint(self) -> str:
-        """A digest of the content and of each option that affects the rows, but not of paths or times."""
-        wanted = sorted((field, astuple(want)) for field, want in self.wanted.items())
-        identity = _READER_VERSION, wanted, [part.identity() for part in self.parts]
+        """A digest of the content and of each option that affects the rows, but not of paths or times.
+
+        Checkpoints hold it, so it must stay the same in every release: a new option may enter it, or a part's
+        `identity`, only where that option is used.
+        """
+        wanted = sorted((field, (w.columns, w.kind, w.required, w.position)) for field, w in self.wanted.items())
+        identity = 1, wanted, [part.identity() for part in self.parts]
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
     def blocks(self) -> Iterator[Block]:
@@ -59,7 +67,7 @@ class Corpus:
 
 
 def open_corpus(
-    split: Any, wanted: Fields, *, header: bool | None = None, download_dir: Path, stream: bool = False
+    split: Any, wanted: WantedColumns, *, header: bool | None = None, download_dir: Path, stream: bool = False
 ) -> Corpus:
     """Find the files of a split. Nothing is read or downloaded until it is needed.
 
@@ -74,15 +82,15 @@ def open_corpus(
     if not isinstance(header, bool | None):
         raise CorpusError(f"`header` must be True, False or None, but is {header!r}.")
 
-    def find(file: Any) -> list[Source]:
-        return find_sources(file if isinstance(file, CorpusFile) else CorpusFile(file), download_dir, stream)
+    def find(file: Any) -> list[StoredFile]:
+        return find_files(file if isinstance(file, CorpusFile) else CorpusFile(file), download_dir, stream)
 
     wanted = dict(wanted)
     parts: Sequence[Part]
     if isinstance(split, Mapping):
         parts = _aligned_parts(split, wanted, find)
     elif files := _as_files(split):
-        parts = [FilePart(source, wanted, header) for file in files for source in find(file)]
+        parts = [FilePart(file, wanted, header) for pattern in files for file in find(pattern)]
     else:
         parts = [MemoryPart(split, wanted)]
     return Corpus(parts, wanted)
@@ -104,7 +112,7 @@ def _as_files(value: Any) -> list[Any]:
     return list(value)
 
 
-def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> list[AlignedPart]:
+def _aligned_parts(split: Mapping[Any, Any], wanted: WantedColumns, find: _Finder) -> list[AlignedPart]:
     """A list gives a field several columns. A glob gives shards, or columns beside a single first file."""
     given = {field: value for field, value in split.items() if value is not None}
     unknown = [str(field) for field in given if field not in wanted]
@@ -115,7 +123,7 @@ def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> l
             f"A mapping gives a line-aligned file for each of the fields {listing(list(wanted))}, but this "
             f"one {fault}. A file's options go in a CorpusFile, and several corpora in a Mix or NamedSets."
         )
-    columns: list[tuple[str, list[Source]]] = []
+    columns: list[tuple[str, list[StoredFile]]] = []
     for field in filter(given.__contains__, wanted):
         if not (files := _as_files(given[field])):
             raise CorpusError(
@@ -126,11 +134,11 @@ def _aligned_parts(split: Mapping[Any, Any], wanted: Fields, find: _Finder) -> l
 
     first_field, shards = columns[0][0], len(columns[0][1])
     if shards == 1:
-        return [AlignedPart([(field, source) for field, sources in columns for source in sources], wanted)]
-    for field, sources in columns:
-        if len(sources) != shards:
+        return [AlignedPart([(field, file) for field, found in columns for file in found], wanted)]
+    for field, found in columns:
+        if len(found) != shards:
             raise CorpusError(
                 f"Aligned globs must match the same number of files, but `{first_field}` matches {shards} "
-                f"and `{field}` matches {len(sources)}."
+                f"and `{field}` matches {len(found)}."
             )
     return [AlignedPart([(field, found[shard]) for field, found in columns], wanted) for shard in range(shards)]

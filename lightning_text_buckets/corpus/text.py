@@ -1,7 +1,6 @@
 """Turning the bytes of a file into runs of whole lines of UTF-8."""
 
 import codecs
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -11,13 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .block import BLOCK_BYTES, Positions
-from .source import Source
+from .block import Indices
+from .files import StoredFile
 from .spec import CorpusError, too_large
 
 LF, CR = b"\n\r"
-
-_LAST_MULTIBYTE = re.compile(rb"[\xc0-\xff][\x80-\xbf]*\Z")
 
 T = TypeVar("T")
 
@@ -27,7 +24,7 @@ class Lines:
     """Whole lines: `data` ends with a line feed, `ends` says where each is, and `first` numbers the first."""
 
     data: bytes
-    ends: Positions
+    ends: Indices
     first: int
 
     def __len__(self) -> int:
@@ -39,12 +36,10 @@ class Lines:
 
     @property
     def raw(self) -> NDArray[np.uint8]:
-        """The bytes, as an array."""
         return np.frombuffer(self.data, np.uint8)
 
     @property
-    def starts(self) -> Positions:
-        """Where each line begins."""
+    def starts(self) -> Indices:
         return starts_after(self.ends)
 
     def skip(self, count: int) -> "Lines":
@@ -57,12 +52,12 @@ class Lines:
         return cut(self.data, self.starts, self.ends - (self.raw[self.ends - 1] == CR))
 
 
-def starts_after(separators: Positions) -> Positions:
+def starts_after(separators: Indices) -> Indices:
     """The start of each stretch that ends at one of the separators."""
     return np.concatenate([[0], separators + 1])[:-1]
 
 
-def cut(data: bytes, starts: Positions, ends: Positions) -> pa.Array:
+def cut(data: bytes, starts: Indices, ends: Indices) -> pa.Array:
     """The strings `data[start:end]`, which must be in order and must not overlap."""
     offsets = np.zeros(2 * len(starts) + 1, np.int32)
     offsets[1::2], offsets[2::2] = starts, ends
@@ -77,39 +72,20 @@ def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
     return None, items
 
 
-def read_utf8(source: Source) -> Iterator[bytes]:
+def read_utf8(file: StoredFile) -> Iterator[bytes]:
     """The text of a file in UTF-8, without a byte-order mark, cut between characters."""
-    encoding = source.file.encoding
-    line, at_start = 1, True
+    encoding, line = file.options.encoding, 1
     try:
-        for chunk in _transcode(source.chunks(), encoding):
-            if data := chunk.removeprefix(codecs.BOM_UTF8) if at_start else chunk:
-                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == LF))
-                at_start = False
-                yield data
+        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding)):
+            line += text.count("\n")
+            yield (text if number else text.removeprefix("\ufeff")).encode()
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
         raise CorpusError(
-            f"{source.name}, line {line}: the bytes are not valid {encoding}. Name the file's encoding "
+            f"{file.name}, line {line}: the bytes are not valid {encoding}. Name the file's encoding "
             "with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252' or 'utf-16'."
         ) from error
-
-
-def _transcode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    if codecs.lookup(encoding).name != "utf-8":
-        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
-        return
-    held = b""  # the last character of a full chunk, which may be incomplete
-    for chunk in chain(chunks, [b""]):
-        data = held + chunk
-        last = _LAST_MULTIBYTE.search(data, len(data) - 4) if len(chunk) == BLOCK_BYTES else None
-        data, held = (data[: last.start()], last[0]) if last else (data, b"")
-        try:
-            cut(data, np.array([0]), np.array([len(data)])).validate(full=True)  # far faster than decoding
-        except pa.ArrowInvalid:
-            data.decode()  # raises, and says where
-        yield data
 
 
 def ends_lines_with_cr(head: bytes) -> bool:
@@ -117,18 +93,18 @@ def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head.rstrip()
 
 
-def split_lines(chunks: Iterable[bytes], source: Source) -> Iterator[Lines]:
+def split_lines(chunks: Iterable[bytes], file: StoredFile) -> Iterator[Lines]:
     """Regroup text into whole lines. Only a line feed ends a line."""
-    limit = source.file.max_record_bytes
+    limit = file.options.max_record_bytes
     unfinished, first = b"", 1
     for chunk in chunks:
         if first == 1 and not unfinished and ends_lines_with_cr(chunk):
-            raise CorpusError(f"{source.name}, line 1: the lines end with CR alone. Save the file with LF or CRLF.")
+            raise CorpusError(f"{file.name}, line 1: the lines end with CR alone. Save the file with LF or CRLF.")
         data = unfinished + chunk
         ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == LF) + len(unfinished)
         sizes = np.diff(ends, prepend=-1, append=len(data)) - 1
         if sizes.max() > limit:
-            raise too_large(f"{source.name}, line {first + np.argmax(sizes > limit)}", limit)
+            raise too_large(f"{file.name}, line {first + np.argmax(sizes > limit)}", limit)
         whole = len(data) - sizes[-1]
         if whole:
             yield Lines(data[:whole], ends, first)

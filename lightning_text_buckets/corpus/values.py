@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .block import BLOCK_BYTES, Block, Places
-from .columns import Fields
-from .spec import LARGEST_LIMIT, CorpusError, Kind, too_large
+from .spec import LARGEST_LIMIT, CorpusError, Kind, WantedColumns, too_large
 
 Values: TypeAlias = pa.Array | Sequence[Any]
 
@@ -25,7 +24,7 @@ def trim_labels(strings: pa.Array, kind: Kind) -> pa.Array:
 
 
 def typed_blocks(
-    columns: dict[str, list[Values]], wanted: Fields, places: Places, limit: int = LARGEST_LIMIT
+    columns: dict[str, list[Values]], wanted: WantedColumns, places: Places, limit: int = LARGEST_LIMIT
 ) -> Iterator[Block]:
     """Blocks of a bounded size, from Arrow arrays or Python lists that hold the same rows."""
     if len(places.numbers):
@@ -33,20 +32,18 @@ def typed_blocks(
             field: [_conform(values, field, wanted[field].kind, places) for values in group]
             for field, group in columns.items()
         }
-        yield from _bounded(fields, places, limit)
+        yield from _bounded(Block(fields, places), limit)
 
 
-def _bounded(fields: dict[str, list[pa.Array]], places: Places, limit: int) -> Iterator[Block]:
-    rows = len(places.numbers)
-    size = sum(array.nbytes for group in fields.values() for array in group)
-    if rows > 1 and size > min(4 * BLOCK_BYTES, limit):
-        for half in (slice(rows // 2), slice(rows // 2, None)):
-            halves = {field: [array[half] for array in group] for field, group in fields.items()}
-            yield from _bounded(halves, places[half], limit)
+def _bounded(block: Block, limit: int) -> Iterator[Block]:
+    size = sum(array.nbytes for group in block.fields.values() for array in group)
+    if len(block) > 1 and size > min(4 * BLOCK_BYTES, limit):
+        yield from _bounded(block[: len(block) // 2], limit)
+        yield from _bounded(block[len(block) // 2 :], limit)
     elif size > limit:
-        raise too_large(places(0), limit)
+        raise too_large(block.locate(0), limit)
     else:
-        yield Block({field: [_narrow(array) for array in group] for field, group in fields.items()}, places)
+        yield Block({field: [_narrow(array) for array in group] for field, group in block.fields.items()}, block.locate)
 
 
 def _narrow(array: pa.Array) -> pa.Array:
@@ -66,8 +63,8 @@ def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array
             values = values.to_pylist()  # the slow way finds the row that is at fault
     try:
         simple = set(map(type, values)) <= {str, int}
-        plain = list(map(str, values)) if simple else [_plain(value, kind) for value in values]
-        return _from_arrow(_to_arrow(plain), kind)
+        cells = list(map(str, values)) if simple else [_cell(value, kind) for value in values]
+        return _from_arrow(_to_arrow(cells), kind)
     except (TypeError, ValueError, OverflowError) as error:
         row = _first_misfit(values, kind)
         allowed = "a list of those" if kind == "label" else "a list of strings, or token ids in every row"
@@ -85,9 +82,9 @@ def _from_arrow(array: pa.Array, kind: Kind) -> pa.Array:
             array = pc.if_else(pc.is_nan(array), None, array)
         return trim_labels(array.cast(pa.large_string()).fill_null(""), kind)
     items = array.flatten()
-    if kind == "text" and pa.types.is_integer(items.type) and not items.null_count:
+    if kind != "label" and pa.types.is_integer(items.type) and not items.null_count:
         items = items.cast(pa.int64())
-    elif pa.types.is_nested(items.type) or (kind == "text" and _is_number(items.type)):
+    elif pa.types.is_nested(items.type) or (kind != "label" and _is_number(items.type)):
         raise pa.ArrowInvalid(f"lists of {items.type} are neither texts nor token ids")
     else:
         items = _from_arrow(items, kind)
@@ -99,15 +96,15 @@ def _is_number(arrow_type: pa.DataType) -> bool:
     return pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
 
 
-def _to_arrow(plain: Sequence[Any]) -> pa.Array:
-    if list not in set(map(type, plain)):
-        return pa.array(plain, pa.large_string())
-    lists = [value if isinstance(value, list) else [value] if value else [] for value in plain]
+def _to_arrow(cells: Sequence[Any]) -> pa.Array:
+    if list not in set(map(type, cells)):
+        return pa.array(cells, pa.large_string())
+    lists = [value if isinstance(value, list) else [value] if value else [] for value in cells]
     has_ids = any(value and isinstance(value[0], int) for value in lists)
     return pa.array(lists, pa.large_list(pa.int64() if has_ids else pa.large_string()))
 
 
-def _plain(value: Any, kind: Kind) -> str | list[str] | list[int]:
+def _cell(value: Any, kind: Kind) -> str | list[str] | list[int]:
     if hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
@@ -142,12 +139,12 @@ def _as_text(value: Any) -> str:
 
 def _first_misfit(values: Sequence[Any], kind: Kind) -> int:
     """The first row that cannot be converted, alone or beside the first row that holds anything."""
-    model: list[Any] = []
+    earlier: list[Any] = []
     for row, value in enumerate(values):
         try:
-            plain = _plain(value, kind)
-            _to_arrow([*model, plain])
+            cell = _cell(value, kind)
+            _to_arrow([*earlier, cell])
         except (TypeError, ValueError, OverflowError):
             return row
-        model = model or ([plain] if plain else [])
+        earlier = earlier or ([cell] if cell else [])
     return 0

@@ -1,31 +1,37 @@
-"""What both DataModules share: Lightning's hooks, over a preparation and its feeds."""
+"""What every DataModule shares: Lightning's hooks, over a pipeline and its feeds."""
 
 import copy
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, describe_policy
+from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
-from lightning_text_buckets.datamodules.fields import Field, per_field
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
-from lightning_text_buckets.datamodules.limits import DEFAULT_MAX_LENGTH, Limits, Overlong
-from lightning_text_buckets.datamodules.preparation import Preparation, Stage
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.loading.versions import check_version
-from lightning_text_buckets.tokens import Cache, Tokenizer
+from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.prepare.splits import Splits
+from lightning_text_buckets.report.compare import Comparison
+from lightning_text_buckets.report.report import Report
+from lightning_text_buckets.states import check_version
+from lightning_text_buckets.store.cache import Cache
+from lightning_text_buckets.store.table import describe_counts
+from lightning_text_buckets.tasks.base import SplitName, Task
+from lightning_text_buckets.tokens import Tokenizer
 
-if TYPE_CHECKING:
-    from lightning_text_buckets.datamodules.report import Report
+log = logging.getLogger(__name__)
 
-_STAGES: dict[str | None, tuple[Stage, ...]] = {
+_SPLITS_OF_STAGE: dict[str | None, tuple[SplitName, ...]] = {
     "fit": ("train", "val"),
     "validate": ("val",),
     "test": ("test",),
@@ -34,129 +40,98 @@ _STAGES: dict[str | None, tuple[Stage, ...]] = {
 }
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of both DataModules. :class:`TextDataModule` describes them."""
-
-    tokenizer: Any
-    batching: BatchingPolicy | None
-    eval_batching: BatchingPolicy | None
-    max_length: int | Mapping[str, int | None] | None
-    min_length: int | Mapping[str, int]
-    overlong: Overlong
-    header: bool | None
-    seed: int
-    cache_dir: str | os.PathLike[str] | None
-    transform: Callable[[Batch], Any] | None
-    streaming: bool
-    buffer_size: int
-    steps_per_epoch: int | None
-
-
 class TextDataModule(LightningDataModule):
-    """The base of both DataModules. Nothing is read until something needs it.
+    """The base of every DataModule. A subclass only turns its arguments into a task."""
 
-    Args:
-        tokenizer: One for all fields, or a mapping by field. By default, a word vocabulary built from ``train``.
-        batching: The policy for training; ``MaxTokens(4096)`` by default.
-        eval_batching: The policy for the other splits; ``batching`` by default.
-        max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
-        overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
-        header: Whether files begin with column names. By default they do, unless columns are positions.
-        seed: Decides the order of the batches, with the epoch.
-        cache_dir: Where tokens are kept: by default ``$LTB_CACHE_DIR``, or else the user's cache folder.
-        transform: Applied to each batch last.
-        streaming: Whether to read ``train`` as training goes, with no pass over it first.
-        buffer_size: The rows that each rank of a stream batches at a time.
-        steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.
-    """
-
-    preparation: Preparation
-    _output_field: str
     _train_feed: Feed | None
 
     def __init__(
         self,
-        splits: Mapping[Stage, Any],
-        fields: Mapping[str, Field],
-        prepare: Callable[..., Preparation],
-        task_limits: Mapping[str, Any],
+        task: Task,
+        given: Mapping[SplitName, Any],
+        options: FeedOptions,
         *,
-        tokenizer: Any = None,
-        batching: BatchingPolicy | None = None,
-        eval_batching: BatchingPolicy | None = None,
-        max_length: int | Mapping[str, int | None] | None = DEFAULT_MAX_LENGTH,
-        min_length: int | Mapping[str, int] = 0,
-        overlong: Overlong = "truncate",
-        header: bool | None = None,
-        seed: int = 0,
-        cache_dir: str | os.PathLike[str] | None = None,
-        transform: Callable[[Batch], Any] | None = None,
-        streaming: bool = False,
-        buffer_size: int = 16_384,
-        steps_per_epoch: int | None = None,
+        tokenizer: Any,
+        header: bool | None,
+        cache_dir: str | os.PathLike[str] | None,
+        transform: Callable[[Batch], Any] | None,
+        streaming: bool,
+        holdout: Holdout | None = None,
     ) -> None:
+        """Nothing is read until something needs it. Every DataModule takes these arguments, beside its own.
+
+        Args:
+            tokenizer: One for all fields, or a mapping by field. By default, a word vocabulary built from ``train``.
+            batching: The policy for training; ``MaxTokens(4096)`` by default.
+            eval_batching: The policy for the other splits; ``batching`` by default.
+            max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
+            overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
+            header: Whether files begin with column names. By default they do, unless columns are positions.
+            seed: Decides the order of the batches, with the epoch.
+            cache_dir: Where tokens are kept: by default ``$LTB_CACHE_DIR``, or else the user's cache folder.
+            transform: Applied to each batch last.
+            streaming: Whether to read ``train`` as training goes, with no pass over it first.
+            buffer_size: The rows that each rank of a stream batches at a time.
+            steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.
+        """
         super().__init__()
-        if steps_per_epoch is not None and not streaming:
+        if options.steps_per_epoch is not None and not streaming:
             raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function of a batch, got {transform!r}")
-        limits = Limits(
-            per_field("min_length", min_length, fields, 0),
-            per_field("max_length", max_length, fields, DEFAULT_MAX_LENGTH),
-            overlong,
-            **task_limits,
-        )
-        self.preparation = prepare(
-            splits,
-            fields,
-            tokenizer=tokenizer,
-            limits=limits,
-            header=header,
-            cache=Cache(cache_dir),
-            streaming=streaming,
-        )
+        cache = Cache(cache_dir)
+        splits = Splits(given, task, header=header, streaming=streaming, downloads=cache.directory / "downloads")
+        self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, holdout)
         self.transform = transform
-        self._options = FeedOptions(
-            MaxTokens(4096) if batching is None else batching,
-            eval_batching,
-            seed,
-            buffer_size,
-            steps_per_epoch,
-        )
+        self._options = options
         self._found_budget: int | None = None
         self._restored: dict[str, Any] | None = None
+        self._logged: set[SplitName] = set()
         self._forget_feeds()
 
     @property
     def tokenizers(self) -> Mapping[str, Tokenizer]:
         """The tokenizer of each field."""
-        return self.preparation.tokenizers
+        return self._pipeline.tokenizers
 
     @property
     def vocab_size(self) -> int:
         """The size of the vocabulary of the text, or of the target."""
-        return self.tokenizers[self._output_field].vocab_size
+        return self.tokenizers[self._text_task.output_field].vocab_size
 
     @property
     def pad_id(self) -> int:
         """The padding id of the text, or of the target."""
-        return self.tokenizers[self._output_field].pad_id
+        return self.tokenizers[self._text_task.output_field].pad_id
 
     def decode(self, ids: Iterable[int]) -> str:
         """Turn one row of ids of the text, or of the target, into text without special tokens."""
-        return self.tokenizers[self._output_field].decode(ids)
+        return self.tokenizers[self._text_task.output_field].decode(ids)
 
     @property
     def batching(self) -> BatchingPolicy:
         """The training policy, with the budget that ``BudgetFinder`` found, if it ran."""
-        return self.feed_options.batching
+        given: Any = self._options.policy("train")
+        return given if self._found_budget is None else replace(given, max_tokens=self._found_budget)
 
-    @property
-    def feed_options(self) -> FeedOptions:
-        if self._found_budget is None:
-            return self._options
-        given: Any = self._options.batching
-        return replace(self._options, batching=replace(given, max_tokens=self._found_budget))
+    def report(self, world_size: int = 1) -> Report:
+        """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
+        return self._comparison(world_size).report()
+
+    # For the callbacks and the commands.
+
+    def has_split(self, name: SplitName) -> bool:
+        """Whether the split was given or, for ``"val"``, is held out of ``train``."""
+        return self._pipeline.has(name)
+
+    def read_prediction(self, value: Any) -> Any:
+        """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
+        self._pipeline.learn_classes()
+        return self._text_task.read_prediction(value, self.tokenizers)
+
+    def describe_saving(self, world_size: int) -> str | None:
+        """The report's sentence on the padding saved, without the rest of its work. None for a stream."""
+        return None if self._pipeline.splits.streaming else self._comparison(world_size).saving()
 
     def use_budget(self, max_tokens: int | None) -> None:
         """Give loaders made from now on another ``max_tokens``, which checkpoints keep. None undoes it."""
@@ -164,11 +139,21 @@ class TextDataModule(LightningDataModule):
             self._found_budget = max_tokens
             self._feeds.clear()
 
-    def report(self, world_size: int = 1) -> "Report":
-        """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
-        from lightning_text_buckets.datamodules.report import make_report
-
-        return make_report(self.preparation, self.feed_options, world_size)
+    def budget_holds_every_row(self, max_tokens: int) -> bool:
+        """Switch to this budget, and tell whether each row of the training, validation and test splits fits in it."""
+        self.use_budget(max_tokens)
+        # A stream may yet bring a row of any length up to max_length.
+        limits = self._text_task.limits.max_length.values() if self._pipeline.splits.streaming else ()
+        if any(limit is None or limit > max_tokens for limit in limits):
+            return False
+        try:
+            for make_loader in self.train_dataloader, self.val_dataloader, self.test_dataloader:
+                make_loader()
+        except ValueError as error:
+            if not isinstance(error.__context__, RowTooLong):
+                raise
+            return False
+        return True
 
     # Lightning's hooks.
 
@@ -187,10 +172,9 @@ class TextDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Prepare and plan the splits of ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``; or all."""
-        if stage not in _STAGES:
-            raise ValueError(f"stage must be one of {list(_STAGES)}, got {stage!r}")
+        splits = _SPLITS_OF_STAGE[one_of("stage", stage, _SPLITS_OF_STAGE)]
         if trainer := self._running_trainer():
-            needed = _STAGES[stage][0]
+            needed = splits[0]
             if self._lacks(needed):
                 raise ValueError(f"the Trainer needs a {needed} split, and {needed}= was not given")
             if stage != "fit":
@@ -200,7 +184,7 @@ class TextDataModule(LightningDataModule):
                 lightning_state.forgo_validation(trainer)
             self._restored = None
             self._forget_feeds()
-        for split in _STAGES[stage]:
+        for split in splits:
             self._feeds_of(split)
 
     def train_dataloader(self) -> Any:
@@ -223,16 +207,14 @@ class TextDataModule(LightningDataModule):
         progress = self._progress()
         if progress is None and self._restored is not None:
             return self._restored
-        has_train = self.preparation.has("train")
-        found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.batching)}
-        state = {
+        found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.policy("train"))}
+        return {
             "version": checkpoint.VERSION,
-            **self.preparation.learned(),
-            "training": checkpoint.describe_training(self.preparation) if has_train else None,
+            **checkpoint.describe_encoding(self._pipeline),
+            "training": checkpoint.describe_training(self._pipeline) if self.has_split("train") else None,
             "found_budget": found if self._found_budget else None,
             "progress": progress,
         }
-        return checkpoint.plain(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume training from a checkpoint or, for anything else, take its tokenizers and classes."""
@@ -240,11 +222,11 @@ class TextDataModule(LightningDataModule):
         self._restored = state_dict
         resuming = self._running_trainer() is not None and self._is_fitting()
         if not resuming:
-            self.preparation.adopt(state_dict)
+            self._pipeline.load_state(state_dict)
             self._feeds.clear()
-        checkpoint.refuse_changes(state_dict, self.preparation, training=resuming)
+        checkpoint.refuse_changes(state_dict, self._pipeline, training=resuming)
         found = state_dict["found_budget"]
-        if found and found["for"] == checkpoint.plain(describe_policy(self._options.batching)):
+        if found and found["for"] == describe_policy(self._options.policy("train")):
             self.use_budget(found["max_tokens"])
         if resuming and state_dict["progress"] is not None:
             self._resume(state_dict["progress"])
@@ -254,51 +236,67 @@ class TextDataModule(LightningDataModule):
         if self.trainer is not None and self._restored is None and isinstance(exception, RuntimeError):
             state = lightning_state.loaded_checkpoint(self.trainer).get(type(self).__qualname__)
             if state is not None and self._is_fitting():
-                checkpoint.refuse_changes(state, self.preparation, training=True)
+                checkpoint.refuse_changes(state, self._pipeline, training=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_feeds": {}, "_train_feed": None, "_run": Run()}
 
     def _running_trainer(self) -> pl.Trainer | None:
-        """A Trainer stays attached when it is done, and loaders made by hand then owe it nothing."""
+        """A Trainer stays attached when it is done, but loaders that are made after that do not follow it."""
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
-    def _lacks(self, stage: Stage) -> bool:
-        """Whether the stage has no split, nor a loader from a subclass."""
-        hook = f"{stage}_dataloader"
-        return not self.preparation.has(stage) and getattr(type(self), hook) is getattr(TextDataModule, hook)
+    def _lacks(self, name: SplitName) -> bool:
+        """Whether there is no such split, nor a loader for it from a subclass."""
+        hook = f"{name}_dataloader"
+        return not self.has_split(name) and getattr(type(self), hook) is getattr(TextDataModule, hook)
 
     def _is_fitting(self) -> bool:
         return self.trainer is not None and self.trainer.state.fn == "fit"
 
     def _forget_feeds(self) -> None:
         self._run = Run()
-        self._feeds: dict[Stage, list[Feed]] = {}
+        self._feeds: dict[SplitName, list[Feed]] = {}
         self._train_feed = None
 
-    def _feeds_of(self, stage: Stage) -> list[Feed]:
+    def _feed_options(self) -> FeedOptions:
+        return replace(self._options, batching=self.batching)
+
+    def _comparison(self, world_size: int) -> Comparison:
+        self._pipeline.splits.whole_train("A report", "give it a train split, or a sample of one, that is not streamed")
+        # Only a feed names the file and line of a row that cannot fit.
+        make_feeds(self._pipeline, "train", self._feed_options(), Run())
+        return Comparison(self._pipeline, self.batching, self._options.seed, world_size)
+
+    def _feeds_of(self, name: SplitName) -> list[Feed]:
         trainer = self._running_trainer()
         if getattr(self._run, "trainer", None) is not trainer:
             self._run = Run() if trainer is None else TrainerRun(trainer)
             self._feeds = {}
-        if stage not in self._feeds:
+        if name not in self._feeds:
             # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.
-            all_ranks_ask = trainer is not None and stage in _STAGES[trainer.state.fn]
+            all_ranks_ask = trainer is not None and name in _SPLITS_OF_STAGE[trainer.state.fn]
             make = make_agreed_feeds if all_ranks_ask else make_feeds
-            self._feeds[stage] = make(self.preparation, stage, self.feed_options, self._run)
-            if self._run.rank == 0:
-                self.preparation.log_losses(stage)
-        return self._feeds[stage]
+            self._feeds[name] = make(self._pipeline, name, self._feed_options(), self._run)
+            if self._run.rank == 0 and name not in self._logged:
+                self._log_filtered_rows(name)
+        return self._feeds[name]
 
-    def _loaders(self, stage: Stage) -> TextLoader | list[TextLoader]:
-        feeds = self._feeds_of(stage)
+    def _log_filtered_rows(self, name: SplitName) -> None:
+        self._logged.add(name)
+        is_streamed = name == "train" and self._pipeline.splits.streaming  # its feed reports as it reads
+        for split, (_, rows, dropped, truncated), _ in () if is_streamed else self._pipeline.prepare(name):
+            if counts := describe_counts(dropped + truncated):
+                log.warning("%s: of %s rows, %s", split.title, f"{len(rows) + dropped.total():,}", counts)
+
+    def _loaders(self, name: SplitName) -> TextLoader | list[TextLoader]:
+        feeds = self._feeds_of(name)
         if not self._running_trainer():
             feeds = [copy.copy(feed) for feed in feeds]  # each loader keeps its own place
-        given = self.preparation.given[stage]
-        names: Iterable[str | None] = given.corpora if isinstance(given, NamedSets) else [None] * len(feeds)
+        given = self._pipeline.splits.given[name]
+        set_names: Iterable[str | None] = given.corpora if isinstance(given, NamedSets) else [None] * len(feeds)
         loaders = [
-            TextLoader(feed.rows, sampler=feed, transform=self.transform, name=name)
-            for feed, name in zip(feeds, names, strict=True)
+            TextLoader(feed.dataset, sampler=feed, transform=self.transform, name=set_name)
+            for feed, set_name in zip(feeds, set_names, strict=True)
         ]
         return loaders if isinstance(given, NamedSets) or not loaders else loaders[0]
 
@@ -311,8 +309,5 @@ class TextDataModule(LightningDataModule):
 
     def _resume(self, saved: Mapping[str, Any]) -> None:
         (feed,) = self._feeds_of("train")
-        run = feed.run
-        assert isinstance(run, TrainerRun)
-        run.resumed_at = feed.restore(saved["loader"])
-        lightning_state.write_progress(run.trainer, checkpoint.restore_progress(saved, run.resumed_at))
-        lightning_state.restart_train_iterator(run.trainer)
+        assert isinstance(feed.run, TrainerRun)
+        feed.run.resume(checkpoint.restore_progress(saved, feed.restore(saved["loader"])))

@@ -1,20 +1,26 @@
 """The DataModule for labelled text."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, get_args
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from typing_extensions import Unpack
-
+from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.corpus import Column
-from lightning_text_buckets.corpus.labels import Task
-from lightning_text_buckets.datamodules.base import Options, TextDataModule
-from lightning_text_buckets.datamodules.fields import Field, as_columns
-from lightning_text_buckets.datamodules.labelling import ClassificationPreparation, LabelOptions, class_names
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.tasks.classification import ClassificationTask
+from lightning_text_buckets.tasks.labels import LabelKind, Labels
+from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, MaxLength, MinLength, Overlong
 
 
 class ClassificationDataModule(TextDataModule):
     """Texts, or pairs of texts, with a class, several classes or a score each.
+
+    Example::
+
+        data = ClassificationDataModule("train.csv", test="test.csv", text="body", label="topic", val_fraction=0.1)
 
     A batch has ``input_ids``, ``attention_mask``, ``token_type_ids`` where the tokenizer has them and,
     except in ``predict``, ``labels``. The one field is called ``text``.
@@ -29,11 +35,11 @@ class ClassificationDataModule(TextDataModule):
         classes: The classes, in the order of their numbers. By default those of ``train``, sorted.
         label_separator: What stands between the labels of a ``multilabel`` row.
         val_fraction: The share of ``train`` to validate on instead, drawn by ``seed`` from each class.
-        **options: See :class:`~lightning_text_buckets.datamodules.base.TextDataModule`.
+
+    The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
 
-    preparation: ClassificationPreparation
-    _output_field = "text"
+    _text_task: ClassificationTask
 
     def __init__(
         self,
@@ -44,51 +50,50 @@ class ClassificationDataModule(TextDataModule):
         *,
         text: Column | Sequence[Column] = "text",
         label: Column = "label",
-        task: Task = "multiclass",
+        task: LabelKind = "multiclass",
         classes: Sequence[Any] | None = None,
         label_separator: str = ",",
         val_fraction: float | None = None,
-        **options: Unpack[Options],
+        tokenizer: Any = None,
+        batching: BatchingPolicy | None = None,
+        eval_batching: BatchingPolicy | None = None,
+        max_length: MaxLength = DEFAULT_MAX_LENGTH,
+        min_length: MinLength = 0,
+        overlong: Overlong = "truncate",
+        header: bool | None = None,
+        seed: int = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        streaming: bool = False,
+        buffer_size: int = 16_384,
+        steps_per_epoch: int | None = None,
     ) -> None:
-        texts, labels = as_columns("text", text), as_columns("label", label)
-        if len(texts) not in (1, 2) or len(labels) != 1:
-            raise ValueError(f"text takes one column or two, and label one, got text={text!r}, label={label!r}")
-        if task not in get_args(Task):
-            raise ValueError(f"task must be one of {get_args(Task)}, got {task!r}")
-        if task == "regression" and classes is not None:
-            raise ValueError(f"task='regression' takes no classes, got {classes!r}")
-        if not isinstance(label_separator, str) or not label_separator:
-            raise ValueError(f"label_separator must be one character or more, got {label_separator!r}")
-        if val_fraction is not None:
-            if not isinstance(val_fraction, float) or not 0 < val_fraction < 1:
-                raise ValueError(f"val_fraction must be between 0 and 1, got {val_fraction!r}")
-            if val is not None or train is None or options.get("streaming"):
-                raise ValueError("val_fraction takes a pass over train, and goes with neither val= nor streaming")
-        labelling = LabelOptions(
-            texts,
-            labels[0],
-            task,
-            class_names(classes),
-            label_separator,
-            val_fraction,
-            options.get("seed", 0),
-        )
+        holdout = None if val_fraction is None else Holdout(val_fraction, seed)
+        if holdout and (val is not None or train is None or streaming):
+            raise ValueError("val_fraction takes a pass over train, and goes with neither val= nor streaming")
+        labels = Labels(task, classes, label_separator)
         super().__init__(
+            ClassificationTask(text, label, labels, (min_length, max_length, overlong)),
             {"train": train, "val": val, "test": test, "predict": predict},
-            {"text": Field()},
-            partial(ClassificationPreparation, labelling),
-            {},
-            **options,
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
+            tokenizer=tokenizer,
+            header=header,
+            cache_dir=cache_dir,
+            transform=transform,
+            streaming=streaming,
+            holdout=holdout,
         )
 
     @property
-    def task(self) -> Task:
-        return self.preparation.options.task
+    def task(self) -> LabelKind:
+        """``"multiclass"``, ``"multilabel"`` or ``"regression"``."""
+        return self._text_task.labels.kind
 
     @property
     def classes(self) -> list[str] | None:
         """The name of each class number, or None for regression."""
-        return self.preparation.classes
+        self._pipeline.learn_classes()
+        return self._text_task.labels.classes
 
     @property
     def num_classes(self) -> int:
@@ -98,4 +103,7 @@ class ClassificationDataModule(TextDataModule):
     @property
     def class_counts(self) -> dict[str, int]:
         """How many training rows each class has, in the order of ``classes``."""
-        return self.preparation.class_counts()
+        if self.classes is None:
+            raise ValueError("task='regression' has no classes to count")
+        self._pipeline.splits.whole_train("Counting the classes", "count them beforehand")
+        return self._text_task.count_classes(self._pipeline.prepare("train")[0].selection)

@@ -6,74 +6,89 @@ from typing import Any
 
 import numpy as np
 
-from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
-from lightning_text_buckets.batching.arguments import whole_number
-from lightning_text_buckets.batching.policy import BuiltInPolicy
+from lightning_text_buckets.arguments import store_checked, whole_number
+from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, RowTooLong, describe_policy
+from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
 from lightning_text_buckets.corpus.sets import Mix
-from lightning_text_buckets.datamodules.checkpoint import check_ranks_agree
-from lightning_text_buckets.datamodules.fields import Field
-from lightning_text_buckets.datamodules.preparation import Preparation, Split, Stage
+from lightning_text_buckets.loading.buffers import Stream
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.streamed import StreamedFeed
-from lightning_text_buckets.loading.windows import Stream
+from lightning_text_buckets.plain import plain
+from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.tasks.base import SplitName
+from lightning_text_buckets.tasks.field import Field
 
 
 @dataclass(frozen=True)
 class FeedOptions:
-    batching: BatchingPolicy
+    batching: BatchingPolicy | None
     eval_batching: BatchingPolicy | None
     seed: int
     buffer_size: int
     steps_per_epoch: int | None
 
     def __post_init__(self) -> None:
-        for argument, policy in ("batching", self.batching), ("eval_batching", self.policy("val")):
-            if isinstance(policy, type) or not callable(getattr(policy, "group", None)):
+        for argument, policy in ("batching", self.policy("train")), ("eval_batching", self.policy("val")):
+            if not is_policy(policy):
                 raise ValueError(f"{argument} must be a policy such as MaxTokens(4096), got {policy!r}")
-        # These go into checkpoints, where a NumPy integer could not be loaded.
-        object.__setattr__(self, "seed", whole_number("seed", self.seed, 0))
-        object.__setattr__(self, "buffer_size", whole_number("buffer_size", self.buffer_size, 1))
+        store_checked(self, whole_number, "seed", 0)
+        store_checked(self, whole_number, "buffer_size")
         if self.steps_per_epoch is not None:
-            object.__setattr__(self, "steps_per_epoch", whole_number("steps_per_epoch", self.steps_per_epoch, 1))
+            store_checked(self, whole_number, "steps_per_epoch")
 
-    def policy(self, stage: Stage) -> BatchingPolicy:
-        return self.batching if stage == "train" or self.eval_batching is None else self.eval_batching
-
-
-def make_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run: Run) -> list[Feed]:
-    """One feed for each loader of the stage, planned now so that a row too long is found now."""
-    if stage == "train" and preparation.streaming:
-        return [_streamed(preparation, options, run)] if preparation.has(stage) else []
-    policy, splits = options.policy(stage), preparation.splits(stage)
-    if stage == "predict" and isinstance(policy, BuiltInPolicy):
-        policy = _without_targets(policy, preparation.fields)
-    return [_indexed(split, policy, options.seed, run, training=stage == "train") for split in splits]
+    def policy(self, name: SplitName) -> BatchingPolicy:
+        if name != "train" and self.eval_batching is not None:
+            return self.eval_batching
+        return MaxTokens(4096) if self.batching is None else self.batching
 
 
-def make_agreed_feeds(preparation: Preparation, stage: Stage, options: FeedOptions, run: Run) -> list[Feed]:
+def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: Run) -> list[Feed]:
+    """One feed for each loader of the split, planned now so that a row too long is found now."""
+    if name == "train" and pipeline.splits.streaming:
+        return [_streamed(pipeline, options, run)] if pipeline.has(name) else []
+    policy, feeds = options.policy(name), list[Feed]()
+    if name == "predict" and isinstance(policy, BuiltInPolicy):
+        policy = _without_targets(policy, pipeline.task.fields)
+    for split, (table, rows, _, _), epoch_rows in pipeline.prepare(name):
+        collator = pipeline.collator(name, split)
+        feeds.append(IndexedFeed(table, epoch_rows, collator, policy, run, seed=options.seed, training=name == "train"))
+        try:
+            len(feeds[-1])
+        except RowTooLong as error:
+            row = rows[np.argmax(table.fields[str(error.field)].lengths[rows] == error.length)]
+            raise error.at(table.locate(int(row))) from None
+    return feeds
+
+
+def make_agreed_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: Run) -> list[Feed]:
     """The same, by all ranks at once: they all succeed with the same plans, or they all raise."""
     if run.world_size == 1:
-        return make_feeds(preparation, stage, options, run)
-    facts: dict[str, Any] = {"batching": describe_policy(options.policy(stage)), "seed": options.seed}
+        return make_feeds(pipeline, name, options, run)
+    task = pipeline.task
+    facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
     with run.failing_together():
-        feeds = make_feeds(preparation, stage, options, run)
+        feeds = make_feeds(pipeline, name, options, run)
         facts["the number of loaders"] = len(feeds)
         if feeds:
-            encoders = preparation.layout(stage).encoders
+            encoders = task.encoders(name, pipeline.tokenizers)
             facts["the tokenizer"] = [encoder.tokenizer.fingerprint for encoder in encoders.values()]
-            facts |= preparation.settings()
+            facts |= pipeline.settings() | ({} if name == "predict" else task.outputs())
         if indexed := [feed for feed in feeds if isinstance(feed, IndexedFeed)]:
-            facts["the corpus"] = [source.fingerprint for source in preparation.sources(stage)]
+            facts["the corpus"] = [prepared.split.fingerprint for prepared in pipeline.prepare(name)]
             facts["the planned batches"] = [feed.digest() for feed in indexed]
-        if feeds and stage != "predict":
-            facts |= preparation.meanings()
-    check_ranks_agree(run, stage, facts)
+    first, *others = run.gather(plain(facts))
+    for rank, theirs in enumerate(others, 1):
+        if differ := [fact for fact in first if first[fact] != theirs.get(fact)]:
+            raise ValueError(
+                f"Ranks 0 and {rank} see different {name} data; they differ in: {', '.join(differ)}. Every rank "
+                "needs the same files, arguments and library versions, since the DataModule does the sharding."
+            )
     return feeds
 
 
 def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy:
-    """Prediction reads no target, so options that name one fall away."""
+    """Prediction reads no target, so options that name one are left out."""
     inputs: dict[str | int, str] = {}
     for position, (name, field) in enumerate(fields.items()):
         if not field.target:
@@ -85,29 +100,14 @@ def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy
     return replace(policy, **changes)
 
 
-def _indexed(split: Split, policy: BatchingPolicy, seed: int, run: Run, *, training: bool) -> IndexedFeed:
-    feed = IndexedFeed(split.examples, split.selection, policy, run, seed=seed, training=training)
-    try:
-        len(feed)
-    except RowTooLong as error:
-        lengths = split.examples.fields[str(error.field)].lengths
-        row = split.rows[np.argmax(lengths[split.rows] == error.length)]
-        raise error.at(split.source.locate(int(row))) from None
-    return feed
-
-
-def _streamed(preparation: Preparation, options: FeedOptions, run: Run) -> StreamedFeed:
-    split = preparation.given["train"]
-    if isinstance(split, Mix) and options.steps_per_epoch is None:
+def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFeed:
+    given = pipeline.splits.given["train"]
+    if isinstance(given, Mix) and options.steps_per_epoch is None:
         raise ValueError("a streamed Mix cycles its corpora without end, so it needs steps_per_epoch")
-    shares = split.shares(None) if isinstance(split, Mix) else [1.0]
-    preparation.meanings()  # classes that were not given are reported now, not at the first batch
+    shares = given.shares(None) if isinstance(given, Mix) else [1.0]
+    pipeline.learn_classes()  # classes that were not given are reported now, not at the first batch
+    (split,) = pipeline.splits["train"]
     stream = Stream(
-        preparation.sources("train")[0].corpora,
-        shares,
-        preparation.stream_tokenizer(),
-        options.batching,
-        options.seed,
-        options.buffer_size,
+        split.corpora, shares, pipeline.prepare_buffer, options.policy("train"), options.seed, options.buffer_size
     )
-    return StreamedFeed(stream, run, steps_per_epoch=options.steps_per_epoch)
+    return StreamedFeed(stream, pipeline.collator("train", split), run, steps_per_epoch=options.steps_per_epoch)

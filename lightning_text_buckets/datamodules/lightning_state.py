@@ -1,9 +1,14 @@
-"""Every touch of Lightning's semi-private state. ``tests/test_lightning_facts.py`` pins what it relies on."""
+"""Every use of Lightning's private state. ``tests/test_lightning_facts.py`` pins what it relies on.
+
+Reading a name that Lightning has dropped raises, but writing one would do nothing. So each write is checked first.
+"""
 
 import copy
 import gc
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -28,48 +33,30 @@ else:
 __all__ = ["Callback", "LightningDataModule"]
 
 
-class TrainerRun(Run):
-    """A run under a Trainer.
+def _unsupported(fault: str) -> RuntimeError:
+    return RuntimeError(
+        f"This version of Lightning {fault}, so lightning-text-buckets cannot be exact with it. "
+        "Install Lightning 2.6, or upgrade lightning-text-buckets."
+    )
 
-    Attributes:
-        resumed_at: Where a checkpoint left off. A stream is first read before Lightning has restored its
-            own counters, so this is not taken from them.
-    """
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self.trainer = trainer
-        self.resumed_at: Position | None = None
+def _write(owner: object, **values: object) -> None:
+    for name, value in values.items():
+        if not hasattr(owner, name):
+            raise _unsupported(f"has no {type(owner).__name__}.{name}")
+        setattr(owner, name, value)
 
-    @property
-    def rank(self) -> int:
-        return (self.trainer.distributed_sampler_kwargs or {}).get("rank", 0)
 
-    @property
-    def world_size(self) -> int:
-        return (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-
-    @property
-    def pins(self) -> bool:
-        return self.trainer.strategy.root_device.type == "cuda"
-
-    def start(self) -> Position:
-        # `current_epoch` counts completed epochs, and lags this one after some resumes.
-        trainer: Any = self.trainer
-        position = Position(trainer.fit_loop.epoch_progress.current.processed, 0)
-        if self.resumed_at is not None and position.epoch <= self.resumed_at.epoch:
-            position = self.resumed_at
-        return position._replace(epoch=0) if trainer.overfit_batches else position
-
-    def on_epoch_start(self) -> None:
-        fit_loop = self.trainer.fit_loop
-        epoch_loop = fit_loop.epoch_loop
-        if self.resumed_at is None or not epoch_loop.restarting or fit_loop._data_fetcher is None:
-            return
-        # Left set, this would make a plateau scheduler miss the end of the resumed epoch.
-        fit_loop._restarting = False
-        # Where validation is due, a restart takes one turn with no batch, which loggers would count.
-        if epoch_loop._should_check_val_fx(fit_loop._data_fetcher) and not epoch_loop._should_accumulate():
-            epoch_loop._batches_that_stepped -= 1
+def _write_state(saved: dict[str, Any], values: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    """Update a loop's nested state, with only such keys as the running Lightning has in ``known``."""
+    for key, value in values.items():
+        if key not in known:
+            raise _unsupported(f"keeps no {key!r} in the state of its loops")
+        if isinstance(value, Mapping):
+            saved[key] = dict(saved.get(key, {}))
+            _write_state(saved[key], value, known[key])
+        else:
+            saved[key] = value
 
 
 @dataclass(frozen=True)
@@ -87,6 +74,69 @@ class Progress:
     batches: int
     validation_pending: bool = False
     is_last_batch: bool = False
+
+
+class TrainerRun(Run):
+    """A run under a Trainer."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        # A stream is first read before Lightning has restored its counters, so the position cannot come from them.
+        self._resumed: Progress | None = None
+        self._counters_checked = self._epoch_started = False
+
+    @property
+    def rank(self) -> int:
+        return (self.trainer.distributed_sampler_kwargs or {}).get("rank", 0)
+
+    @property
+    def world_size(self) -> int:
+        return (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+
+    @property
+    def pins(self) -> bool:
+        return self.trainer.strategy.root_device.type == "cuda"
+
+    def start(self) -> Position:
+        # `current_epoch` counts completed epochs, and lags this one after some resumes.
+        trainer: Any = self.trainer
+        position = Position(trainer.fit_loop.epoch_progress.current.processed, 0)
+        if self._resumed is not None and position.epoch <= self._resumed.position.epoch:
+            position = self._resumed.position
+        return position._replace(epoch=0) if trainer.overfit_batches else position
+
+    def resume(self, progress: Progress) -> None:
+        """Make the Trainer, which is loading a checkpoint, go on from ``progress``."""
+        self._resumed = progress
+        _write_progress(self.trainer, progress)
+        # Batches may have been fetched before the checkpoint was read, as by `estimated_stepping_batches` under FSDP.
+        if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
+            iter(fetcher)
+
+    def on_epoch_start(self) -> None:
+        self._epoch_started = True
+        fit_loop = self.trainer.fit_loop
+        epoch_loop = fit_loop.epoch_loop
+        if self._resumed is None or not epoch_loop.restarting or fit_loop._data_fetcher is None:
+            return
+        # Left set, this would make a plateau scheduler miss the end of the resumed epoch.
+        _write(fit_loop, _restarting=False)
+        # Where validation is due, a restart runs the loop once with no batch, and loggers would count that as a step.
+        if epoch_loop._should_check_val_fx(fit_loop._data_fetcher) and not epoch_loop._should_accumulate():
+            epoch_loop._batches_that_stepped -= 1
+
+    def on_next_batch(self) -> None:
+        """At the first batch after a resume, check that Lightning has taken the counters that it was given."""
+        if self._resumed is None or self._counters_checked or not self._epoch_started:
+            return
+        self._counters_checked = True
+        loop: Any = self.trainer.fit_loop
+        (epoch, step), batches = self._resumed.position, loop.epoch_loop.batch_progress
+        found = Position(loop.epoch_progress.current.processed, batches.current.ready)
+        may_be_over = self._resumed.is_last_batch or not step < self.trainer.num_training_batches < math.inf
+        is_next = found == (epoch, step) or (may_be_over and found.epoch == epoch + 1)
+        if not is_next or batches.total.ready != self._resumed.batches:
+            raise _unsupported(f"resumes at {found} after {batches.total.ready} batches, not at {self._resumed}")
 
 
 def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> Progress:
@@ -126,41 +176,38 @@ def loaded_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint
 
 
-def write_progress(trainer: pl.Trainer, progress: Progress) -> None:
+def _write_progress(trainer: pl.Trainer, progress: Progress) -> None:
     """Rewrite the counters of the checkpoint being restored, before Lightning reads them.
 
     Lightning guesses from them which hook saved it, and for some hooks skips batches, validation or a
     whole epoch. They are reduced here to two cases that it gets right: before an epoch, or between batches.
     """
     checkpoint = loaded_checkpoint(trainer)
-    loop = checkpoint["loops"]["fit_loop"]
     epoch, step = progress.position
     begun = epoch + bool(step)
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
-    loop["epoch_progress"] = {"total": epochs, "current": epochs}
-    loop["epoch_loop.batch_progress"] = {
-        "total": dict.fromkeys(epochs, progress.batches),
-        "current": dict.fromkeys(epochs, step),
-        "is_last_batch": progress.is_last_batch,
-    }
     # One validation batch begun and not finished makes Lightning validate, from the first batch.
-    begun = int(progress.validation_pending)
-    loop["epoch_loop.val_loop.batch_progress"] = {
-        "total": {"ready": begun, "started": begun, "processed": 0, "completed": 0},
-        "current": dict.fromkeys(epochs, 0),
-        "is_last_batch": False,
-    }
+    validating = int(progress.validation_pending)
     automatic = trainer.lightning_module.automatic_optimization
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = (
-        checkpoint["global_step"] if automatic else progress.batches
-    )
-    loop["state_dict"].pop("combined_loader", None)
-
-
-def restart_train_iterator(trainer: pl.Trainer) -> None:
-    """Drop what was fetched before the checkpoint was read, as by ``estimated_stepping_batches`` under FSDP."""
-    if (fetcher := trainer.fit_loop._data_fetcher) is not None:
-        iter(fetcher)
+    counters = {
+        "epoch_progress": {"total": epochs, "current": epochs},
+        "epoch_loop.batch_progress": {
+            "total": dict.fromkeys(epochs, progress.batches),
+            "current": dict.fromkeys(epochs, step),
+            "is_last_batch": progress.is_last_batch,
+        },
+        "epoch_loop.val_loop.batch_progress": {
+            "total": {"ready": validating, "started": validating, "processed": 0, "completed": 0},
+            "current": dict.fromkeys(epochs, 0),
+            "is_last_batch": False,
+        },
+        "epoch_loop.state_dict": {
+            "_batches_that_stepped": checkpoint["global_step"] if automatic else progress.batches
+        },
+    }
+    saved = checkpoint["loops"]["fit_loop"]
+    _write_state(saved, counters, trainer.fit_loop.state_dict())
+    saved["state_dict"].pop("combined_loader", None)
 
 
 def has_validation_step(trainer: pl.Trainer) -> bool:
@@ -170,10 +217,40 @@ def has_validation_step(trainer: pl.Trainer) -> bool:
 
 def forgo_validation(trainer: pl.Trainer) -> None:
     """Make ``fit`` look to the model for a validation loader, as if the DataModule had no such hook."""
-    trainer.fit_loop.epoch_loop.val_loop._data_source.instance = trainer.lightning_module
+    _write(trainer.fit_loop.epoch_loop.val_loop._data_source, instance=trainer.lightning_module)
 
 
 # For the callbacks, which take training steps of their own and log beside Lightning.
+
+
+@contextmanager
+def hidden_from_run(trainer: pl.Trainer, loggers: list[Any], *, unwrapped: bool) -> Iterator[None]:
+    """Take steps with no callbacks and other loggers. An ``unwrapped`` model shares no gradients between ranks."""
+    before = {name: getattr(trainer, name) for name in ("callbacks", "loggers", "should_stop")}
+    model = trainer.strategy.model
+    try:
+        _write(trainer, callbacks=[], loggers=loggers, should_stop=False)
+        _write(trainer.strategy, model=trainer.lightning_module if unwrapped else model)
+        yield
+    finally:
+        _write(trainer, **before)
+        _write(trainer.strategy, model=model)
+
+
+def gradient_scaler(trainer: pl.Trainer) -> Any:
+    """The scaler of float16 training, or None."""
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def load_train_loader(trainer: pl.Trainer) -> Any:
+    """The training loader, also where the loop has yet to ask for it."""
+    trainer.fit_loop.setup_data()
+    return trainer.train_dataloader
+
+
+def renew_optimizers(trainer: pl.Trainer) -> None:
+    trainer.strategy.setup_optimizers(trainer)
+    trainer.strategy.setup_precision_plugin()
 
 
 def step_arguments(trainer: pl.Trainer, batch: Any, batch_idx: int) -> tuple[Any, ...]:
@@ -193,10 +270,10 @@ def train_loaders(trainer: pl.Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-def combine_like_train_loaders(trainer: pl.Trainer, stand_ins: list[Iterable[Any]]) -> Iterator[Any]:
-    """One epoch of batches from a stand-in for each training loader, nested and limited as those are."""
+def combine_like_train_loaders(trainer: pl.Trainer, copies: list[Iterable[Any]]) -> Iterator[Any]:
+    """One epoch of batches from a copy of each training loader, nested and limited as those are."""
     combined: Any = copy.copy(trainer.fit_loop._combined_loader)
-    combined.flattened, combined._iterator = stand_ins, None
+    _write(combined, flattened=copies, _iterator=None)
     return (batch for batch, _, _ in combined)
 
 
@@ -215,7 +292,8 @@ def forget_loaders(trainer: pl.Trainer) -> None:
     fit_loop = trainer.fit_loop
     if fit_loop._data_fetcher is not None:
         fit_loop._data_fetcher.teardown()
-    fit_loop._combined_loader = fit_loop._data_fetcher = fit_loop.epoch_loop.val_loop._combined_loader = None
+    _write(fit_loop, _combined_loader=None, _data_fetcher=None)
+    _write(fit_loop.epoch_loop.val_loop, _combined_loader=None)
 
 
 def renew_ddp(trainer: pl.Trainer) -> None:
@@ -226,8 +304,7 @@ def renew_ddp(trainer: pl.Trainer) -> None:
     """
     strategy: Any = trainer.strategy
     strategy.model._remove_autograd_hooks()
-    strategy.model = trainer.lightning_module
-    strategy._pl_static_graph_delay_done = False
+    _write(strategy, model=trainer.lightning_module, _pl_static_graph_delay_done=False)
     gc.collect()  # the old buckets are as large as the model
     strategy.configure_ddp()
 

@@ -1,24 +1,25 @@
 """The DataModule for pairs of source and target."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from typing_extensions import Unpack
-
-from lightning_text_buckets.batching.arguments import whole_number
+from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.corpus import Column
-from lightning_text_buckets.datamodules.base import Options, TextDataModule
-from lightning_text_buckets.datamodules.fields import Field, as_columns
-from lightning_text_buckets.datamodules.references import ReferenceOptions, Seq2SeqPreparation
-
-# Each would clash with another field, or with a key of the batch.
-_TAKEN_NAMES = ("source", "target", "references", "text", "input", "attention", "decoder_input", "token_type")
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.tasks.field import Field
+from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, MaxLength, MinLength, Overlong
+from lightning_text_buckets.tasks.seq2seq import Seq2SeqTask
 
 
 class Seq2SeqDataModule(TextDataModule):
     """Sources with their targets, and references to score against.
+
+    Example::
+
+        data = Seq2SeqDataModule({"source": "train.en", "target": "train.de"}, tokenizer="google-t5/t5-small")
 
     A batch has ``input_ids`` and ``attention_mask`` and, except in ``predict``, ``labels`` padded with -100
     and ``decoder_input_ids``. Validation and test batches carry ``references``.
@@ -34,11 +35,11 @@ class Seq2SeqDataModule(TextDataModule):
         decoder_start_id: The decoder's first input. It belongs to the model, so with a pretrained
             tokenizer batches have ``decoder_input_ids`` only when it is given.
         max_length_ratio: Drop training pairs with one side more than this many times as long as the other.
-        **options: See :class:`~lightning_text_buckets.datamodules.base.TextDataModule`.
+
+    The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
 
-    preparation: Seq2SeqPreparation
-    _output_field = "target"
+    _text_task: Seq2SeqTask
 
     def __init__(
         self,
@@ -54,37 +55,42 @@ class Seq2SeqDataModule(TextDataModule):
         fields: Mapping[str, Column | Field | None] | None = None,
         decoder_start_id: int | None = None,
         max_length_ratio: float | None = None,
-        **options: Unpack[Options],
+        tokenizer: Any = None,
+        batching: BatchingPolicy | None = None,
+        eval_batching: BatchingPolicy | None = None,
+        max_length: MaxLength = DEFAULT_MAX_LENGTH,
+        min_length: MinLength = 0,
+        overlong: Overlong = "truncate",
+        header: bool | None = None,
+        seed: int = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        streaming: bool = False,
+        buffer_size: int = 16_384,
+        steps_per_epoch: int | None = None,
     ) -> None:
-        declared = {
-            "source": replace(_as_field("source", source), target=False),
-            "target": replace(_as_field("target", target), target=True),
-        }
-        if fields is not None and not isinstance(fields, Mapping):
-            raise ValueError(f"fields must map names to columns, got {fields!r}")
-        for name, field in (fields or {}).items():
-            if name in _TAKEN_NAMES:
-                raise ValueError(f"fields cannot use the names {_TAKEN_NAMES}, got {name!r}")
-            declared[name] = _as_field(f"fields[{name!r}]", field)
-        if decoder_start_id is not None:
-            whole_number("decoder_start_id", decoder_start_id, 0)
-        columns = () if references is None else as_columns("references", references)
+        task = Seq2SeqTask(
+            source,
+            target,
+            fields,
+            (min_length, max_length, overlong),
+            references=references,
+            group_references=group_references,
+            decoder_start_id=decoder_start_id,
+            max_length_ratio=max_length_ratio,
+        )
         super().__init__(
+            task,
             {"train": train, "val": val, "test": test, "predict": predict},
-            declared,
-            partial(Seq2SeqPreparation, ReferenceOptions(columns, group_references, decoder_start_id)),
-            {"drop_empty": True, "max_length_ratio": max_length_ratio},
-            **options,
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
+            tokenizer=tokenizer,
+            header=header,
+            cache_dir=cache_dir,
+            transform=transform,
+            streaming=streaming,
         )
 
     @property
     def decoder_start_id(self) -> int | None:
         """The decoder's first input: as given, or else the BOS of a vocabulary of ours."""
-        return self.preparation.decoder_start_id
-
-
-def _as_field(argument: str, given: Column | Field | None) -> Field:
-    field = given if isinstance(given, Field) else Field(given)
-    if field.column is not None and as_columns(argument, field.column) != (field.column,):
-        raise ValueError(f"{argument} takes one column, got {field.column!r}; declare others in fields=")
-    return field
+        return self._text_task.decoder_start_id(self.tokenizers)

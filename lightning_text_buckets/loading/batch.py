@@ -13,11 +13,13 @@ IGNORED_LABEL = -100
 
 
 class RowFacts:
-    """Arrays that become tensors only if they are asked for, and that no cast or move looks into."""
+    """What a batch knows of its rows. It is no dataclass, so that Lightning neither casts nor moves its arrays.
 
-    def __init__(self, numbers: NDArray[np.int64], lengths: dict[str, NDArray[np.int32]]) -> None:
-        self.numbers = numbers
-        self.lengths = lengths
+    ``width`` is the padded width of a row, all fields added.
+    """
+
+    def __init__(self, numbers: NDArray[np.int64], lengths: dict[str, NDArray[np.int32]], width: int) -> None:
+        self.numbers, self.lengths, self.width = numbers, lengths, width
 
 
 @dataclass(eq=False, kw_only=True)
@@ -46,7 +48,7 @@ class Batch:
     num_targets: int
     references: list[list[str]] | None = None
     corpus: list[str] | None = None
-    _rows: RowFacts
+    _facts: RowFacts
     inputs: dict[str, Tensor]
     row_mask: Tensor
 
@@ -56,12 +58,12 @@ class Batch:
     @property
     def indices(self) -> Tensor:
         """The real rows' numbers in their split, from 0. Stays on the CPU."""
-        return torch.from_numpy(self._rows.numbers)
+        return torch.from_numpy(self._facts.numbers)
 
     @property
     def lengths(self) -> dict[str, Tensor]:
         """For each field, every row's length before padding. Stays on the CPU."""
-        return {name: torch.from_numpy(lengths).long() for name, lengths in self._rows.lengths.items()}
+        return {name: torch.from_numpy(lengths).long() for name, lengths in self._facts.lengths.items()}
 
     def __getitem__(self, key: str) -> Tensor:
         return self.inputs[key]
@@ -100,3 +102,9 @@ class Batch:
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         inputs = {key: move(tensor) for key, tensor in self.items()}
         return replace(self, inputs=inputs, row_mask=move(self.row_mask))
+
+
+def count_tokens(batch: Batch) -> tuple[int, int]:
+    """The real tokens of a batch and all its tokens, found without waiting for its device."""
+    real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch._facts.lengths.values())
+    return real, len(batch.row_mask) * batch._facts.width

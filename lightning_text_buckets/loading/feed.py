@@ -71,6 +71,9 @@ class Run:
     def on_epoch_start(self) -> None:
         """Called through ``set_epoch`` of the training loader's sampler."""
 
+    def on_next_batch(self) -> None:
+        """Called whenever the training loader is asked for a further batch."""
+
 
 def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -79,11 +82,15 @@ def _in_group() -> bool:
 class Feed(DistributedSampler[Any], SequentialSampler, ABC):
     """One rank's batches, for any epoch and from any step. It is its loader's ``sampler``.
 
-    The two bases are marks for Lightning, which would shard any other sampler a second time and
-    replace it under ``overfit_batches``. Nothing of theirs is used.
+    Nothing of the two base classes is used. They are there for Lightning, which would shard any other sampler a
+    second time, and replace it under ``overfit_batches``.
+
+    Attributes:
+        dataset: The loader's ``dataset``. Its length, where it has one, is that of an epoch in rows.
     """
 
-    def __init__(self, run: Run, *, training: bool) -> None:
+    def __init__(self, dataset: Any, run: Run, *, training: bool) -> None:
+        self.dataset = dataset
         self.run = run
         self.training = training
         self.next = Position(0, 0)
@@ -104,11 +111,6 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
     def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
         return (batch.indices.tolist() for batch in self.batches(self.start()))
 
-    @property
-    @abstractmethod
-    def rows(self) -> object:
-        """The loader's ``dataset``: something with the length of an epoch in rows, where that is known."""
-
     @abstractmethod
     def __len__(self) -> int:
         """Steps in an epoch, the same for every rank and epoch. Raises ``TypeError`` where unknown."""
@@ -118,8 +120,8 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
         """Yield this rank's batches from ``start`` to the end of that epoch."""
 
     @abstractmethod
-    def rehearsal(self) -> Iterator[Batch]:
-        """Yield batches without end from the start of training, leaving no trace on the feed."""
+    def trial_batches(self) -> Iterator[Batch]:
+        """Yield batches without end from the start of training, without changing the feed's position."""
 
     @abstractmethod
     def worst_batches(self) -> list[Batch]:

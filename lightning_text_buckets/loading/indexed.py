@@ -1,210 +1,119 @@
-"""Batches of a corpus whose lengths are all known: planned by the epoch, resumable on any number of ranks."""
+"""Batches of a split whose lengths are all known: planned by the epoch, and resumable on any number of ranks."""
 
 import itertools
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from lightning_text_buckets.batching import (
-    BatchingPolicy,
-    PlannedBatch,
-    Planner,
-    describe_policy,
-    restore_policy,
-)
+from lightning_text_buckets.batching import BatchingPolicy, describe_policy, restore_policy, worst_batches
+from lightning_text_buckets.batching.epochs import EpochPlanner, Segment
+from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.examples import Array, Examples
+from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.loading.feed import Feed, Position, Run
 from lightning_text_buckets.loading.prefetch import prefetch_batches
-from lightning_text_buckets.loading.rounds import RoundPlan, RoundPlanner
-from lightning_text_buckets.loading.selection import Selection
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """What a plan depends on, beside the lengths and the epoch."""
-
-    policy: BatchingPolicy
-    seed: int
-    world_size: int
-
-    def describe(self) -> dict[str, Any]:
-        return {"policy": describe_policy(self.policy), "seed": self.seed, "world_size": self.world_size}
-
-
-@dataclass(frozen=True)
-class _Leg:
-    """A part of an epoch under one recipe. An epoch has one leg until it is resumed under another."""
-
-    recipe: _Recipe
-    epoch: int
-    plan: RoundPlan
-    rows: Array  # the row in each slot of the epoch
-    first_step: int = 0
-    slots: Array | None = None  # the slot for each row of the plan, where the plan covers only some
-    unseen: Array | None = None  # by slot, where the plan covers more than is left
-    earlier: tuple[dict[str, Any], ...] = ()
-
-    def batch(self, step: int, rank: int) -> PlannedBatch:
-        planned = self.plan.batch(step - self.first_step, rank)
-        return PlannedBatch(self.rows.take(self._slots(planned.rows)), planned.size, planned.widths)
-
-    def slots_after(self, steps_done: int) -> Array:
-        return np.sort(self._slots(self.plan.rows_from(steps_done)))
-
-    def history(self, steps_done: int) -> tuple[dict[str, Any], ...]:
-        """The legs of this epoch so far, in plain values."""
-        if not steps_done:
-            return self.earlier
-        return (*self.earlier, self.recipe.describe() | {"digest": self.plan.digest, "steps": steps_done})
-
-    def _slots(self, planned: Array) -> Array:
-        slots = planned if self.slots is None else self.slots[planned]
-        return slots if self.unseen is None else slots[self.unseen[slots]]
+from lightning_text_buckets.states import warn_of_other_batches
+from lightning_text_buckets.store.table import ExampleTable
 
 
 class IndexedFeed(Feed):
-    """Plans each epoch over a selection of tokenized rows, and gathers this rank's share."""
+    """Plans each epoch over the rows of a table, and gathers this rank's share."""
 
     def __init__(
         self,
-        examples: Examples,
-        selection: Selection,
+        table: ExampleTable,
+        rows: EpochRows,
+        collator: Collator,
         policy: BatchingPolicy,
         run: Run,
         *,
         seed: int,
         training: bool,
     ) -> None:
-        super().__init__(run, training=training)
-        self.examples = examples
-        self.selection = selection
-        self._policy = policy
-        self._seed = seed
-        self._planners: dict[int, RoundPlanner] = {}
-        self._leg: _Leg | None = None
-
-    @property
-    def _recipe(self) -> _Recipe:
-        return _Recipe(self._policy, self._seed, self.run.world_size)
-
-    @property
-    def rows(self) -> Selection:
-        return self.selection
+        super().__init__(rows, run, training=training)
+        self._table, self._rows, self._collator = table, rows, collator
+        self._policy, self._seed = policy, seed
+        self._planners: dict[int, EpochPlanner] = {}
+        self._segment: Segment | None = None
 
     def __len__(self) -> int:
-        return self._planner(self._recipe).steps
+        return self._planner.steps
 
     def batches(self, start: Position) -> Iterator[Batch]:
-        return self._gather(self._current_leg(start.epoch), start.step)
+        return self._gather(self._segment_of(start.epoch), start.step)
 
-    def rehearsal(self) -> Iterator[Batch]:
+    def trial_batches(self) -> Iterator[Batch]:
         for epoch in itertools.count():
-            yield from self._gather(self._first_leg(self._recipe, epoch), 0)
+            yield from self._gather(self._planner.plan(epoch), 0)
 
     def worst_batches(self) -> list[Batch]:
-        leg = self._first_leg(self._recipe, 0)
-        mean_targets = self._mean_targets(leg)
-        return [self.examples.collate(leg.batch(*place), mean_targets) for place in leg.plan.worst_batches()]
+        segment = self._planner.plan(0)
+        mean_targets = self._mean_targets(segment)
+        planned = (segment.batch(step, rank) for step, rank in worst_batches(segment.plan))
+        return [self._collator.collate(self._table, batch, mean_targets) for batch in planned]
 
     def digest(self) -> str:
         """Identifies the first epoch's plan, which all ranks must share."""
-        return self._current_leg(0).plan.digest
+        return self._segment_of(0).digest
 
     def earliest_step(self, epoch: int) -> int:
-        return self._leg.first_step if self._leg is not None and self._leg.epoch == epoch else 0
+        return self._segment.first_step if self._segment is not None and self._segment.epoch == epoch else 0
 
     def state_at(self, position: Position) -> dict[str, Any]:
         epoch, step = position
-        if not step and (self._leg is None or self._leg.epoch != epoch):
+        if not step and (self._segment is None or self._segment.epoch != epoch):
             return {"epoch": epoch, "legs": []}
-        leg = self._current_leg(epoch)
-        return {"epoch": epoch, "legs": list(leg.history(step - leg.first_step))}
+        segment = self._segment_of(epoch)
+        return {"epoch": epoch, "legs": list(segment.history(step - segment.first_step))}
 
     def restore(self, state: dict[str, Any]) -> Position:
-        epoch, saved_legs = state["epoch"], state["legs"]
-        self._leg = leg = None
-        steps_done = 0
-        for saved in saved_legs:
-            policy = restore_policy(saved["policy"], like=self._policy) or self._policy
-            recipe = _Recipe(policy, saved["seed"], saved["world_size"])
-            leg = self._first_leg(recipe, epoch) if leg is None else self._next_leg(leg, steps_done, recipe)
+        """Plan each saved segment of the epoch again, which tells the rows that are left."""
+        epoch, steps_done = state["epoch"], 0
+        self._segment = segment = None
+        for saved in state["legs"]:  # the stored format's name for segments
+            planner = self._planner_that_made(saved)
+            segment = planner.plan(epoch) if segment is None else planner.plan_rest(segment, steps_done)
             steps_done = saved["steps"]
-            if leg.plan.digest != saved["digest"]:
-                warnings.warn(
-                    f"The batches of epoch {epoch} are not those that the checkpoint was saved with (another "
-                    "release of lightning-text-buckets or NumPy plans differently), so that epoch starts again.",
-                    stacklevel=2,
-                )
+            if segment.digest != saved["digest"]:
+                warn_of_other_batches(f"epoch {epoch}", "that epoch")
                 return Position(epoch, 0)
-        if leg is None:
+        if segment is None:
             return Position(epoch, 0)
-        if leg.recipe.describe() != self._recipe.describe():
-            leg, steps_done = self._next_leg(leg, steps_done, self._recipe), 0
-        self._leg = leg
-        return Position(epoch, leg.first_step + steps_done)
+        if segment.settings != self._planner.settings:
+            segment, steps_done = self._planner.plan_rest(segment, steps_done), 0
+        self._segment = segment
+        return Position(epoch, segment.first_step + steps_done)
 
-    def _gather(self, leg: _Leg, first_step: int) -> Iterator[Batch]:
-        rank, mean_targets = self.run.rank, self._mean_targets(leg)
-        steps = range(max(first_step, leg.first_step), len(self))
-        batches = (self.examples.collate(leg.batch(step, rank), mean_targets) for step in steps)
+    @property
+    def _planner(self) -> EpochPlanner:
+        world_size = self.run.world_size  # which changes if the process group starts after the loader is made
+        if world_size not in self._planners:
+            self._planners[world_size] = self._new_planner(self._policy, self._seed, world_size)
+        return self._planners[world_size]
+
+    def _planner_that_made(self, saved: dict[str, Any]) -> EpochPlanner:
+        policy = restore_policy(saved["policy"], like=self._policy) or self._policy
+        settings = {"policy": describe_policy(policy), "seed": saved["seed"], "world_size": saved["world_size"]}
+        is_current = settings == self._planner.settings
+        return self._planner if is_current else self._new_planner(policy, saved["seed"], saved["world_size"])
+
+    def _new_planner(self, policy: BatchingPolicy, seed: int, world_size: int) -> EpochPlanner:
+        return EpochPlanner(self._rows, policy, seed=seed, world_size=world_size, training=self.training)
+
+    def _segment_of(self, epoch: int) -> Segment:
+        segment = self._segment
+        if segment is None or segment.epoch != epoch or segment.plan.world_size != self.run.world_size:
+            self._segment = segment = None  # a large plan is freed before the next is made
+            self._segment = segment = self._planner.plan(epoch)
+        return segment
+
+    def _gather(self, segment: Segment, first_step: int) -> Iterator[Batch]:
+        rank, mean_targets = self.run.rank, self._mean_targets(segment)
+        steps = range(max(first_step, segment.first_step), len(self))
+        batches = (self._collator.collate(self._table, segment.batch(step, rank), mean_targets) for step in steps)
         return prefetch_batches(batches, pin=self.run.pins)
 
-    def _mean_targets(self, leg: _Leg) -> float:
-        whole_epoch_but_last = leg.plan.dropped and not leg.earlier
-        rows = leg.rows[leg.slots_after(0)] if whole_epoch_but_last else leg.rows
-        return self.examples.count_targets(rows) / (len(self) * leg.recipe.world_size)
-
-    def _current_leg(self, epoch: int) -> _Leg:
-        leg = self._leg
-        if leg is None or leg.epoch != epoch or leg.recipe.world_size != self.run.world_size:
-            self._leg = leg = None  # a large plan is freed before the next is made
-            self._leg = leg = self._first_leg(self._recipe, epoch)
-        return leg
-
-    def _first_leg(self, recipe: _Recipe, epoch: int) -> _Leg:
-        rows = self.selection.rows(epoch, recipe.seed)
-        return _Leg(recipe, epoch, self._plan_all(recipe, epoch, rows), rows)
-
-    def _next_leg(self, last: _Leg, steps_done: int, recipe: _Recipe) -> _Leg:
-        """Plan what ``last`` left unseen, to end on the step on which a whole epoch would."""
-        epoch, rows, earlier = last.epoch, last.rows, last.history(steps_done)
-        slots = last.slots_after(steps_done)
-        cycle_starts = np.searchsorted(slots, self.selection.cycle_starts).tolist()
-        rest = self._new_planner(recipe, self.examples.lengths(rows[slots]), cycle_starts, keep_all=True)
-        first_step = self._planner(recipe).steps - rest.steps
-        if first_step >= 0:
-            return _Leg(recipe, epoch, rest.plan(epoch), rows, first_step, slots=slots, earlier=earlier)
-        # So little was seen that the rest packs no better than the whole: seen rows become filler.
-        unseen = np.zeros(len(rows), dtype=bool)
-        unseen[slots] = True
-        return _Leg(recipe, epoch, self._plan_all(recipe, epoch, rows), rows, unseen=unseen, earlier=earlier)
-
-    def _plan_all(self, recipe: _Recipe, epoch: int, rows: Array) -> RoundPlan:
-        return self._planner(recipe).plan(epoch, self.examples.lengths(rows) if self.selection.varies else None)
-
-    def _planner(self, recipe: _Recipe) -> RoundPlanner:
-        is_current = recipe.policy is self._policy and recipe.seed == self._seed
-        planners = self._planners if is_current else {}
-        if recipe.world_size not in planners:
-            slots = self.selection.bounds, self.selection.cycle_starts
-            planners[recipe.world_size] = self._new_planner(recipe, *slots, keep_all=not self.training)
-        return planners[recipe.world_size]
-
-    def _new_planner(
-        self, recipe: _Recipe, lengths: Array, cycle_starts: Sequence[int], *, keep_all: bool
-    ) -> RoundPlanner:
-        new_planner = partial(
-            Planner,
-            policy=recipe.policy,
-            world_size=recipe.world_size,
-            seed=recipe.seed,
-            shuffle=self.training,
-            fields=tuple(self.examples.fields),
-            keep_all=keep_all,
-        )
-        return RoundPlanner(lengths, cycle_starts, new_planner)
+    def _mean_targets(self, segment: Segment) -> float:
+        """The targets in an average batch of the whole epoch, which leaves out the rows that ``drop_last`` does."""
+        drops = segment.plan.dropped and not segment.earlier
+        rows = segment.rows[segment.plan.rows_from(0)] if drops else segment.rows
+        return self._table.count_targets(rows) / (len(self) * segment.plan.world_size)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position
-from lightning_text_buckets.loading.versions import check_version
+from lightning_text_buckets.states import check_version
 
 STATE_VERSION = 1
 
@@ -55,6 +55,8 @@ class TextLoader(DataLoader[Any]):
         epoch, first = start = feed.start()
         following = Position(epoch if feed.epoch_is_set else epoch + 1, 0)
         feed.next = following
+        on_next_batch = feed.run.on_next_batch if feed.training else lambda: None
+        on_next_batch()
         for step, batch in enumerate(feed.batches(start), first):
             self._position = Position(epoch, step + 1)
             self._recent.append((step, batch))
@@ -62,6 +64,7 @@ class TextLoader(DataLoader[Any]):
             self.seconds_waited += time.perf_counter() - asked
             yield transformed
             asked = time.perf_counter()
+            on_next_batch()
         self._position = Position(epoch + 1, 0)
 
     def apply_transform(self, batch: Batch) -> Any:

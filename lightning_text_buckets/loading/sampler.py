@@ -1,6 +1,5 @@
 """Length-aware batches for any map-style dataset, without Lightning."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from lightning_text_buckets.batching import BatchingPolicy, Plan, Planner, describe_policy
-from lightning_text_buckets.loading.versions import check_version
+from lightning_text_buckets.states import check_version, warn_of_other_batches
 
 STATE_VERSION = 1
 
@@ -52,11 +51,11 @@ class LengthBatchSampler(Sampler[list[int]]):
             "shuffle": shuffle,
         }
         self._planned: tuple[int, Plan] | None = None
-        self._cursor = _Cursor(self, epoch=0, step=0)
+        self._iterator = _EpochIterator(self, epoch=0, step=0)
 
     @property
     def epoch(self) -> int:
-        return self._cursor.epoch
+        return self._iterator.epoch
 
     @property
     def sampler(self) -> "LengthBatchSampler":
@@ -65,11 +64,11 @@ class LengthBatchSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A restored position survives the choice of its own epoch."""
-        if self._cursor.started:
-            self._cursor = _Cursor(self, epoch=int(epoch), step=0)
+        if self._iterator.started:
+            self._iterator = _EpochIterator(self, epoch=int(epoch), step=0)
         elif epoch != self.epoch:  # in place, since Lightning calls iter() first
-            self._cursor.epoch, self._cursor.step = int(epoch), 0
-        self._cursor.chosen = True
+            self._iterator.epoch, self._iterator.step = int(epoch), 0
+        self._iterator.chosen = True
 
     def is_filler(self, step: int) -> bool:
         """Whether this rank's batch at ``step`` of the current epoch is filler, whose loss must count 0."""
@@ -79,13 +78,13 @@ class LengthBatchSampler(Sampler[list[int]]):
         return self._planner.steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        if self._cursor.started:
-            self._cursor = _Cursor(self, epoch=self.epoch, step=0)
-        return self._cursor
+        if self._iterator.started:
+            self._iterator = _EpochIterator(self, epoch=self.epoch, step=0)
+        return self._iterator
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, in plain values that are the same on all ranks."""
-        epoch, step = self._cursor.epoch, self._cursor.step
+        epoch, step = self._iterator.epoch, self._iterator.step
         position = {"epoch": epoch, "step": step, "digest": self._plan(epoch).digest}
         return {"version": STATE_VERSION, **self._settings, **position}
 
@@ -98,18 +97,14 @@ class LengthBatchSampler(Sampler[list[int]]):
                 f"it was, or skip the state and call set_epoch({state_dict['epoch']}) to start that epoch again"
             )
         epoch, step = state_dict["epoch"], state_dict["step"]
-        if self._cursor.chosen and not self._cursor.started and self.epoch > epoch and step == len(self):
+        if self._iterator.chosen and not self._iterator.started and self.epoch > epoch and step == len(self):
             # StatefulDataLoader restores inside iter(), after the loop has chosen the epoch to follow.
-            self._cursor = _Cursor(self, epoch=self.epoch, step=0)
+            self._iterator = _EpochIterator(self, epoch=self.epoch, step=0)
             return
         if 0 < step < len(self) and self._plan(epoch).digest != state_dict["digest"]:
-            warnings.warn(
-                f"The batches of epoch {epoch} are not those that the state was saved with (another release "
-                "of lightning-text-buckets or NumPy plans differently), so that epoch starts again.",
-                stacklevel=2,
-            )
+            warn_of_other_batches(f"epoch {epoch}", "that epoch")
             step = 0
-        self._cursor = _Cursor(self, epoch=epoch, step=step)
+        self._iterator = _EpochIterator(self, epoch=epoch, step=step)
 
     def _plan(self, epoch: int) -> Plan:
         if self._planned is None or self._planned[0] != epoch:
@@ -123,7 +118,7 @@ class LengthBatchSampler(Sampler[list[int]]):
         return [int(self._lengths.reshape(len(self._lengths), -1).max(axis=1).argmin())]
 
 
-class _Cursor(Iterator[list[int]]):
+class _EpochIterator(Iterator[list[int]]):
     """A pass over one epoch. Making one consumes nothing, as loaders call ``iter()`` more than once."""
 
     def __init__(self, sampler: LengthBatchSampler, *, epoch: int, step: int) -> None:

@@ -2,40 +2,38 @@
 
 import itertools
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_text_buckets.batching import describe_policy, worst_batches
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.dealing import Cursor
+from lightning_text_buckets.loading.buffers import Buffer, BufferStart, Stream, read_buffers
+from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.loading.feed import Feed, Position, Run
 from lightning_text_buckets.loading.prefetch import prefetch_batches
-from lightning_text_buckets.loading.windows import Mark, Stream, Window, open_windows
+from lightning_text_buckets.loading.stream_reader import Cursor
+from lightning_text_buckets.plain import plain
+from lightning_text_buckets.states import warn_of_other_batches
+from lightning_text_buckets.store.table import describe_counts
 
 log = logging.getLogger(__name__)
 
-# A checkpoint lags the reading by the batches of one optimizer step, which may span several small windows.
-MARKS_KEPT = 64
+# A checkpoint is behind the reading by the batches of one optimizer step, which may span several small buffers.
+_STARTS_KEPT = 64
 
 
 class StreamedFeed(Feed):
     """An epoch is one pass over the stream or, with ``steps_per_epoch``, that many steps of an endless one."""
 
-    def __init__(self, stream: Stream, run: Run, *, steps_per_epoch: int | None) -> None:
-        super().__init__(run, training=True)
-        self._stream = stream
-        self._steps_per_epoch = steps_per_epoch
+    def __init__(self, stream: Stream, collator: Collator, run: Run, *, steps_per_epoch: int | None) -> None:
+        super().__init__(stream, run, training=True)
+        self._stream, self._collator, self._steps_per_epoch = stream, collator, steps_per_epoch
         self._mean_targets: float | None = None
-        self._marks: tuple[Mark, ...] = ()
+        self._starts: tuple[BufferStart, ...] = ()
         # An endless stream stays open between epochs: the next step, and the batches from there on.
         self._open: tuple[int, Iterator[Batch]] | None = None
-
-    @property
-    def rows(self) -> Stream:
-        return self._stream
 
     def __len__(self) -> int:
         if self._steps_per_epoch is None:
@@ -48,10 +46,10 @@ class StreamedFeed(Feed):
     def batches(self, start: Position) -> Iterator[Batch]:
         first = self._stream_step(start)
         if self._steps_per_epoch is None:
-            yield from self._read(self._mark_before(start), first)
+            yield from self._read(self._start_before(start), first)
             return
         if self._open is None or self._open[0] > first:
-            self._open = first, self._read(self._mark_before(start), first)
+            self._open = first, self._read(self._start_before(start), first)
         step, batches = self._open
         end = first - start.step + self._steps_per_epoch
         for batch in itertools.islice(batches, first - step, end - step):
@@ -59,27 +57,22 @@ class StreamedFeed(Feed):
             self._open = first, batches
             yield batch
 
-    def rehearsal(self) -> Iterator[Batch]:
-        for window in open_windows(self._stream, self._origin(0), self.run, endless=True):
-            yield from self._gather(window, 0)
+    def trial_batches(self) -> Iterator[Batch]:
+        for buffer in read_buffers(self._stream, self._start_of_cycle(0), self.run, endless=True):
+            yield from self._gather(buffer, 0)
 
     def worst_batches(self) -> list[Batch]:
-        """This rank's worst in the first window, which is all that a stream knows."""
-        window = next(open_windows(self._stream, self._origin(0), self.run, endless=True))
-        steps = {step for step, _ in worst_batches(window.plan)}
-        # Every rank runs as many as the others, in case the model makes them meet.
-        steps = set().union(*self.run.gather(steps))
-        return [window.batch(window.order.index(step), self._divisor(window)) for step in sorted(steps)]
+        """This rank's worst in the first buffer, which is all that a stream knows."""
+        buffer = next(read_buffers(self._stream, self._start_of_cycle(0), self.run, endless=True))
+        # Every rank takes the worst steps of all, since a model may make the ranks wait for each other.
+        steps = set().union(*self.run.gather({step for step, _ in worst_batches(buffer.plan)}))
+        mean_targets = self._first_mean_targets(buffer)
+        return [self._collator.collate(buffer.table, buffer.plan.batch(at, 0), mean_targets) for at in sorted(steps)]
 
     def state_at(self, position: Position) -> dict[str, Any]:
-        mark = self._mark_before(position)
-        return {
-            "epoch": position.epoch,
-            "step": position.step,
-            "settings": self._settings(),
-            "mean_targets": self._mean_targets,
-            "mark": asdict(mark) | {"cursors": [list(cursor) for cursor in mark.cursors]},
-        }
+        start = plain(asdict(self._start_before(position)))
+        start["window"] = start.pop("number")  # as the stored format calls it
+        return position._asdict() | {"settings": self._settings(), "mean_targets": self._mean_targets, "mark": start}
 
     def restore(self, state: dict[str, Any]) -> Position:
         now, saved = self._settings(), state["settings"]
@@ -88,8 +81,8 @@ class StreamedFeed(Feed):
                 f"A stream resumes only as it was saved, and this one had {', '.join(changes)}. Restore that, "
                 "or load the weights alone (load_from_checkpoint) and start a new run."
             )
-        cursors = tuple(Cursor(*cursor) for cursor in state["mark"]["cursors"])
-        self._marks = (Mark(**state["mark"] | {"cursors": cursors}),)
+        start = state["mark"] | {"cursors": tuple(Cursor(*cursor) for cursor in state["mark"]["cursors"])}
+        self._starts = (BufferStart(start.pop("window"), **start),)
         self._mean_targets = state["mean_targets"]
         self._open = None
         return Position(state["epoch"], state["step"])
@@ -106,66 +99,59 @@ class StreamedFeed(Feed):
     def _stream_step(self, position: Position) -> int:
         return position.epoch * (self._steps_per_epoch or 0) + position.step
 
-    def _origin(self, cycle: int) -> Mark:
-        return Mark(window=0, cursors=(Cursor(cycle, 0),) * len(self._stream.corpora))
+    def _start_of_cycle(self, cycle: int) -> BufferStart:
+        return BufferStart(0, (Cursor(cycle, 0),) * len(self._stream.corpora))
 
-    def _mark_before(self, position: Position) -> Mark:
+    def _start_before(self, position: Position) -> BufferStart:
         endless = self._steps_per_epoch is not None
-        for mark in reversed(self._marks):
-            same_pass = endless or mark.cursors[0].cycle == position.epoch
-            if same_pass and mark.first_step <= self._stream_step(position):
-                return mark
-        return self._origin(0 if endless else position.epoch)
+        for start in reversed(self._starts):
+            same_pass = endless or start.cursors[0].cycle == position.epoch
+            if same_pass and start.first_step <= self._stream_step(position):
+                return start
+        return self._start_of_cycle(0 if endless else position.epoch)
 
-    def _read(self, start: Mark, first_step: int) -> Iterator[Batch]:
+    def _read(self, start: BufferStart, first_step: int) -> Iterator[Batch]:
         step, filtered = start.first_step, Counter[str]()
-        for window in open_windows(self._stream, start, self.run, endless=self._steps_per_epoch is not None):
-            if window.number == start.window and not _is_as_saved(window, start):
+        for buffer in read_buffers(self._stream, start, self.run, endless=self._steps_per_epoch is not None):
+            if buffer.start.number == start.number and not _is_as_saved(buffer.start, start):
                 step = first_step
-            mark = Mark(window.number, window.cursors, step, window.text_checksum, window.digest)
-            self._marks = (*self._marks[-MARKS_KEPT:], mark)
-            filtered += window.filtered
-            # Windows 1, 2, 4, 8, ...: an endless stream has no last one after which to report.
-            if window.filtered and (window.number + 1).bit_count() == 1:
+            self._starts = (*self._starts[-_STARTS_KEPT:], replace(buffer.start, first_step=step))
+            filtered += buffer.filtered
+            # After buffers 1, 2, 4, 8, ...: an endless stream has no last one after which to report.
+            if buffer.filtered and (buffer.start.number + 1).bit_count() == 1:
                 self._log(filtered)
-            yield from self._gather(window, max(first_step - step, 0))
-            step += len(window.order)
+            yield from self._gather(buffer, max(first_step - step, 0))
+            step += buffer.plan.steps
         if filtered:
             self._log(filtered)
 
-    def _gather(self, window: Window, skip: int) -> Iterator[Batch]:
-        mean_targets = self._divisor(window)
-        batches = (window.batch(step, mean_targets) for step in range(skip, len(window.order)))
+    def _gather(self, buffer: Buffer, first_step: int) -> Iterator[Batch]:
+        mean_targets, steps = self._first_mean_targets(buffer), range(first_step, buffer.plan.steps)
+        batches = (self._collator.collate(buffer.table, buffer.plan.batch(step, 0), mean_targets) for step in steps)
         return prefetch_batches(batches, pin=self.run.pins)
 
-    def _divisor(self, window: Window) -> float:
-        """The first window's mean targets per batch, kept for good so that all rows weigh the same."""
+    def _first_mean_targets(self, buffer: Buffer) -> float:
+        """The targets in an average batch of the first buffer. It never changes, so that all rows weigh the same."""
         if self._mean_targets is None:
-            if not window.targets:
-                raise ValueError(f"the filters leave none of the stream's first rows: {_counts(window.filtered)}")
-            self._mean_targets = window.targets / (len(window.order) * self.run.world_size)
+            if not buffer.targets:
+                raise ValueError(
+                    f"the filters leave none of the stream's first rows: {describe_counts(buffer.filtered)}"
+                )
+            self._mean_targets = buffer.targets / (buffer.plan.steps * self.run.world_size)
         return self._mean_targets
 
     def _log(self, filtered: Counter[str]) -> None:
         if self.run.rank == 0:
-            log.warning("train, so far: %s", _counts(filtered))
+            log.warning("train, so far: %s", describe_counts(filtered))
 
 
-def _counts(filtered: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {what}" for what, count in filtered.items())
-
-
-def _is_as_saved(window: Window, mark: Mark) -> bool:
-    if mark.text_checksum not in (None, window.text_checksum):
+def _is_as_saved(found: BufferStart, saved: BufferStart) -> bool:
+    if saved.text_checksum not in (None, found.text_checksum):
         raise ValueError(
             "The training stream has changed since this position in it was saved. Restore its files, or load "
             "the weights alone (load_from_checkpoint) and start a new run."
         )
-    if mark.digest not in (None, window.digest):
-        warnings.warn(
-            "The stream's batches are not those that the checkpoint was saved with (another release of "
-            "lightning-text-buckets or NumPy plans differently), so the current buffer starts again.",
-            stacklevel=2,
-        )
+    if saved.digest not in (None, found.digest):
+        warn_of_other_batches("the stream", "the current buffer")
         return False
     return True

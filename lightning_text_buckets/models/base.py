@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Run
-from lightning_text_buckets.models.tasks import Totals, add_up, bleu_totals, metrics_from
+from lightning_text_buckets.models.metrics import Outcome, score
 
 WARM_UP_SHARE = 0.1
 ENDLESS_WARM_UP_STEPS = 100
@@ -23,18 +23,18 @@ class ReferenceModel(pl.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._totals: defaultdict[int, Totals] = defaultdict(dict)
+        self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The loss, added up over the targets of the real rows."""
         raise NotImplementedError
 
-    def totals(self, batch: Batch) -> Totals:
-        """The sums over the real rows from which the metrics follow: here the loss and, with references, BLEU."""
-        totals: Totals = {"loss": self.summed_loss(batch).item(), "targets": batch.num_targets}
-        if batch.references and (data := getattr(self.trainer, "datamodule", None)):
-            totals |= bleu_totals(self.predict_step(batch, 0), batch, data.decode)
-        return totals
+    def outcome(self, batch: Batch) -> Outcome:
+        """What the metrics are computed from: here the loss and, where there are references, the generated texts."""
+        data, texts = getattr(self.trainer, "datamodule", None), []
+        if batch.references and data:
+            texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
+        return Outcome(self.summed_loss(batch).item(), batch.num_targets, texts, batch.references)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.summed_loss(batch) / max(batch.num_targets, 1)
@@ -43,7 +43,7 @@ class ReferenceModel(pl.LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         if batch.num_rows:
-            self._totals[dataloader_idx] = add_up(self._totals[dataloader_idx], self.totals(batch))
+            self._outcomes[dataloader_idx].append(self.outcome(batch))
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
@@ -55,15 +55,16 @@ class ReferenceModel(pl.LightningModule):
         self._log_metrics("test", self.trainer.test_dataloaders)
 
     def _log_metrics(self, stage: str, loaders: Any) -> None:
-        # Batches and ranks differ in size, so sums are exchanged and divided once; a mean of means would be off.
-        ranks = Run().gather(self._totals) if self.trainer.world_size > 1 else [self._totals]
-        self._totals = defaultdict(dict)
+        # Batches and ranks differ in size, so a mean of their metrics would be off.
+        ranks = Run().gather(self._outcomes) if self.trainer.world_size > 1 else [self._outcomes]
+        self._outcomes = defaultdict(list)
         loaders = loaders if isinstance(loaders, list) else [loaders]
         for index, loader in enumerate(loaders):
             name = loader.name or (index if len(loaders) > 1 else None)
             prefix = stage if name is None else f"{stage}/{name}"
-            if totals := add_up(*(rank[index] for rank in ranks)):
-                metrics = {f"{prefix}/{metric}": value for metric, value in metrics_from(totals).items()}
+            if outcomes := [outcome for rank in ranks for outcome in rank[index]]:
+                found = score(self.hparams.get("task", "seq2seq"), outcomes)
+                metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
 
     def configure_optimizers(self) -> Any:

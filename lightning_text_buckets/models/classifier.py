@@ -5,12 +5,13 @@ from typing import Any, get_args
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from lightning_text_buckets.corpus.labels import Task
+from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.datamodules.classification import ClassificationDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import Encoder
-from lightning_text_buckets.models.tasks import Totals, class_loss, class_predictions, class_totals
+from lightning_text_buckets.models.metrics import Outcome, class_loss, class_outcome, class_predictions
+from lightning_text_buckets.tasks.labels import LabelKind
 
 
 class TransformerClassifier(ReferenceModel):
@@ -24,7 +25,7 @@ class TransformerClassifier(ReferenceModel):
         vocab_size: int,
         num_classes: int,
         *,
-        task: Task = "multiclass",
+        task: LabelKind = "multiclass",
         width: int = 128,
         layers: int = 1,
         heads: int = 4,
@@ -33,8 +34,7 @@ class TransformerClassifier(ReferenceModel):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__()
-        if task not in get_args(Task):
-            raise ValueError(f"task must be one of {get_args(Task)}, got {task!r}")
+        one_of("task", task, get_args(LabelKind))
         self.save_hyperparameters()
         self.encoder = Encoder(vocab_size, width, layers, heads, dropout)
         self.head = nn.Linear(width, num_classes)
@@ -55,8 +55,8 @@ class TransformerClassifier(ReferenceModel):
     def summed_loss(self, batch: Batch) -> Tensor:
         return class_loss(self.hparams.task, self(**batch), batch)
 
-    def totals(self, batch: Batch) -> Totals:
-        return class_totals(self.hparams.task, self(**batch), batch)
+    def outcome(self, batch: Batch) -> Outcome:
+        return class_outcome(self.hparams.task, self(**batch), batch)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return class_predictions(self.hparams.task, self(**batch))[: batch.num_rows]

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from typing_extensions import Self
 
-from lightning_text_buckets.corpus.labels import Task
 from lightning_text_buckets.datamodules.classification import ClassificationDataModule
 from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.tasks import Totals, class_loss, class_predictions, class_totals
+from lightning_text_buckets.models.metrics import Outcome, class_loss, class_outcome, class_predictions
+from lightning_text_buckets.tasks.labels import LabelKind
 
 try:
     import transformers
@@ -35,7 +35,7 @@ class HuggingFaceModel(ReferenceModel):
         self,
         name: str,
         *,
-        task: Task | Literal["seq2seq"] = "multiclass",
+        task: LabelKind | Literal["seq2seq"] = "multiclass",
         num_classes: int = 2,
         pad_id: int | None = None,
         max_new_tokens: int = 200,
@@ -78,10 +78,10 @@ class HuggingFaceModel(ReferenceModel):
         labels = batch["labels"].masked_fill(~batch.row_mask[:, None], IGNORED_LABEL)
         return F.cross_entropy(self(**batch).flatten(0, 1), labels.flatten(), reduction="sum")
 
-    def totals(self, batch: Batch) -> Totals:
+    def outcome(self, batch: Batch) -> Outcome:
         if self.hparams.task != "seq2seq":
-            return class_totals(self.hparams.task, self(**batch), batch)
-        return super().totals(batch)
+            return class_outcome(self.hparams.task, self(**batch), batch)
+        return super().outcome(batch)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         if self.hparams.task != "seq2seq":

@@ -1,8 +1,8 @@
-"""Text into token ids, and the cache that keeps them."""
+"""Text into token ids, with every tokenizer behind one interface."""
 
+from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.tokens.base import BadRow, Tokenizer, Trainable
-from lightning_text_buckets.tokens.cache import Cache, Entry, Writer
-from lightning_text_buckets.tokens.encoder import Encoded, FieldEncoder
+from lightning_text_buckets.tokens.encoder import FieldEncoder
 from lightning_text_buckets.tokens.functions import TokenIds
 from lightning_text_buckets.tokens.resolve import resolve_tokenizer, restore_tokenizer
 from lightning_text_buckets.tokens.subwords import SentencePiece
@@ -12,15 +12,12 @@ __all__ = [
     "BadRow",
     "Cache",
     "CharVocab",
-    "Encoded",
-    "Entry",
     "FieldEncoder",
     "SentencePiece",
     "TokenIds",
     "Tokenizer",
     "Trainable",
     "WordVocab",
-    "Writer",
     "resolve_tokenizer",
     "restore_tokenizer",
 ]

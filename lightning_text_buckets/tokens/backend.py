@@ -1,7 +1,5 @@
 """The one place that calls the `tokenizers` library, before 1.0 and since."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +9,7 @@ _ROWS_PER_CALL = 8192  # the library's result takes about 100 bytes a token
 
 
 class Backend:
-    """A `tokenizer.json` at work, with padding and truncation off."""
+    """A loaded `tokenizer.json`, with padding and truncation off."""
 
     def __init__(self, definition: str, split_special_tokens: bool = False) -> None:
         try:

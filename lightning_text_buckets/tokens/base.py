@@ -1,7 +1,5 @@
 """What every tokenizer offers, whichever library does the work."""
 
-from __future__ import annotations
-
 import json
 import numbers
 import os
@@ -12,14 +10,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import pyarrow as pa
-import xxhash
 
-from lightning_text_buckets.tokens.ragged import Ragged
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.ragged import Ragged
 
 STATE_FORMAT = "lightning-text-buckets tokenizer"
 STATE_VERSION = 1
 
-Role = Literal["text", "source", "target"]
 Side = Literal["left", "right"]
 
 
@@ -35,7 +32,7 @@ class BadRow(ValueError):
 
 
 class Slot(NamedTuple):
-    """One place in a row's layout: the special token `id`, or else the content of column `text`."""
+    """One item of a row: the special token `id`, or else the content of column number `text`."""
 
     id: int | None = None
     text: int | None = None
@@ -78,8 +75,8 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, special tokens included."""
-        content = self._content(pa.array([text], pa.string()), "text").values.tolist()
-        return [id_ for slot in self._layout(1, "text") for id_ in (content if slot.id is None else [slot.id])]
+        content = self._content(pa.array([text], pa.string()), target=False).values.tolist()
+        return [id_ for slot in self._slots(1, target=False) for id_ in (content if slot.id is None else [slot.id])]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of one sequence (a list, an array or a tensor), without special tokens and -100."""
@@ -110,14 +107,14 @@ class Tokenizer(ABC):
     def _special_ids(self) -> set[int | None]:
         return {self.pad_id, self.bos_id, self.eos_id, self.unk_id}
 
-    def _layout(self, texts: int, role: Role) -> list[Slot]:
+    def _slots(self, texts: int, target: bool) -> list[Slot]:
         """Where the special tokens go in a row of one text, or of two."""
         end = [] if self.eos_id is None else [Slot(id=self.eos_id)]
         return [slot for text in range(texts) for slot in (Slot(text=text), *end)]
 
     @abstractmethod
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
-        """The ids of each text, whole, before `_layout` adds its special tokens."""
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
+        """The ids of each text, whole, before `_slots` adds its special tokens."""
 
     @abstractmethod
     def _text(self, ids: list[int]) -> str: ...
@@ -142,16 +139,6 @@ class Trainable(ABC):
         """Train in one pass over blocks of text."""
 
 
-def digest(value: Any) -> str:
-    """A hash of plain JSON values that does not depend on the order of keys."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def require_int(name: str, value: Any, minimum: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}")
-
-
 def training_text(blocks: Iterable[pa.Array]) -> Iterable[pa.Array]:
     """The blocks, checked to be text."""
     for block in blocks:
@@ -167,8 +154,8 @@ def holds_ids(column: pa.Array) -> bool:
     return pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
 
 
-def probed_layout(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[Slot]:
-    """Read a layout from a row that a library made of one-token texts, whose ids are `markers`."""
+def probed_slots(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[Slot]:
+    """Read the slots from a row that a library made of one-token texts, whose ids are `markers`."""
     return [
         Slot(text=markers.index(id_), type_id=type_id) if id_ in markers else Slot(id=id_, type_id=type_id)
         for id_, type_id in zip(ids, type_ids, strict=True)

@@ -4,8 +4,6 @@ Pickle walks the objects; the bytes go into a hash and are never loaded. Pickle 
 a class, so the user's own are spelt out instead, and an installed library's are tied to its version.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import importlib
@@ -42,7 +40,7 @@ class Code(NamedTuple):
     nonce: str | None = None
 
     @classmethod
-    def of(cls, function: Any) -> Code:
+    def of(cls, function: Any) -> "Code":
         try:
             return cls(_digest(function, {}))
         except Exception as error:  # an object may refuse to be pickled with any error at all

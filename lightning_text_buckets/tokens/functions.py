@@ -1,7 +1,5 @@
 """Tokenizers that are Python code, and ids that were made elsewhere."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,22 +11,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_text_buckets.arguments import store_checked, whole_number
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.cache import Cache
+from lightning_text_buckets.store.ragged import Ragged, distinct
 from lightning_text_buckets.tokens.base import (
     BadRow,
-    Role,
     Slot,
     Tokenizer,
     Trainable,
-    digest,
-    probed_layout,
-    require_int,
+    probed_slots,
     training_text,
 )
-from lightning_text_buckets.tokens.cache import Cache
 from lightning_text_buckets.tokens.code_digest import Code
 from lightning_text_buckets.tokens.processes import map_texts
-from lightning_text_buckets.tokens.ragged import Ragged
-from lightning_text_buckets.tokens.splitters import distinct
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 Function = Callable[[str], Any]
@@ -57,18 +53,18 @@ class TokenIds:
     decode: Callable[[list[int]], str] | None = None
 
     def __post_init__(self) -> None:
-        require_int("vocab_size", self.vocab_size, 1)
+        store_checked(self, whole_number, "vocab_size", 1)
         if self.vocab_size > ExternalIds.LIMIT:
             raise ValueError(f"vocab_size must be at most {ExternalIds.LIMIT}, but got {self.vocab_size}")
         for name, id_ in {"pad_id": self.pad_id, "eos_id": self.eos_id, "bos_id": self.bos_id}.items():
             if id_ is not None or name == "pad_id":
-                require_int(name, id_, 0)
+                store_checked(self, whole_number, name, 0)
             if (id_ or 0) >= self.vocab_size:
                 raise ValueError(f"{name} must be below vocab_size ({self.vocab_size}), but got {id_}")
 
 
 class ExternalIds(Tokenizer):
-    """`TokenIds` at work, or a bare function from text to ids, whose `vocab_size` is None."""
+    """The tokenizer for `TokenIds`, or for a bare function from text to ids, whose `vocab_size` is None."""
 
     LIMIT = 2**31
     _kind = "ids"
@@ -102,10 +98,10 @@ class ExternalIds(Tokenizer):
     def _id_limit(self) -> int:
         return self._size or self.LIMIT
 
-    def _layout(self, texts: int, role: Role) -> list[Slot]:
+    def _slots(self, texts: int, target: bool) -> list[Slot]:
         return [Slot(text=text) for text in range(texts)]
 
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
         if self._encode is None:
             raise ValueError("TokenIds needs columns that hold lists of ids, or encode= for columns of text.")
         return Ragged.from_arrow(_run(self._encode, texts, pa.int64()))
@@ -228,26 +224,26 @@ class PythonHuggingFace(Tokenizer):
     def vocab_size(self) -> int:
         return self._size
 
-    def _layout(self, texts: int, role: Role) -> list[Slot]:
+    def _slots(self, texts: int, target: bool) -> list[Slot]:
         markers = [-1, -2][:texts]
         contents = [[marker] for marker in markers]
-        self._switch_to(role)
+        self._switch_to(target)
         ids = self._tokenizer.build_inputs_with_special_tokens(*contents)
         types = (
             self._tokenizer.create_token_type_ids_from_sequences(*contents) if self._has_type_ids else [0] * len(ids)
         )
-        return probed_layout(ids, types, markers)
+        return probed_slots(ids, types, markers)
 
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
-        self._switch_to(role)
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
+        self._switch_to(target)
         return Ragged.from_arrow(_run(self._ids, texts, pa.int64()))
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text))
 
-    def _switch_to(self, role: Role) -> None:
+    def _switch_to(self, target: bool) -> None:
         if hasattr(self._tokenizer, "_switch_to_target_mode"):
-            getattr(self._tokenizer, "_switch_to_target_mode" if role == "target" else "_switch_to_input_mode")()
+            getattr(self._tokenizer, "_switch_to_target_mode" if target else "_switch_to_input_mode")()
 
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -3,12 +3,9 @@
 A run that has seen these files before uses no network, parses no vocabulary and imports no `transformers`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache as once
-from functools import partial
+from functools import cache as once, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,9 +13,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lightning_text_buckets.store.cache import Cache, Writer
 from lightning_text_buckets.tokens import pretrained
 from lightning_text_buckets.tokens.base import Tokenizer
-from lightning_text_buckets.tokens.cache import Cache, Writer
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
 _READER_VERSION = 1  # raise it when `pretrained` makes something else of the same files

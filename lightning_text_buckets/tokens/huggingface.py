@@ -1,7 +1,5 @@
 """Tokenizers that a `tokenizer.json` defines."""
 
-from __future__ import annotations
-
 import base64
 import json
 import zlib
@@ -12,10 +10,11 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.backend import Backend
-from lightning_text_buckets.tokens.base import Role, Side, Slot, Tokenizer, digest, probed_layout
+from lightning_text_buckets.tokens.base import Side, Slot, Tokenizer, probed_slots
 from lightning_text_buckets.tokens.memo import WordMemo, encodes_words_apart
-from lightning_text_buckets.tokens.ragged import Ragged
 
 Json = dict[str, Any]
 SPECIAL_ROLES = ("pad", "bos", "eos", "unk")
@@ -39,10 +38,10 @@ class HuggingFace(Tokenizer):
         self._has_type_ids = settings["type_ids"]
 
     @classmethod
-    def restore(cls, state: Mapping[str, Any]) -> HuggingFace:
+    def restore(cls, state: Mapping[str, Any]) -> "HuggingFace":
         return cls(zlib.decompress(base64.b64decode(state["definition"])).decode(), state["settings"])
 
-    def __reduce__(self) -> tuple[type[HuggingFace], tuple[str, Json]]:
+    def __reduce__(self) -> tuple[type["HuggingFace"], tuple[str, Json]]:
         return HuggingFace, (self._definition, self._settings)
 
     @property
@@ -70,11 +69,11 @@ class HuggingFace(Tokenizer):
         # Not `pad_id`: where nothing is special, that is an ordinary token.
         return {self._settings[f"{role}_id"] for role in SPECIAL_ROLES}
 
-    def _layout(self, texts: int, role: Role) -> list[Slot]:
-        slots = self._settings["layouts"]["target" if role == "target" else "source"][texts - 1]
+    def _slots(self, texts: int, target: bool) -> list[Slot]:
+        slots = self._settings["layouts"]["target" if target else "source"][texts - 1]
         return [Slot(*slot) for slot in slots]
 
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
         if self._memo is not None:
             return self._memo.encode(texts)
         return Ragged.from_lists(self._backend.content(texts.to_pylist()))
@@ -105,11 +104,11 @@ def describe(
         definition: A parsed `tokenizer.json`.
         specials: The token for each of "pad", "bos", "eos" and "unk" that there is one for.
         type_ids: Whether the model takes them. None: it does if the special tokens of a pair have any.
-        target_post_processor: For tokenizers that frame targets differently, such as mBART's.
+        target_post_processor: For tokenizers that give targets other special tokens, such as mBART's.
     """
     ids = vocabulary(definition)
-    source = _layouts(definition)
-    target = _layouts(definition | {"post_processor": target_post_processor}) if target_post_processor else source
+    source = _probe_slots(definition)
+    target = _probe_slots(definition | {"post_processor": target_post_processor}) if target_post_processor else source
     if type_ids is None:
         type_ids = any(type_id for id_, _, type_id in source[1] if id_ is not None)
     return {
@@ -131,8 +130,8 @@ def vocabulary(definition: Json) -> dict[str | None, int]:
     return ids
 
 
-def _layouts(definition: Json) -> list[list[list[int | None]]]:
-    """The layouts of one text and of a pair, learnt by running the post-processor on two made-up words."""
+def _probe_slots(definition: Json) -> list[list[list[int | None]]]:
+    """The slots of one text and of a pair, learnt by running the post-processor on two made-up words."""
 
     def probe(markers: list[int]) -> Backend:
         model = {"type": "WordLevel", "vocab": dict(zip("ab", markers, strict=True)), "unk_token": "a"}
@@ -144,4 +143,4 @@ def _layouts(definition: Json) -> list[list[list[int | None]]]:
     markers = sorted(set(range(len(taken) + 2)) - taken)[:2]
     backend = probe(markers)
     rows = backend.row("a"), backend.row(("a", "b"))
-    return [[list(slot) for slot in probed_layout(*row, markers)] for row in rows]
+    return [[list(slot) for slot in probed_slots(*row, markers)] for row in rows]

@@ -4,8 +4,6 @@ Most tokenizers cut text at spaces before their model runs, so a text's ids are 
 end. Words repeat, and finding them in Arrow costs far less than tokenizing them again.
 """
 
-from __future__ import annotations
-
 import threading
 from array import array
 from collections.abc import Callable, Iterable
@@ -15,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.tokens.ragged import Ints, Ragged, spans
+from lightning_text_buckets.store.ragged import Array, Ragged, spans, utf8_of
 
 # Together these bound the memory to about 100 MB.
 _MOST_WORDS = 1 << 19
@@ -100,7 +98,7 @@ class WordMemo:
         lengths = places & 0xFFFFFFFF
         return Ragged(np.frombuffer(self._ids, np.intc)[spans(places >> 32, lengths)], lengths)
 
-    def _learn(self, words: pa.Array) -> Ints:
+    def _learn(self, words: pa.Array) -> Array:
         texts = words.to_pylist()
         learnt = Ragged.from_lists(self._tokenize(texts))
         places = (learnt.starts + len(self._ids)) << 32 | learnt.lengths
@@ -110,14 +108,9 @@ class WordMemo:
         return places
 
 
-def _cut(texts: pa.Array) -> tuple[pa.Array, Ints]:
+def _cut(texts: pa.Array) -> tuple[pa.Array, Array]:
     """The words of all texts, each with the space before it, and how many each text has."""
-    texts = texts.cast(pa.large_string())
-    _, offsets, buffer = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    data = np.frombuffer(buffer or b"", np.uint8)[bounds[0] : bounds[-1]]
-    bounds = bounds - bounds[0]
-
+    data, bounds = utf8_of(texts)
     is_bound = np.zeros(len(data) + 1, np.bool_)
     is_bound[bounds] = True
     spaces = np.flatnonzero(data == ord(" "))

@@ -4,8 +4,6 @@ Importing `transformers` takes seconds, and it does not run on `tokenizers` 1.0.
 are read from their files, and set up as `AutoTokenizer` would. The rest go through it where it is installed.
 """
 
-from __future__ import annotations
-
 import copy
 import importlib.util
 import json

@@ -1,6 +1,8 @@
-"""Run a user's function over many texts, on several processes where that pays."""
+"""Run a user's function over many texts, on several processes where that pays.
 
-from __future__ import annotations
+The workers are forks. joblib's start afresh, without what the user has set up in this process, such as a dictionary
+loaded into a word segmenter, and would then give other tokens in silence.
+"""
 
 import multiprocessing
 import os
@@ -9,13 +11,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from lightning_text_buckets.tokens.base import BadRow
 
 _TRIAL_SECONDS = 0.02
 _WORTH_A_PROCESS_SECONDS = 0.15
+
+_job: tuple[Callable[[str], Any], list[str]]  # set in each worker
 
 
 def map_texts(function: Callable[[str], Any], texts: list[str]) -> list[Any]:
@@ -34,7 +38,7 @@ def map_texts(function: Callable[[str], Any], texts: list[str]) -> list[Any]:
 
 
 def _usable_cores() -> int:
-    # Only a fork can run a lambda. A daemon may not fork, and only Linux's main thread can do so safely.
+    # A daemon may not fork, and only Linux's main thread can do so safely.
     may_fork = not multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" and may_fork else 1
 
@@ -50,37 +54,25 @@ def _apply(function: Callable[[str], Any], texts: list[str], rows: range) -> lis
 
 
 def _in_forks(function: Callable[[str], Any], texts: list[str], shares: list[range]) -> list[Any]:
-    context = multiprocessing.get_context("fork")
-    receivers: list[Connection] = []
-    children = []
-
-    def work(rows: range, sender: Connection) -> None:
-        for receiver in receivers:  # so that sending fails, and this process ends, if the parent is killed
-            receiver.close()
-        try:
-            sender.send(_apply(function, texts, rows))
-        finally:
-            os._exit(0)  # in silence: the parent repeats a share that failed, and gets the real traceback
-
-    try:
-        for rows in shares[1:]:
-            receiver, sender = context.Pipe(duplex=False)
-            receivers.append(receiver)
-            child = context.Process(target=work, args=(rows, sender), daemon=True)
-            with sender, warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-                child.start()
-            children.append(child)
+    pool = ProcessPoolExecutor(len(shares) - 1, multiprocessing.get_context("fork"), _start_worker, (function, texts))
+    with pool:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+            futures = [pool.submit(_apply_in_worker, rows) for rows in shares[1:]]
         results = _apply(function, texts, shares[0])
-        for rows, receiver in zip(shares[1:], receivers, strict=True):
-            try:
-                results += receiver.recv()
-            except (EOFError, OSError):
-                results += _apply(function, texts, rows)
-        return results
-    finally:
-        for child in children:
-            child.kill()
-            child.join()
-        for receiver in receivers:
-            receiver.close()
+        for rows, future in zip(shares[1:], futures, strict=True):
+            # A share that failed is run again here, which gives its error with the real traceback.
+            results += _apply(function, texts, rows) if future.exception() else future.result()
+    return results
+
+
+def _start_worker(function: Callable[[str], Any], texts: list[str]) -> None:
+    global _job
+    _job = function, texts
+    parent: Any = multiprocessing.parent_process()
+    # A worker would wait for tasks for ever if its parent were killed.
+    threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+
+
+def _apply_in_worker(rows: range) -> list[Any]:
+    return _apply(*_job, rows)

@@ -1,16 +1,15 @@
 """From whatever a user passes as `tokenizer=`, or from a stored state, to a tokenizer."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_text_buckets.states import check_version
+from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.tokens import hub, pretrained
 from lightning_text_buckets.tokens.base import STATE_FORMAT, STATE_VERSION, Tokenizer, Trainable
-from lightning_text_buckets.tokens.cache import Cache
 from lightning_text_buckets.tokens.functions import ExternalIds, FunctionVocab, TokenIds, from_function
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 from lightning_text_buckets.tokens.splitters import Characters, Words
@@ -53,11 +52,7 @@ def restore_tokenizer(state: Mapping[str, Any], *, like: Any = None) -> Tokenize
     Code is never stored. So for a tokenizer that is a function the result is None, unless `like` is that
     function again (or what `resolve_tokenizer` made of it). The `fingerprint` then tells whether it changed.
     """
-    if state["version"] > STATE_VERSION:
-        raise ValueError(
-            f"This tokenizer was stored in format {state['version']}, and this release reads up to "
-            f"{STATE_VERSION}. Upgrade lightning-text-buckets."
-        )
+    check_version(state, STATE_VERSION, "tokenizer")
     match state:
         case {"kind": "vocabulary", "split": "words"}:
             return Vocabulary(Words(state["lowercase"]), state["tokens"])

@@ -1,7 +1,5 @@
 """Ways to cut text into the string tokens that a vocabulary counts, and to join them again."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.tokens.ragged import Ragged, row_lengths
+from lightning_text_buckets.store.ragged import Ragged, distinct
 
 # These patterns are part of the stored format: a saved vocabulary fits only the rule that made it.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
@@ -95,9 +93,3 @@ class Characters:
 
     def state(self) -> dict[str, Any]:
         return {"split": "characters"}
-
-
-def distinct(rows: pa.ListArray) -> tuple[pa.Array, Ragged]:
-    """The distinct items of all rows, and each row as positions among them."""
-    encoded = rows.flatten().dictionary_encode()
-    return encoded.dictionary, Ragged(encoded.indices.to_numpy(), row_lengths(rows))

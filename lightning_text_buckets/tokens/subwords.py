@@ -1,7 +1,5 @@
 """SentencePiece models, loaded or trained."""
 
-from __future__ import annotations
-
 import base64
 import heapq
 import io
@@ -14,8 +12,10 @@ from typing import Any, Literal
 import pyarrow as pa
 import xxhash
 
-from lightning_text_buckets.tokens.base import Role, Tokenizer, Trainable, digest, require_int, training_text
-from lightning_text_buckets.tokens.ragged import Ragged
+from lightning_text_buckets.arguments import one_of, store_checked, whole_number
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.ragged import Ragged
+from lightning_text_buckets.tokens.base import Tokenizer, Trainable, training_text
 from lightning_text_buckets.tokens.vocabulary import BOS, EOS, PAD, UNK
 
 _DEFAULT_SIZE = 8000
@@ -33,7 +33,7 @@ class SentencePiece(Trainable):
         character_coverage: The share of the text's characters that get an id.
         byte_fallback: Whether other characters become bytes, in place of `<unk>`.
         normalization: One of SentencePiece's rules, such as "nmt_nfkc". The default changes nothing.
-        max_sentences: The most distinct rows to train on. They are chosen by hash, so their order is moot.
+        max_sentences: The most distinct rows to train on. They are chosen by hash, whatever their order.
     """
 
     model_file: str | os.PathLike[str] | None = None
@@ -51,10 +51,9 @@ class SentencePiece(Trainable):
         if self.vocab_size is not None:
             if self.model_file is not None:
                 raise ValueError("Give SentencePiece a model_file to load or a vocab_size to train, not both.")
-            require_int("vocab_size", self.vocab_size, 5)
-        require_int("max_sentences", self.max_sentences, 1)
-        if self.model_type not in ("unigram", "bpe"):
-            raise ValueError(f"model_type must be 'unigram' or 'bpe', but got {self.model_type!r}")
+            store_checked(self, whole_number, "vocab_size", 5)
+        store_checked(self, whole_number, "max_sentences", 1)
+        one_of("model_type", self.model_type, ("unigram", "bpe"))
         if not 0.98 <= self.character_coverage <= 1:
             raise ValueError(f"character_coverage must be from 0.98 to 1, but got {self.character_coverage!r}")
 
@@ -96,7 +95,7 @@ class SentencePiece(Trainable):
 
 
 class Subwords(Tokenizer):
-    """A serialized SentencePiece model at work."""
+    """The tokenizer for a serialized SentencePiece model."""
 
     _kind = "sentencepiece"
 
@@ -110,24 +109,24 @@ class Subwords(Tokenizer):
         self.decoder_start_id = self.pad_id if self.bos_id is None else self.bos_id  # T5's model has no BOS
 
     @classmethod
-    def load(cls, path: Path) -> Subwords:
+    def load(cls, path: Path) -> "Subwords":
         try:
             return cls(path.expanduser().read_bytes())
         except RuntimeError as error:
             raise ValueError(f"{path} is not a SentencePiece model: {error}") from error
 
     @classmethod
-    def restore(cls, state: Mapping[str, Any]) -> Subwords:
+    def restore(cls, state: Mapping[str, Any]) -> "Subwords":
         return cls(base64.b64decode(state["model"]))
 
-    def __reduce__(self) -> tuple[type[Subwords], tuple[bytes]]:
+    def __reduce__(self) -> tuple[type["Subwords"], tuple[bytes]]:
         return Subwords, (self._model,)
 
     @property
     def vocab_size(self) -> int:
         return self._processor.get_piece_size()
 
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
         return Ragged.from_lists(self._processor.encode(texts.to_pylist()) if len(texts) else [])
 
     def _text(self, ids: list[int]) -> str:

@@ -1,7 +1,5 @@
 """Vocabularies that are counted from the training text."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -12,8 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.tokens.base import Role, Tokenizer, Trainable, digest, require_int, training_text
-from lightning_text_buckets.tokens.ragged import Ragged
+from lightning_text_buckets.arguments import flag, store_checked, whole_number
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.ragged import Ragged
+from lightning_text_buckets.tokens.base import Tokenizer, Trainable, training_text
 from lightning_text_buckets.tokens.splitters import Characters, Splitter, Words
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
@@ -34,8 +34,8 @@ class Vocabulary(Tokenizer):
     @classmethod
     def count(
         cls, splitter: Splitter, texts: Iterable[pa.Array], min_count: int = 1, max_size: int | None = None
-    ) -> Vocabulary:
-        """The commonest tokens first, with ties in alphabetical order so that the order of rows is moot."""
+    ) -> "Vocabulary":
+        """The commonest tokens first, with ties in alphabetical order whatever the order of the rows."""
         counts: Counter[str] = Counter()
         for block in training_text(texts):
             tokens, rows = splitter.split(block)
@@ -57,7 +57,7 @@ class Vocabulary(Tokenizer):
     def _spaced(self) -> list[bool]:
         return self._splitter.spaced(self._tokens)
 
-    def _content(self, texts: pa.Array, role: Role) -> Ragged:
+    def _content(self, texts: pa.Array, target: bool) -> Ragged:
         tokens, rows = self._splitter.split(texts)
         ids = np.fromiter(map(self._ids.get, tokens, repeat(UNK)), np.int32, len(tokens))
         return Ragged(ids[rows.values], rows.lengths)
@@ -90,11 +90,10 @@ class WordVocab(Trainable):
     lowercase: bool = False
 
     def __post_init__(self) -> None:
-        require_int("min_count", self.min_count, 1)
+        store_checked(self, whole_number, "min_count", 1)
         if self.max_size is not None:
-            require_int("max_size", self.max_size, len(SPECIALS) + 1)
-        if not isinstance(self.lowercase, bool):
-            raise ValueError(f"lowercase must be True or False, but got {self.lowercase!r}")
+            store_checked(self, whole_number, "max_size", len(SPECIALS) + 1)
+        store_checked(self, flag, "lowercase")
 
     @property
     def fingerprint(self) -> str:

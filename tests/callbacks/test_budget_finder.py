@@ -3,8 +3,7 @@ import os
 import pytest
 import pytorch_lightning as pl
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.utils.data import DataLoader
 
 from lightning_text_buckets import BudgetFinder, FixedSize, LRFinder, Seq2SeqDataModule

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lightning_text_buckets import LRFinder, MaxTokens, Seq2SeqDataModule
 from lightning_text_buckets.callbacks.curve import RULES, Curve, NoSuggestion
@@ -44,7 +43,7 @@ def sweep_known_loss(folder, **model_options):
     data = Seq2SeqDataModule(pairs(60), batching=MaxTokens(60), transform=lambda b: (b["labels"], b.loss_scale))
     model = KnownLoss(**model_options)
     train(model, data, LRFinder(num_steps=14, divergence=None), max_steps=1, accumulate_grad_batches=2)
-    batches = itertools.islice(model.trainer.train_dataloader.sampler.rehearsal(), 28)
+    batches = itertools.islice(model.trainer.train_dataloader.sampler.trial_batches(), 28)
     totals = [(batch["labels"].clamp(min=0).sum().item(), batch.num_targets) for batch in batches]
     return np.reshape(totals, (14, 2, 2)).sum(axis=1)
 

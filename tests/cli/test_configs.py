@@ -19,7 +19,6 @@ from omegaconf import OmegaConf
 
 from lightning_text_buckets.cli.build import build_data
 from lightning_text_buckets.cli.docstrings import docstrings
-from lightning_text_buckets.datamodules.base import Options
 from tests.cli.commands import ltb, metrics_in
 
 ROOT = Path(__file__).parents[2]
@@ -66,8 +65,8 @@ def test_every_data_config_builds(option):
 @pytest.mark.parametrize("kind", ["classification", "seq2seq"])
 def test_every_argument_of_a_datamodule_is_a_key(kind):
     data = composed(f"data={kind}").data
-    arguments = inspect.signature(get_object(data._target_)).parameters.keys() - {"options"}
-    assert data.keys() - {"_target_"} == arguments | Options.__annotations__.keys()
+    arguments = inspect.signature(get_object(data._target_)).parameters.keys()
+    assert data.keys() - {"_target_"} == arguments
 
 
 @pytest.mark.parametrize("name", ["lr_finder", "budget_finder", "padding_monitor"])

@@ -2,8 +2,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from lightning_text_buckets.corpus import CorpusFile, Wanted
 from tests.corpus.reading import LABELLED, PAIRS, TEXT_ONLY, labelled, places, read, refusal, write

@@ -2,8 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, Mix, NamedSets, Seq2SeqDataModule
 from tests.toys import labelled, pairs

@@ -1,8 +1,8 @@
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from lightning_text_buckets.loading.examples import TokenColumn
+from lightning_text_buckets.loading.collator import Padding
+from lightning_text_buckets.store.columns import TokenColumn
 
 
 @given(
@@ -22,7 +22,7 @@ def test_the_gather_equals_padding_row_by_row(texts, dtype, pad_left, spare, dat
         padding = [pad] * (width - len(values))
         return padding + values if pad_left else values + padding
 
-    column = TokenColumn(ids, starts, lengths, "ids", "mask", pad_id=-100, pad_left=pad_left)
-    gathered = column.gather(rows, lengths[rows], width)
+    column = TokenColumn(ids, starts, lengths, full_lengths=lengths, empty=lengths == 0)
+    gathered = Padding("ids", "mask", pad_id=-100, left=pad_left).gather(column, rows, lengths[rows], width)
     assert gathered["ids"].tolist() == [padded(texts[row], -100) for row in rows]
     assert gathered["mask"].tolist() == [padded([1] * len(texts[row]), 0) for row in rows]

@@ -37,8 +37,8 @@ def trained(spec, texts=SENTENCES):
     return found.fit([pa.array(texts, pa.string())]) if isinstance(found, Trainable) else found
 
 
-def encode(tokenizer, *columns, role="text", max_length=None, **options):
-    encoder = FieldEncoder(tokenizer, role=role, max_length=max_length, **options)
+def encode(tokenizer, *columns, max_length=None, **options):
+    encoder = FieldEncoder(tokenizer, max_length=max_length, **options)
     return encoder.encode([column if isinstance(column, pa.Array) else pa.array(column) for column in columns])
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lightning_text_buckets.tokens import BadRow, CharVocab, FieldEncoder, TokenIds, resolve_tokenizer
 from tests.tokens.helpers import encode, rows, tiny_definition, trained
@@ -49,15 +48,15 @@ def test_start_end_and_reverse(options, expected):
 
 
 def test_every_option_is_in_the_key():
-    changes = [{}, {"role": "target"}, {"max_length": 9}, {"start": 2}, {"end": []}, {"reverse": True}]
-    encoders = [FieldEncoder(LETTERS, **{"role": "text", "max_length": 8} | change) for change in changes]
-    encoders.append(FieldEncoder(IDS, role="text", max_length=8))
+    changes = [{}, {"target": True}, {"max_length": 9}, {"start": 2}, {"end": []}, {"reverse": True}]
+    encoders = [FieldEncoder(LETTERS, **{"max_length": 8} | change) for change in changes]
+    encoders.append(FieldEncoder(IDS, max_length=8))
     assert len({json.dumps(encoder.key) for encoder in encoders}) == len(encoders)
 
 
 def test_type_ids_are_stored_only_where_they_say_something():
-    assert FieldEncoder(TINY_BERT, role="text", max_length=None).has_type_ids
-    assert not FieldEncoder(TINY_BERT, role="target", max_length=None).has_type_ids
+    assert FieldEncoder(TINY_BERT, max_length=None).has_type_ids
+    assert not FieldEncoder(TINY_BERT, target=True, max_length=None).has_type_ids
     assert encode(TINY_BERT, ["a"]).type_ids is None
     assert encode(LETTERS, ["a"], ["b"]).type_ids is None
 

@@ -179,4 +179,4 @@ def test_a_function_that_cannot_be_read_never_hits_the_cache():
         first, second = (trained(recipe) for recipe in recipes)
     assert recipes[0].fingerprint != recipes[1].fingerprint
     assert first.fingerprint == second.fingerprint  # so a checkpoint still resumes
-    assert FieldEncoder(first, role="text", max_length=9).key != FieldEncoder(second, role="text", max_length=9).key
+    assert FieldEncoder(first, max_length=9).key != FieldEncoder(second, max_length=9).key

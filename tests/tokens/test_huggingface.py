@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from lightning_text_buckets.tokens import Cache, FieldEncoder, memo, resolve_tokenizer, restore_tokenizer
 from tests.tokens.helpers import (
@@ -35,8 +34,8 @@ def assert_same(ours, theirs, texts=TEXTS):
         assert rows(encoded) == expected["input_ids"]
         if "token_type_ids" in expected and len(columns) == 2:
             assert rows(encoded, "type_ids") == expected["token_type_ids"]
-    assert rows(encode(ours, texts, role="target")) == theirs(text_target=texts)["input_ids"]
-    assert FieldEncoder(ours, role="text", max_length=None).has_type_ids == ("token_type_ids" in expected)
+    assert rows(encode(ours, texts, target=True)) == theirs(text_target=texts)["input_ids"]
+    assert FieldEncoder(ours, max_length=None).has_type_ids == ("token_type_ids" in expected)
     assert (ours.bos_id, ours.eos_id, ours.unk_id) == (theirs.bos_token_id, theirs.eos_token_id, theirs.unk_token_id)
     assert ours.pad_id == (theirs.pad_token_id if theirs.pad_token else theirs.eos_token_id)
     assert (ours.vocab_size, ours.padding_side, ours.decoder_start_id) == (len(theirs), theirs.padding_side, None)
@@ -103,7 +102,7 @@ def test_a_target_gets_its_own_language_token():
     vocab = [(piece, 0.0) for piece in ["<s>", "<pad>", "</s>", "<unk>", "▁a", "▁b"]]
     theirs = MBart50Tokenizer(vocab=vocab, src_lang="en_XX", tgt_lang="de_DE")
     ours = resolve_tokenizer(theirs)
-    assert rows(encode(ours, ["a b"], role="target")) != rows(encode(ours, ["a b"], role="source"))
+    assert rows(encode(ours, ["a b"], target=True)) != rows(encode(ours, ["a b"]))
     assert_same(ours, theirs, ["a b", "b"])
 
 

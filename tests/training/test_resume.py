@@ -18,7 +18,7 @@ from lightning_text_buckets import (
     Mix,
     Seq2SeqDataModule,
 )
-from lightning_text_buckets.loading.examples import Examples
+from lightning_text_buckets.loading.collator import Collator
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, labelled, pairs, rows_in, write_csv
 from tests.training.checkpoints import SaveEverywhere, check_every_resume, fit
@@ -179,13 +179,13 @@ def test_the_rest_of_an_epoch_never_takes_more_steps_than_a_whole_one():
 
 def test_skipped_rows_are_not_read(monkeypatch):
     stop_after(10, None, "a.ckpt")
-    gathered, collate = [], Examples.collate
+    gathered, collate = [], Collator.collate
 
-    def spy(self, planned, mean_targets):
+    def spy(self, table, planned, mean_targets):
         gathered.append(planned.rows.tolist())
-        return collate(self, planned, mean_targets)
+        return collate(self, table, planned, mean_targets)
 
-    monkeypatch.setattr(Examples, "collate", spy)
+    monkeypatch.setattr(Collator, "collate", spy)
     model = fit(larger(), "a.ckpt", Toy(), max_epochs=1, limit_val_batches=0)
     assert gathered == [rows for _, _, rows in model.seen]
 

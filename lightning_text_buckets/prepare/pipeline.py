@@ -1,0 +1,164 @@
+"""Runs a task over its splits: labels, then vocabularies, then tables. Each step runs when it is first needed."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
+from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
+from lightning_text_buckets.corpus.sets import Mix
+from lightning_text_buckets.loading.collator import Collator
+from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.prepare.splits import Split, Splits
+from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
+from lightning_text_buckets.store.cache import Cache, Entry, Writer
+from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.table import (
+    ExampleTable,
+    Selection,
+    build_in_memory,
+    build_table,
+    describe_counts,
+)
+from lightning_text_buckets.tasks.base import SplitName, Task
+from lightning_text_buckets.tasks.labels import Labels
+from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer
+
+
+class PreparedSplit(NamedTuple):
+    """All that one loader needs to plan its epochs."""
+
+    split: Split
+    selection: Selection
+    epoch_rows: EpochRows
+
+
+class Pipeline:
+    """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content."""
+
+    def __init__(self, task: Task, splits: Splits, tokenizer: Any, cache: Cache, holdout: Holdout | None) -> None:
+        self.task, self.splits, self.holdout, self._cache = task, splits, holdout, cache
+        specs = task.tokenizer_of_each_field(WordVocab() if tokenizer is None else tokenizer)
+        self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary)
+        self._prepared: dict[SplitName, list[PreparedSplit]] = {}
+        self._fingerprints: dict[str, list[str]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": {}}  # a spawned process maps the cache again, and is sent no copy of it
+
+    def has(self, name: SplitName) -> bool:
+        return self.splits.given[name] is not None or (name == "val" and self.holdout is not None)
+
+    def learn_classes(self) -> None:
+        """Find the task's classes, if it has classes and they are not yet known."""
+        labels = self.task.labels
+        if labels is None or not labels.lacks_classes:
+            return
+        if self.has("train") or not (self.has("val") or self.has("test")):
+            splits = [self.splits.whole_train("Finding the classes", "pass classes=, or load a checkpoint")]
+        else:
+            splits = self.splits["val"] + self.splits["test"]
+            warnings.warn(
+                "There is no train split, so the classes are those of val and test. Pass classes= to be sure "
+                "that they are numbered as the model numbers them.",
+                stacklevel=2,
+            )
+        labels.learn_classes([self._read_labels(labels, split) for split in splits])
+
+    def prepare(self, name: SplitName) -> list[PreparedSplit]:
+        """One prepared split for each loader, tokenized now or taken from the cache."""
+        if name not in self._prepared:
+            is_held_out = name == "val" and self.holdout is not None
+            splits = [replace(self.splits["train"][0], title=name)] if is_held_out else self.splits[name]
+            self._prepared[name] = [self._prepare(name, split) for split in splits]
+        return self._prepared[name]
+
+    def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
+        """The same for some rows of the training stream, which are held in memory."""
+        table = build_in_memory(blocks, partial(self.task.encode, split="train", tokenizers=self.tokenizers))
+        return self.task.select(table, "train", np.ones(len(table), dtype=bool))
+
+    def collator(self, name: SplitName, split: Split) -> Collator:
+        return replace(self.task.collator(name, self.tokenizers), corpus_names=split.names)
+
+    def settings(self) -> dict[str, Any]:
+        """The options that, with the corpus and the tokenizers, decide what each training row holds."""
+        held_out = self.holdout and asdict(self.holdout)
+        return {"streaming": self.splits.streaming, "val_fraction": held_out, **self.task.settings()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Encode rows from now on as the run that saved a checkpoint did."""
+        self.tokenizers.load_state(state["tokenizers"])
+        self.task.load_state(state)
+        self._prepared.clear()
+
+    def _prepare(self, name: SplitName, split: Split) -> PreparedSplit:
+        task, labels = self.task, self.task.labels
+        if name != "predict":
+            self.learn_classes()
+            if labels is not None and labels.classes:
+                labels.encode(self._read_labels(labels, split))  # so that a bad label is found before any tokenizing
+        encode = partial(task.encode, split=name, tokenizers=self.tokenizers)
+        table = self._cached_table("tokens", split, task.encoding_key(name, self.tokenizers), encode)
+        kept = np.ones(len(table), dtype=bool)
+        if name in ("train", "val") and (held_out := self._held_out()) is not None:
+            kept = held_out if name == "val" else ~held_out
+        selection = task.select(table, name, kept)
+        return PreparedSplit(split, selection, _epoch_rows(split, selection, self.splits.given[name]))
+
+    def _read_labels(self, labels: Labels, split: Split) -> ExampleTable:
+        return self._cached_table("labels", split, labels.key, labels.read)
+
+    def _held_out(self) -> Array | None:
+        """A mask of the training rows that are validated on instead."""
+        if self.holdout is None or (labels := self.task.labels) is None:
+            return None
+        return self.holdout.mask(labels.strata(self._read_labels(labels, self.splits["train"][0])))
+
+    def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
+        remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
+        split, labels = self.splits.whole_train("Building a vocabulary", remedy), self.task.labels
+
+        def texts(writer: Writer) -> Iterator[pa.Array]:
+            held_out, first = self._held_out(), 0
+            for block in split.blocks(writer.advance):
+                rows = np.arange(first, first := first + len(block))
+                # Rows past the mask mean that the file has changed, which its reader raises at the end.
+                kept = None if held_out is None else ~held_out.take(rows, mode="clip")
+                for column in (column for name in fields for column in self.task.texts(block, name)):
+                    yield column if kept is None else column.filter(kept)
+
+        joins = {name: self.task.fields[name].joins for name in fields}
+        key = [trainable.fingerprint, joins, self.holdout and [asdict(self.holdout), labels and labels.key]]
+        entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
+        tokenizer = restore_tokenizer(entry.meta, like=trainable)
+        assert tokenizer is not None
+        return tokenizer
+
+    def _cached_table(self, what: str, split: Split, key: Any, encode: Callable[[Block], ExampleTable]) -> ExampleTable:
+        entry = self._cached(what, split, key, lambda writer: build_table(split.blocks(writer.advance), encode, writer))
+        return ExampleTable.from_arrays(entry.arrays, split.locate)
+
+    def _cached(self, what: str, split: Split, key: Any, build: Callable[[Writer], Any]) -> Entry:
+        # A copy of this pipeline opens the files again, and must find those that it has learned from.
+        if self._fingerprints.setdefault(split.title, split.fingerprint) != split.fingerprint:
+            raise changed_in_use(split.files)
+        key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
+        return self._cache.entry(key, build, description=f"{split.title}: {what}")
+
+
+def _epoch_rows(split: Split, selection: Selection, given: Any) -> EpochRows:
+    table, rows = selection.table, selection.rows
+    by_corpus = np.split(rows, np.searchsorted(table.columns["corpus"][rows], range(1, len(split.corpora))))
+    for corpus, left in zip(split.corpora, by_corpus, strict=True):
+        if not len(left):
+            reasons = describe_counts(selection.dropped) or "val_fraction took all"
+            raise CorpusError(f"no row of {corpus.name} is left for {split.title}: {reasons}")
+    if isinstance(given, Mix):
+        return MixedRows(by_corpus, given.shares(list(map(len, by_corpus))), table.lengths, tuple(table.fields))
+    return EpochRows(rows, table.lengths, tuple(table.fields))

@@ -1,0 +1,97 @@
+"""The splits that a user gives, opened as corpora when they are first needed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from lightning_text_buckets.corpus import Block, Corpus, open_corpus
+from lightning_text_buckets.corpus.block import locate_row
+from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.tasks.base import SplitName, Task
+
+
+@dataclass(frozen=True)
+class Split:
+    """The corpora behind one loader: one, or those of a ``Mix``. Rows are numbered from 0 across all of them.
+
+    Attributes:
+        title: What messages call it, such as ``val`` or ``val 'news'``.
+        names: The name of each corpus in a ``Mix`` or ``NamedSets``, or None for a plain split.
+    """
+
+    title: str
+    corpora: list[Corpus]
+    names: list[str] | None = None
+
+    @cached_property
+    def fingerprint(self) -> list[str]:
+        """Identifies the content. Every later reading finds the same content, or ends with an error."""
+        return [corpus.fingerprint() for corpus in self.corpora]
+
+    @property
+    def files(self) -> str:
+        return ", ".join(corpus.name for corpus in self.corpora)
+
+    def blocks(self, on_rows: Callable[[int], None] = lambda count: None) -> Iterator[Block]:
+        """All the rows, in order. ``on_rows`` is told how many were read, for a progress bar."""
+        for number, corpus in enumerate(self.corpora):
+            for block in corpus.blocks():
+                yield replace(block, corpus=number)
+                on_rows(len(block))
+
+    def locate(self, row: int) -> str:
+        """The file and line of a row. It reads up to there, so it is for error messages."""
+        return locate_row((block.locate for block in self.blocks()), row)
+
+
+class Splits:
+    """Gives, for a name such as ``"val"``, one ``Split`` for each of its loaders.
+
+    Attributes:
+        given: What the user passed for each name, or None.
+        streaming: Whether ``train`` is read as training goes.
+    """
+
+    def __init__(
+        self, given: Mapping[SplitName, Any], task: Task, *, header: bool | None, streaming: bool, downloads: Path
+    ) -> None:
+        for name, split in given.items():
+            if isinstance(split, NamedSets) and name in ("train", "predict"):
+                raise ValueError(f"NamedSets is for val and test, got one as {name}; to train on several, use Mix")
+            if isinstance(split, Mix) and name != "train":
+                raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
+        self.given, self.streaming = given, streaming
+        self._task, self._header, self._downloads = task, header, downloads
+        self._opened: dict[SplitName, list[Split]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}  # another machine finds or downloads the files for itself
+
+    def __getitem__(self, name: SplitName) -> list[Split]:
+        if name not in self._opened:
+            self._opened[name] = [] if self.given[name] is None else self._open(name, self.given[name])
+        return self._opened[name]
+
+    def whole_train(self, purpose: str, remedy: str) -> Split:
+        """The training split, for something that takes a pass over it."""
+        if self.given["train"] is None:
+            raise ValueError(f"{purpose} takes a train split, and there is none: {remedy}")
+        if self.streaming:
+            raise ValueError(f"{purpose} takes a pass over the data, which streaming=True does not make: {remedy}")
+        return self["train"][0]
+
+    def _open(self, name: SplitName, given: Any) -> list[Split]:
+        read = partial(
+            open_corpus,
+            wanted=self._task.wanted(name, aligned=isinstance(given, Mapping)),
+            header=self._header,
+            download_dir=self._downloads,
+            stream=self.streaming and name == "train",
+        )
+        if isinstance(given, Mix):
+            return [Split(name, [read(each) for each in given.corpora.values()], list(given.corpora))]
+        if isinstance(given, NamedSets):
+            return [Split(f"{name} {key!r}", [read(each)], [key]) for key, each in given.corpora.items()]
+        return [Split(name, [read(given)])]

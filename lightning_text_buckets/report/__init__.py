@@ -1,0 +1,1 @@
+"""What a training split looks like, and what each policy would make of it."""

@@ -1,0 +1,78 @@
+"""Plans a training split as its loader would, under several policies."""
+
+import math
+
+import numpy as np
+
+from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.batching import (
+    BatchingPolicy,
+    Buckets,
+    FixedSize,
+    MaxTokens,
+    SortedPool,
+    mate_repeat,
+    step_efficiency,
+)
+from lightning_text_buckets.batching.epochs import EpochPlanner
+from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.report.findings import FieldSummary, PolicySummary, describe_saving
+from lightning_text_buckets.report.report import Report
+from lightning_text_buckets.store.ragged import spans
+from lightning_text_buckets.store.table import Selection
+from lightning_text_buckets.tasks.base import SplitName
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+class Comparison:
+    """The user's policy, and others at a like batch size."""
+
+    def __init__(self, pipeline: Pipeline, policy: BatchingPolicy, seed: int, world_size: int) -> None:
+        self._pipeline, self._seed, self._world_size = pipeline, seed, whole_number("world_size", world_size)
+        ((_, self._selection, self._rows),) = pipeline.prepare("train")
+        self._lengths = self._rows.lengths_of(self._rows.rows(0, seed))
+        self._chosen = self._summarize(policy)
+        self._rows_per_batch = math.ceil(len(self._rows) / (max(self._chosen.steps, 1) * world_size))
+        self._random = self._summarize(FixedSize(self._rows_per_batch))
+
+    def saving(self) -> str:
+        return describe_saving(self._chosen, self._random)
+
+    def report(self) -> Report:
+        # The policy's own budget, or else one that gives about as many steps.
+        longest, policy = self._rows.longest.max(axis=1), self._chosen.policy
+        budget = getattr(policy, "max_tokens", None) or math.ceil(self._rows_per_batch * longest.mean())
+        budget = max(budget, int(longest.max()), 1)
+        others = MaxTokens(budget), Buckets(max_tokens=budget), SortedPool(max_tokens=budget)
+        policies = [self._chosen, *(self._summarize(other) for other in others if other != policy), self._random]
+        fields = {
+            name: FieldSummary(np.bincount(lengths).tolist(), self._unknown_shares(name))
+            for name, lengths in zip(self._rows.fields, self._lengths.T, strict=True)
+        }
+        dropped, truncated = dict(self._selection.dropped), dict(self._selection.truncated)
+        return Report(len(self._rows), self._world_size, dropped, truncated, fields, policies)
+
+    def _summarize(self, policy: BatchingPolicy) -> PolicySummary:
+        planner = EpochPlanner(self._rows, policy, seed=self._seed, world_size=self._world_size, training=True)
+        first, second = planner.plan(0), planner.plan(1)
+        # Plans hold slots, and in a mix a slot holds another row each epoch.
+        repeat = mate_repeat(first.plan.renumber(first.rows), second.plan.renumber(second.rows))
+        largest = int((first.plan.sizes * first.plan.widths.sum(axis=2)).max(initial=0))
+        return PolicySummary(policy, planner.steps, step_efficiency(first.plan, self._lengths), repeat, largest)
+
+    def _unknown_shares(self, field: str) -> dict[str, float]:
+        tokenizer = self._pipeline.tokenizers[field]
+        if tokenizer.unk_id in (None, tokenizer.eos_id):  # GPT-2 has one token for both, and knows every byte
+            return {}
+        names: tuple[SplitName, ...] = ("train", "val", "test")
+        prepared = (each for name in names for each in self._pipeline.prepare(name))
+        return {split.title: _share_of(tokenizer.unk_id, selection, field) for split, selection, _ in prepared}
+
+
+def _share_of(token: int | None, selection: Selection, field: str) -> float:
+    column, found = selection.table.fields[field], 0
+    for first in range(0, len(selection.rows), _ROWS_AT_ONCE):
+        rows = selection.rows[first : first + _ROWS_AT_ONCE]
+        found += int(np.count_nonzero(column.ids[spans(column.starts[rows], column.lengths[rows])] == token))
+    return found / max(int(column.lengths[selection.rows].sum()), 1)

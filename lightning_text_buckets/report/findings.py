@@ -1,0 +1,82 @@
+"""The figures of a report."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_text_buckets.batching import BatchingPolicy
+
+
+@dataclass(frozen=True)
+class FieldSummary:
+    """One field.
+
+    Attributes:
+        histogram: How many training rows have each length, from 0, after truncation.
+        unknown: For each split, the share of its tokens that are unknown. Empty if the tokenizer has no such token.
+    """
+
+    histogram: list[int]
+    unknown: dict[str, float]
+
+    def length_at(self, share: float) -> int:
+        """The least length that ``share`` of the rows do not exceed: 0.5 gives the median."""
+        reached = np.cumsum(self.histogram)
+        return int(np.searchsorted(reached, max(share * reached[-1], 1)))
+
+
+@dataclass(frozen=True)
+class PolicySummary:
+    """One policy's first epoch.
+
+    Attributes:
+        step_efficiency: The share of real tokens among all that the ranks compute on or wait for.
+        mate_repeat: The share of pairs of rows in one batch that meet again in the next epoch.
+        largest_batch: The padded tokens of the largest batch, all fields added.
+    """
+
+    policy: BatchingPolicy
+    steps: int
+    step_efficiency: float
+    mate_repeat: float
+    largest_batch: int
+
+    @property
+    def name(self) -> str:
+        """The policy as one would write it, without the options that have their defaults."""
+        policy: Any = self.policy
+        options = [each for each in fields(policy) if each.repr] if is_dataclass(policy) else []
+        values = ((each.name, getattr(policy, each.name), each.default) for each in options)
+        shown = ", ".join(f"{name}={value!r:.40}" for name, value, default in values if repr(value) != repr(default))
+        return f"{type(policy).__name__}({shown})"
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    """A training split under several policies.
+
+    Attributes:
+        rows: The rows of an epoch.
+        dropped, truncated: Counts of training rows, by reason.
+        policies: The DataModule's policy first, and last random batches that take as many steps.
+    """
+
+    rows: int
+    world_size: int
+    dropped: dict[str, int]
+    truncated: dict[str, int]
+    fields: dict[str, FieldSummary]
+    policies: list[PolicySummary]
+
+    @property
+    def saving(self) -> str:
+        """A sentence on how the DataModule's policy compares with random batches."""
+        return describe_saving(self.policies[0], self.policies[-1])
+
+
+def describe_saving(chosen: PolicySummary, random: PolicySummary) -> str:
+    ratio = chosen.step_efficiency / random.step_efficiency if random.step_efficiency else 1.0
+    waste = f"Padding and waiting take {1 - chosen.step_efficiency:.1%} of each step"
+    against = f"against {1 - random.step_efficiency:.1%} with random batches"
+    return f"{waste}, {against}" + (f", which compute on {ratio:.1f} times as many tokens." if ratio >= 1.05 else ".")

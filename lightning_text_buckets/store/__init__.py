@@ -1,0 +1,1 @@
+"""Encoded rows as flat arrays, and the cache that keeps them on disk."""

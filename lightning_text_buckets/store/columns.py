@@ -1,0 +1,68 @@
+"""The columns of token ids and of text. Each is a few flat arrays, so that it can be mapped from disk."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.store.ragged import Array, row_lengths, utf8_of
+
+
+@dataclass(frozen=True)
+class TokenColumn:
+    """One field of some rows.
+
+    Attributes:
+        ids: The ids of all rows, end to end.
+        starts, lengths: Where each row begins in ``ids``, and how many it has.
+        full_lengths: What each length would be without truncation.
+        empty: Whether a row has special tokens only.
+        type_ids: The segment of each id, or None where the model takes none or all are zero.
+    """
+
+    ids: Array
+    starts: Array
+    lengths: Array
+    full_lengths: Array
+    empty: Array
+    type_ids: Array | None = None
+
+    @property
+    def truncated(self) -> Array:
+        return self.full_lengths > self.lengths
+
+
+@dataclass(frozen=True)
+class Strings:
+    """A list of strings for each row.
+
+    Attributes:
+        utf8: All the strings, end to end.
+        sizes: The number of bytes in each string.
+        counts: The number of strings in each row.
+    """
+
+    utf8: Array
+    sizes: Array
+    counts: Array
+
+    @classmethod
+    def from_arrow(cls, lists: pa.Array) -> "Strings":
+        utf8, bounds = utf8_of(lists.flatten())
+        return cls(utf8, np.diff(bounds).astype(np.int32), row_lengths(lists).astype(np.int32))
+
+    @classmethod
+    def from_lists(cls, rows: Iterable[list[str]]) -> "Strings":
+        return cls.from_arrow(pa.array(rows, pa.list_(pa.large_string())))
+
+    @cached_property
+    def lists(self) -> pa.Array:
+        """The same rows as Arrow lists, which share the bytes."""
+        bounds, firsts = (np.append(0, each.cumsum(dtype=np.int64)) for each in (self.sizes, self.counts))
+        strings = pa.LargeStringArray.from_buffers(len(self.sizes), pa.py_buffer(bounds), pa.py_buffer(self.utf8))
+        return pa.LargeListArray.from_arrays(firsts, strings)
+
+    def take(self, rows: Array) -> list[list[str]]:
+        return self.lists.take(rows).to_pylist()

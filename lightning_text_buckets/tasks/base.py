@@ -1,0 +1,127 @@
+"""What the pipeline asks of a task, and the answers that most tasks share."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
+from lightning_text_buckets.loading.collator import Collator
+from lightning_text_buckets.store.columns import TokenColumn
+from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.table import ExampleTable, Selection
+from lightning_text_buckets.tasks.field import Field, describe_field, per_field
+from lightning_text_buckets.tasks.labels import Labels
+from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, Limits
+from lightning_text_buckets.tokens import BadRow, FieldEncoder, Tokenizer
+
+SplitName = Literal["train", "val", "test", "predict"]
+Tokenizers = Mapping[str, Tokenizer]
+
+
+class Task(ABC):
+    """One kind of corpus: the columns that it wants, and how they become a model's inputs.
+
+    A task sees blocks and tables only, so it works unchanged whether its rows are cached, streamed, mixed or sharded.
+
+    Attributes:
+        fields: The token sequences of an example, by name.
+        output_field: The field that a DataModule's ``vocab_size``, ``pad_id`` and ``decode`` refer to.
+        labels: For a task with a class or a score in each row, how those are read.
+    """
+
+    fields: dict[str, Field]
+    output_field: str
+    limits: Limits
+    labels: Labels | None = None
+
+    @abstractmethod
+    def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
+        """The columns to read. ``aligned`` says that the user gave a file for each field, in place of columns."""
+
+    @abstractmethod
+    def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+        """Turn a block of text into token ids, and whatever else belongs to its rows."""
+
+    @abstractmethod
+    def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
+        """What makes batches from the tables of ``encode``."""
+
+    @abstractmethod
+    def read_prediction(self, value: Any, tokenizers: Tokenizers) -> Any:
+        """What ``predict_step`` returned for one row, in the user's terms."""
+
+    def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+        """Plain values that, with the text, decide what ``encode`` returns. The cache relies on none being left out."""
+        encoders = self.encoders(split, tokenizers)
+        return {"fields": {name: each.key | {"join": self.fields[name].joins} for name, each in encoders.items()}}
+
+    def texts(self, block: Block, name: str) -> list[pa.Array]:
+        """What a field tokenizes: one column, or two for a pair."""
+        return [self.fields[name].texts(column) for column in block.fields[name]]
+
+    def tokenizer_of_each_field(self, given: Any) -> dict[str, Any]:
+        """Spread the user's ``tokenizer`` argument over the fields."""
+        return per_field("tokenizer", given, self.fields, default=None)
+
+    def encoders(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, FieldEncoder]:
+        """An encoder for each field that the split has. Prediction has no targets."""
+        return {
+            name: FieldEncoder(
+                tokenizers[name],
+                max_length=self.limits.max_length[name],
+                target=field.target,
+                start=field.start,
+                end=field.end,
+                reverse=field.reverse,
+            )
+            for name, field in self.fields.items()
+            if split != "predict" or not field.target
+        }
+
+    def tokenize(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> dict[str, TokenColumn]:
+        columns = {}
+        for name, encoder in self.encoders(split, tokenizers).items():
+            try:
+                columns[name] = encoder.encode(self.texts(block, name))
+            except BadRow as error:
+                raise CorpusError(f"{block.locate(error.row)}: in the {name}, {error}") from None
+        return columns
+
+    def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+        """Each reason not to train on a row, with a mask of the rows that it applies to."""
+        return self.limits.reasons_to_drop(table)
+
+    def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
+        """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
+        dropped = Counter[str]()
+        if split == "train":
+            for reason, unfit in self.reasons_to_drop(table):
+                dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
+                kept = kept & ~unfit
+            self.limits.refuse_overlong(table, kept)
+        return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept))
+
+    def settings(self) -> dict[str, Any]:
+        """The options that training must keep on resuming. One that is None is as good as absent."""
+        return {"fields": {name: describe_field(field) for name, field in self.fields.items()}, **vars(self.limits)}
+
+    def outputs(self) -> dict[str, Any]:
+        """What, beside the tokenizers, says what a model's outputs stand for. No use of a checkpoint may change it."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that rows can be encoded later as they were for training."""
+        return {"fields": self.settings()["fields"], "max_length": self.limits.max_length, **self.outputs()}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Take from a checkpoint what would be learned from the training split, or was left at its default."""
+        for name in self.fields.keys() & state["fields"].keys():
+            field = self.fields[name]
+            if field == Field(field.column, target=field.target):
+                self.fields[name] = Field(**state["fields"][name] | {"column": field.column})
+            if self.limits.max_length[name] == DEFAULT_MAX_LENGTH:
+                self.limits.max_length[name] = state["max_length"][name]

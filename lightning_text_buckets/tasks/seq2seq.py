@@ -1,0 +1,190 @@
+"""Sources with their targets, and references to score against."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.loading.collator import Collator, Padding
+from lightning_text_buckets.store.columns import Strings
+from lightning_text_buckets.store.ragged import Array, distinct
+from lightning_text_buckets.store.table import ExampleTable, Selection
+from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.field import Field, as_columns, holds_text_lists
+from lightning_text_buckets.tasks.limits import Limits, MaxLength, MinLength, Overlong
+from lightning_text_buckets.tokens import Tokenizer
+
+# Each would clash with another field, or with a key of the batch.
+_TAKEN_NAMES = ("source", "target", "references", "text", "input", "attention", "decoder_input", "token_type")
+_SCORED_SPLITS = ("val", "test")
+
+
+class Seq2SeqTask(Task):
+    """Its fields are ``source``, ``target`` and any that the user adds. Each token of the target is one target."""
+
+    output_field = "target"
+
+    def __init__(
+        self,
+        source: Column | Field | None,
+        target: Column | Field | None,
+        further: Mapping[str, Column | Field | None] | None,
+        lengths: tuple[MinLength, MaxLength, Overlong],
+        *,
+        references: Column | Sequence[Column] | None,
+        group_references: bool,
+        decoder_start_id: int | None,
+        max_length_ratio: float | None,
+    ) -> None:
+        self.fields = {
+            "source": replace(_as_field("source", source), target=False),
+            "target": replace(_as_field("target", target), target=True),
+        }
+        if further is not None and not isinstance(further, Mapping):
+            raise ValueError(f"fields must map names to columns, got {further!r}")
+        for name, field in (further or {}).items():
+            if name in _TAKEN_NAMES:
+                raise ValueError(f"fields cannot use the names {_TAKEN_NAMES}, got {name!r}")
+            self.fields[name] = _as_field(f"fields[{name!r}]", field)
+        if max_length_ratio is not None and not (isinstance(max_length_ratio, int | float) and max_length_ratio >= 1):
+            raise ValueError(f"max_length_ratio must be a number of at least 1, got {max_length_ratio!r}")
+        self.limits = Limits(self.fields, *lengths)
+        self._max_length_ratio = max_length_ratio
+        self._references = () if references is None else as_columns("references", references)
+        self._group_references = bool(group_references)
+        self._start_id = None if decoder_start_id is None else whole_number("decoder_start_id", decoder_start_id, 0)
+
+    def decoder_start_id(self, tokenizers: Tokenizers) -> int | None:
+        return tokenizers["target"].decoder_start_id if self._start_id is None else self._start_id
+
+    def tokenizer_of_each_field(self, given: Any) -> dict[str, Any]:
+        """A further field that has none uses the source's or the target's."""
+        chosen = super().tokenizer_of_each_field(given)
+        for name, field in self.fields.items():
+            if chosen[name] is None:
+                chosen[name] = chosen["target" if field.target else "source"]
+        return chosen
+
+    def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
+        wanted = {}
+        for name, field in self.fields.items():
+            # In evaluation the first reference can stand in for the target.
+            required = not field.target or split == "train" or (split != "predict" and name != "target")
+            position = {"source": 0, "target": 1}.get(name) if field.column is None else None
+            column = name if field.column is None else field.column
+            wanted[name] = Wanted((column,), required=required, position=position)
+        required = bool(self._references) and split in _SCORED_SPLITS and not aligned
+        return wanted | {"references": Wanted(self._references, required=required)}
+
+    def texts(self, block: Block, name: str) -> list[pa.Array]:
+        columns = block.fields.get(name) or block.fields.get("references", [])[:1]
+        if not columns:
+            raise CorpusError(
+                f"{block.locate(0)}: found neither a target nor references. Name their columns with target= or "
+                "references=; rows with only a source belong in predict"
+            )
+        if len(columns) > 1:
+            raise CorpusError(f"{block.locate(0)}: {name} is given {len(columns)} files, and takes at most 1")
+        return [self.fields[name].texts(columns[0])]
+
+    def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+        fields, columns = self.tokenize(block, split, tokenizers), {}
+        if split in _SCORED_SPLITS:
+            columns["references"] = Strings.from_lists(self._references_in(block, tokenizers["target"]))
+            if self._group_references:
+                inputs = [block.fields[name][0].to_pylist() for name, each in self.fields.items() if not each.target]
+                columns["inputs"] = Strings.from_lists([repr(row)] for row in zip(*inputs, strict=True))
+        targets = np.ones(len(block), np.int8) if split == "predict" else fields["target"].lengths
+        return ExampleTable(fields, targets, columns, block.locate)
+
+    def _references_in(self, block: Block, tokenizer: Tokenizer) -> Iterator[list[str]]:
+        """The references that were named or, without any, the target as it is written."""
+        target, columns = self.fields["target"], []
+        for column in block.fields.get("references") or block.fields["target"]:
+            if holds_text_lists(column) and not target.joins:
+                columns.append(column.to_pylist())
+            elif pa.types.is_string((texts := target.texts(column)).type):
+                columns.append([[text] for text in texts.to_pylist()])
+            else:
+                columns.append([[tokenizer.decode(ids)] for ids in texts.to_pylist()])
+        # Rows with fewer references than others leave cells empty, and an empty one would skew BLEU.
+        for cells in zip(*columns, strict=True):
+            yield [text for cell in cells for text in cell if text.strip()] or [""]
+
+    def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+        references = {"grouped": self._group_references} if split in _SCORED_SPLITS else None
+        return super().encoding_key(split, tokenizers) | {"references": references}
+
+    def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+        yield from ((f"an empty {name}", table.fields[name].empty) for name in ("source", "target"))
+        yield from super().reasons_to_drop(table)
+        if (ratio := self._max_length_ratio) is not None:
+            source, target = table.fields["source"].full_lengths, table.fields["target"].full_lengths
+            lopsided = np.maximum(source, target) > float(ratio) * np.minimum(source, target)
+            yield f"lengths beyond max_length_ratio={ratio}", lopsided
+
+    def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
+        """Where references are grouped, the first row with the same inputs gets them all, and the others go."""
+        if "inputs" in table.columns:
+            groups = distinct(table.columns["inputs"].lists)[1].values
+            first_row = np.unique(groups, return_index=True)[1][groups]
+            references = table.columns["references"]
+            in_order = Strings.from_arrow(references.lists.take(first_row.argsort(kind="stable")))
+            counts = np.bincount(np.repeat(first_row, references.counts), minlength=len(table))
+            table = replace(table, columns={**table.columns, "references": replace(in_order, counts=counts)})
+            kept = kept & (first_row == np.arange(len(table)))
+        return super().select(table, split, kept)
+
+    def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
+        paddings = {}
+        for name, encoder in self.encoders(split, tokenizers).items():
+            if name == "source":
+                paddings[name] = Padding.of_input(encoder)
+            elif name == "target":
+                paddings[name] = Padding("labels", None, IGNORED_LABEL)
+            else:
+                left = encoder.tokenizer.padding_side == "left" and not self.fields[name].target
+                paddings[name] = Padding(f"{name}_ids", f"{name}_mask", encoder.tokenizer.pad_id, left)
+        if split == "predict" or (start_id := self.decoder_start_id(tokenizers)) is None:
+            return Collator(paddings)
+        return Collator(paddings, partial(_decoder_inputs, start_id, tokenizers["target"].pad_id))
+
+    def read_prediction(self, value: Any, tokenizers: Tokenizers) -> Any:
+        """Token ids become their text."""
+        holds_ids = isinstance(value, list) and all(isinstance(item, int) for item in value)
+        return tokenizers["target"].decode(value) if holds_ids else value
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"max_length_ratio": self._max_length_ratio}
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"decoder_start_id": self._start_id}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        if self._start_id is None:
+            self._start_id = state["decoder_start_id"]
+
+
+def _as_field(argument: str, given: Column | Field | None) -> Field:
+    field = given if isinstance(given, Field) else Field(given)
+    if field.column is not None and as_columns(argument, field.column) != (field.column,):
+        raise ValueError(f"{argument} takes one column, got {field.column!r}; declare others in fields=")
+    return field
+
+
+def _decoder_inputs(
+    start_id: int, pad_id: int, table: ExampleTable, rows: Array, inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The labels, one place to the right."""
+    shifted = np.empty_like(inputs["labels"])
+    shifted.ravel()[1:] = inputs["labels"].ravel()[:-1]  # one copy for all rows
+    shifted[:, 0] = start_id
+    np.putmask(shifted, shifted == IGNORED_LABEL, pad_id)
+    return {"decoder_input_ids": shifted}
