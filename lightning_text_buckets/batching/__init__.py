@@ -1,29 +1,12 @@
 """Turns lengths into a plan: every rank's batches for one epoch. Needs NumPy alone."""
 
-from .buckets import Buckets
-from .description import describe_policy, restore_policy
-from .fields import RowTooLong
-from .fixed_size import FixedSize
-from .max_tokens import MaxTokens
-from .measures import mate_repeat, step_efficiency, worst_batches
-from .plan import Plan, PlannedBatch
-from .planner import Planner
-from .policy import BatchingPolicy
-from .sorted_pool import SortedPool
-
-__all__ = [
-    "BatchingPolicy",
-    "Buckets",
-    "FixedSize",
-    "MaxTokens",
-    "Plan",
-    "PlannedBatch",
-    "Planner",
-    "RowTooLong",
-    "SortedPool",
-    "describe_policy",
-    "mate_repeat",
-    "restore_policy",
-    "step_efficiency",
-    "worst_batches",
-]
+from .buckets import Buckets as Buckets
+from .description import describe_policy as describe_policy, restore_policy as restore_policy
+from .fields import RowTooLong as RowTooLong
+from .fixed_size import FixedSize as FixedSize
+from .max_tokens import MaxTokens as MaxTokens
+from .measures import mate_repeat as mate_repeat, step_efficiency as step_efficiency, worst_batches as worst_batches
+from .plan import Plan as Plan, PlannedBatch as PlannedBatch
+from .planner import Planner as Planner
+from .policy import BatchingPolicy as BatchingPolicy
+from .sorted_pool import SortedPool as SortedPool

@@ -147,7 +147,10 @@ class StoredFile:
                     pass
 
     def _open_checked(self, location: str) -> BinaryIO:
-        stored = _open_url(location, sequential=True) if _is_url(location) else _WatchedFile(location, self.name)
+        remote = _is_url(location)
+        stored = (
+            _open_url(location, sequential=True) if remote else io.BufferedReader(_WatchedFile(location, self.name))
+        )
         return io.BufferedReader(_Checked(stored, self.name, self.options.sha256))
 
     def _open_by_ranges(self) -> BinaryIO | None:

@@ -19,6 +19,7 @@ from .spec import CorpusError, CorpusFile, WantedColumns
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
 READER_VERSION = 1
+_FINGERPRINT_VERSION = 1
 
 Part = FilePart | AlignedPart | MemoryPart
 _Finder = Callable[[Any], list[StoredFile]]
@@ -47,7 +48,7 @@ class Corpus:
         `identity`, only where that option is used.
         """
         wanted = sorted((field, (w.columns, w.kind, w.required, w.position)) for field, w in self.wanted.items())
-        identity = 1, wanted, [part.identity() for part in self.parts]
+        identity = _FINGERPRINT_VERSION, wanted, [part.identity() for part in self.parts]
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
     def blocks(self) -> Iterator[Block]:

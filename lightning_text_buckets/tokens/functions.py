@@ -25,6 +25,7 @@ from lightning_text_buckets.tokens.base import (
 )
 from lightning_text_buckets.tokens.code_digest import Code
 from lightning_text_buckets.tokens.processes import map_texts
+from lightning_text_buckets.tokens.splitters import Splitter
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 Function = Callable[[str], Any]
@@ -118,7 +119,7 @@ class ExternalIds(Tokenizer):
 
 
 @dataclass(frozen=True)
-class FunctionSplitter:
+class FunctionSplitter(Splitter):
     """A function from a text to its string tokens."""
 
     function: Function
@@ -131,12 +132,6 @@ class FunctionSplitter:
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
         tokens, rows = distinct(_run(self.function, texts, pa.string()))
         return tokens.to_pylist(), rows
-
-    def spaced(self, tokens: Sequence[str]) -> list[bool]:
-        return [True] * len(tokens)
-
-    def tidy(self, text: str) -> str:
-        return text
 
     def state(self) -> dict[str, Any]:
         return {"split": "function", "code": self.code.digest}

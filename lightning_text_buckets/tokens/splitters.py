@@ -1,9 +1,10 @@
 """Ways to cut text into the string tokens that a vocabulary counts, and to join them again."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,21 +24,25 @@ _SPACES = r"[\s\pZ\v\x1c-\x1f\x{85}]+"
 _KEPT_SPACE = "▁"
 
 
-class Splitter(Protocol):
+class Splitter(ABC):
+    @abstractmethod
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
         """A list of distinct strings, and each text's tokens as positions in that list."""
 
+    @abstractmethod
+    def state(self) -> dict[str, Any]: ...
+
     def spaced(self, tokens: Sequence[str]) -> list[bool]:
-        """For each token, whether a space stands between it and a neighbour of which that is true too."""
+        """Which tokens are words. Decoding puts a space between two words, and none elsewhere."""
+        return [True] * len(tokens)
 
     def tidy(self, text: str) -> str:
         """Finish the text that was joined from tokens."""
-
-    def state(self) -> dict[str, Any]: ...
+        return text
 
 
 @dataclass(frozen=True)
-class Words:
+class Words(Splitter):
     """Words and signs, cut so that joining them gives the text back.
 
     A space between two words is implied. Any other sign is a token together with the spaces around it
@@ -76,7 +81,7 @@ class Words:
 
 
 @dataclass(frozen=True)
-class Characters:
+class Characters(Splitter):
     """Unicode code points."""
 
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
@@ -87,9 +92,6 @@ class Characters:
 
     def spaced(self, tokens: Sequence[str]) -> list[bool]:
         return [False] * len(tokens)
-
-    def tidy(self, text: str) -> str:
-        return text
 
     def state(self) -> dict[str, Any]:
         return {"split": "characters"}

@@ -1,0 +1,121 @@
+"""Every task, in every mode, under a real Trainer. A new task joins by one line in TASKS."""
+
+import inspect
+import pydoc
+from collections import Counter
+
+import pytest
+import torch
+
+from lightning_text_buckets import ClassificationDataModule, Field, FixedSize, MaxTokens, Mix, Seq2SeqDataModule
+from tests.ranks import make_trainer, on_ranks
+from tests.releases.cases import OneWeight
+from tests.toys import labelled, pairs, write_csv
+
+CLASSES = {"classes": list("abc")}
+
+# The DataModule, what it adds to each row of a corpus of texts and pairs, and its options.
+TASKS = {
+    "multiclass": (ClassificationDataModule, lambda row: {}, CLASSES),
+    "multilabel": (
+        ClassificationDataModule,
+        lambda row: {"label": "a,c,b"[: row % 6]},
+        CLASSES | {"task": "multilabel"},
+    ),
+    "regression": (ClassificationDataModule, lambda row: {"label": row / 4}, {"task": "regression"}),
+    "seq2seq": (Seq2SeqDataModule, lambda row: {}, {"fields": {"reversed": Field("source", reverse=True)}}),
+}
+LARGE, SMALL = 48, 16
+MODES = {
+    "indexed": lambda: {"train": ["large.csv", "small.csv"]},
+    "streamed": lambda: {"train": ["large.csv", "small.csv"], "streaming": True, "buffer_size": 10},
+    "mixed": lambda: {"train": Mix({"large": "large.csv", "small": "small.csv"}, weights=[1, 1])},
+    "streamed mix": lambda: MODES["streamed"]() | MODES["mixed"]() | {"steps_per_epoch": 9},
+}
+
+pytestmark = pytest.mark.parametrize("task", TASKS)
+
+
+@pytest.fixture(autouse=True)
+def _files(task):
+    sides = zip(labelled(LARGE + SMALL), pairs(LARGE + SMALL), strict=True)
+    rows = [text | pair | TASKS[task][1](row) for row, (text, pair) in enumerate(sides)]
+    write_csv("large.csv", rows[:LARGE])
+    write_csv("small.csv", rows[LARGE:])
+    ClassificationDataModule(rows).tokenizers["text"].save("words.json")
+
+
+def make_data(task, mode, batching=None):
+    module, _, options = TASKS[task]
+    return module(**MODES[mode](), **options, tokenizer="words.json", batching=batching or MaxTokens(64))
+
+
+def row_numbers(batch):
+    """As in an indexed split. A stream numbers the second file's rows from 2**32."""
+    return [number % 2**32 + LARGE * (number >= 2**32) for number in batch.indices.tolist()]
+
+
+class Recorder(OneWeight):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def training_step(self, batch, batch_idx):
+        inputs = [{key: value[row].tolist() for key, value in batch.items()} for row in range(batch.num_rows)]
+        step = {"epoch": self.current_epoch, "rows": row_numbers(batch), "inputs": inputs}
+        self.steps.append(step | {"targets": batch.num_targets, "scale": batch.loss_scale})
+        return super().training_step(batch, batch_idx)
+
+
+def train(task, mode):
+    """This rank's steps in an unbroken run, and in one that is stopped and resumed."""
+    unbroken, first, second = Recorder(), Recorder(), Recorder()
+    make_trainer(max_epochs=2).fit(unbroken, make_data(task, mode))
+    stopped = make_trainer(max_steps=3)
+    stopped.fit(first, make_data(task, mode))
+    stopped.save_checkpoint(f"{mode}.ckpt", weights_only=False)
+    make_trainer(max_epochs=2).fit(second, make_data(task, mode), ckpt_path=f"{mode}.ckpt", weights_only=True)
+    return unbroken.steps, first.steps + second.steps
+
+
+def train_in_every_mode(task):
+    return {mode: train(task, mode) for mode in MODES}
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
+    alone = list(make_data(task, "indexed", FixedSize(1, shuffle=False)).train_dataloader())
+    results = on_ranks(world_size, train_in_every_mode, task)
+    for mode in MODES:
+        unbroken, resumed = zip(*(rank[mode] for rank in results), strict=True)
+        assert resumed == unbroken, mode
+        assert len(set(map(len, unbroken))) == 1, mode
+        steps = [step for rank in unbroken for step in rank]
+        for step in steps:
+            assert step["targets"] == sum(alone[row].num_targets for row in step["rows"]), mode
+            for row, inputs in zip(step["rows"], step["inputs"], strict=True):
+                assert inputs.keys() == alone[row].keys(), mode
+                for key, value in inputs.items():
+                    expected = alone[row][key].flatten().tolist()
+                    assert torch.tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)
+        for epoch in range(2):
+            taken = [step for step in steps if step["epoch"] == epoch and step["rows"]]
+            weights = [step["scale"] / step["targets"] for step in taken]
+            assert weights == pytest.approx([weights[0]] * len(taken)), mode
+            seen = Counter(row for step in taken for row in step["rows"])
+            if "mix" in mode:
+                assert sum(seen[row] for row in seen if row >= LARGE) / seen.total() == pytest.approx(0.5, abs=0.1), (
+                    mode
+                )
+            else:
+                assert seen == Counter(range(LARGE + SMALL)), mode
+
+
+def test_help_shows_every_option(task):
+    module = TASKS[task][0]
+    parameters = inspect.signature(module).parameters.values()
+    assert all(each.kind is not each.VAR_KEYWORD for each in parameters)
+    described = pydoc.getdoc(module) + pydoc.getdoc(module.__init__)
+    assert [
+        each.name for each in parameters if f"{each.name}:" not in described and f"{each.name}," not in described
+    ] == []
