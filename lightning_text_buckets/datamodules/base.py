@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -123,6 +124,21 @@ class TextDataModule(LightningDataModule):
     def has_split(self, name: SplitName) -> bool:
         """Whether the split was given or, for ``"val"``, is held out of ``train``."""
         return self._pipeline.has(name)
+
+    def longest_rows(self, name: SplitName) -> dict[str, tuple[int, Callable[[], str]]]:
+        """For each field, its greatest length in a split, and a function that gives that row's file and line.
+
+        It is empty for a stream, whose rows are not known beforehand.
+        """
+        found: dict[str, tuple[int, Callable[[], str]]] = {}
+        for _, selection, _ in (
+            () if name == "train" and self._pipeline.splits.streaming else self._pipeline.prepare(name)
+        ):
+            for field, column in selection.table.fields.items():
+                row = int(selection.rows[column.lengths[selection.rows].argmax()])
+                if field not in found or column.lengths[row] > found[field][0]:
+                    found[field] = int(column.lengths[row]), partial(selection.table.locate, row)
+        return found
 
     def read_prediction(self, value: Any) -> Any:
         """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
@@ -284,9 +300,11 @@ class TextDataModule(LightningDataModule):
     def _log_filtered_rows(self, name: SplitName) -> None:
         self._logged.add(name)
         is_streamed = name == "train" and self._pipeline.splits.streaming  # its feed reports as it reads
-        for split, (_, rows, dropped, truncated), _ in () if is_streamed else self._pipeline.prepare(name):
-            if counts := describe_counts(dropped + truncated):
-                log.warning("%s: of %s rows, %s", split.title, f"{len(rows) + dropped.total():,}", counts)
+        for split, selection, _ in () if is_streamed else self._pipeline.prepare(name):
+            if counts := describe_counts(selection.counts):
+                log.warning(
+                    "%s: of %s rows, %s", split.title, f"{len(selection.rows) + selection.dropped.total():,}", counts
+                )
 
     def _loaders(self, name: SplitName) -> TextLoader | list[TextLoader]:
         feeds = self._feeds_of(name)

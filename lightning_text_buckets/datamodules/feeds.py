@@ -50,8 +50,8 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
     policy, feeds = options.policy(name), list[Feed]()
     if name == "predict" and isinstance(policy, BuiltInPolicy):
         policy = _without_targets(policy, pipeline.task.fields)
-    for split, (table, rows, _, _), epoch_rows in pipeline.prepare(name):
-        collator = pipeline.collator(name, split)
+    for split, selection, epoch_rows in pipeline.prepare(name):
+        table, rows, collator = selection.table, selection.rows, pipeline.collator(name, split)
         feeds.append(IndexedFeed(table, epoch_rows, collator, policy, run, seed=options.seed, training=name == "train"))
         try:
             len(feeds[-1])

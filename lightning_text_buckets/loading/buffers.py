@@ -104,7 +104,7 @@ def _fill_buffers(
         share = RankShare(itertools.chain([first], blocks), rank, world_size)
         selection = stream.prepare(share)
         if not share.count:
-            selection = Selection(selection.table, selection.rows[:0], Counter(), Counter())
+            selection = Selection(selection.table, selection.rows[:0])
         start = BufferStart(number, cursors, text_checksum=share.checksum)
         yield start, selection, _planner(stream, start, selection)
 
@@ -141,13 +141,13 @@ def _planner(stream: Stream, start: BufferStart, selection: Selection, steps: in
 def _plan_together(
     stream: Stream, start: BufferStart, selection: Selection, planner: Planner, steps: int, run: Run
 ) -> Buffer:
-    table, rows, dropped, truncated = selection
+    table, rows = selection.table, selection.rows
     own = (planner if planner.steps == steps else _planner(stream, start, selection, steps)).plan(0)
     plan, by_corpus = own.renumber(rows), np.zeros((steps, len(stream.corpora)), dtype=np.int64)
     np.add.at(
         by_corpus, (np.repeat(np.arange(steps), plan.counts[:, 0]), table.columns["corpus"][plan.rows_from(0)]), 1
     )
-    mine = own.digest, table.count_targets(rows), dropped + truncated, by_corpus
+    mine = own.digest, table.count_targets(rows), selection.counts, by_corpus
     digests, targets, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
     if len(stream.corpora) > 1:
         plan = plan.reorder(_even_order(np.sum(all_by_corpus, axis=0)))

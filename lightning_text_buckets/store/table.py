@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -62,13 +62,19 @@ class ExampleTable:
         return int(np.argmin(sum(np.where(each.lengths > 0, each.lengths, np.inf) for each in self.fields.values())))
 
 
-class Selection(NamedTuple):
-    """The rows of a table that a loader uses, and how many rows were dropped or truncated, by reason."""
+@dataclass(frozen=True)
+class Selection:
+    """The rows of a table that a loader uses, and how many were dropped, truncated or merely odd, by reason."""
 
     table: ExampleTable
     rows: Array
-    dropped: Counter[str]
-    truncated: Counter[str]
+    dropped: Counter[str] = field(default_factory=Counter)
+    truncated: Counter[str] = field(default_factory=Counter)
+    odd: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.dropped + self.truncated + self.odd
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
