@@ -50,7 +50,8 @@ def test_a_large_stream_is_cut_into_the_blocks_of_the_release(stored):
 
 
 def resume(name, checkpoint):
-    with no_warning():
+    reordered = pytest.warns(UserWarning, match="taken in that order .* as in the checkpoint")
+    with reordered if name == "class_label_reordered" else no_warning():
         return cases.train(name, checkpoint)
 
 

@@ -9,10 +9,13 @@ test: null
 predict: null
 
 text: text # a name or a position, or a list of two for pairs
-label: label
+label: label # or, for multilabel, a list with a column of 0 and 1 for each class
 task: multiclass # or multilabel, regression
 classes: null # those of train, sorted
 label_separator: ","
+multi_hot: false # true where a row has a 0 or 1 for each class
+decimal_comma: false
+unlabelled: null # labels whose rows are dropped, such as [-1]
 val_fraction: null
 
 tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field

@@ -1,7 +1,7 @@
 """The unit in which every reader hands over its rows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -45,12 +45,14 @@ class Block:
         locate: Called with the number of a row in this block, gives words such as `train.csv, line 17`.
         corpus: The position of its corpus in a `Mix`.
         row_numbers: Each row's number in its split. Only a stream, which reorders rows, sets them.
+        class_names: What the labels 0, 1, ... stand for, where the corpus says so.
     """
 
     fields: dict[str, list[pa.Array]]
     locate: Places
     corpus: int = 0
     row_numbers: Indices | None = None
+    class_names: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.locate.numbers)
@@ -62,4 +64,4 @@ class Block:
             for name, arrays in self.fields.items()
         }
         numbers = None if self.row_numbers is None else self.row_numbers[rows]
-        return Block(fields, self.locate[rows], self.corpus, numbers)
+        return replace(self, fields=fields, locate=self.locate[rows], row_numbers=numbers)

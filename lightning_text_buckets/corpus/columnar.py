@@ -1,11 +1,13 @@
 """Reading data that is already in columns: Parquet, Arrow files, and Arrow tables in memory."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .block import BLOCK_BYTES, Block, Places
+from .class_labels import class_names, features_of
 from .columns import ColumnPositions, KeyPath, dotted, select_named, select_unnamed
 from .files import StoredFile
 from .spec import LARGEST_LIMIT, WantedColumns
@@ -21,8 +23,9 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
     import pyarrow.parquet as pq  # it loads every cloud file system, which other formats need not wait for
 
     with file.seekable() as stored:
-        parquet = pq.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False)
+        parquet = pq.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
         paths = select_paths(parquet.schema_arrow, wanted, file.name)
+        names = class_names(features_of(parquet.schema_arrow), paths, wanted)
         groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
         row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
         batches = parquet.iter_batches(
@@ -30,7 +33,7 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
             columns=sorted({path[0] for group in paths.values() for path in group}),
             use_threads=False,
         )
-        yield from read_batches(batches, paths, wanted, file.name, file.options.max_record_bytes)
+        yield from read_batches(batches, paths, names, wanted, file.name, file.options.max_record_bytes)
 
 
 def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
@@ -41,7 +44,8 @@ def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
         reader = pa.ipc.open_file(stored) if is_file else pa.ipc.open_stream(stored)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         paths = select_paths(reader.schema, wanted, file.name)
-        yield from read_batches(batches, paths, wanted, file.name, file.options.max_record_bytes)
+        names = class_names(features_of(reader.schema), paths, wanted)
+        yield from read_batches(batches, paths, names, wanted, file.name, file.options.max_record_bytes)
 
 
 def select_columns(wanted: WantedColumns, names: list[str], where: str) -> ColumnPositions:
@@ -61,11 +65,12 @@ def select_paths(schema: pa.Schema, wanted: WantedColumns, where: str) -> dict[s
 def read_batches(
     batches: Iterable[pa.RecordBatch],
     paths: dict[str, list[KeyPath]],
+    names: tuple[str, ...] | None,
     wanted: WantedColumns,
     name: str,
     limit: int = LARGEST_LIMIT,
 ) -> Iterator[Block]:
-    """Blocks from record batches of any size."""
+    """Blocks from record batches of any size. `names` are those of the class numbers, if they have any."""
     done = 0
     for batch in batches:
         for start in range(0, len(batch), BATCH_ROWS):
@@ -74,7 +79,8 @@ def read_batches(
                 field: [pc.struct_field(rows[top], deeper) if deeper else rows[top] for top, *deeper in group]
                 for field, group in paths.items()
             }
-            yield from typed_blocks(columns, wanted, Places(name, "row", range(done, done + len(rows))), limit)
+            for block in typed_blocks(columns, wanted, Places(name, "row", range(done, done + len(rows))), limit):
+                yield replace(block, class_names=names)
             done += len(rows)
 
 

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Set
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from .block import BLOCK_BYTES, Block, Places
+from .class_labels import class_names, features_of
 from .columnar import BATCH_ROWS, read_batches, select_columns, select_paths
 from .objects import ObjectReader
 from .spec import CorpusError, WantedColumns, changed_in_use
@@ -64,6 +66,19 @@ class MemoryPart:
         self._identity = found
 
     def _read(self) -> Iterator[Block]:
+        names = self._class_names()
+        return (replace(block, class_names=names) for block in self._read_rows())
+
+    def _class_names(self) -> tuple[str, ...] | None:
+        features, schema = getattr(self.container, "features", None), getattr(self.container, "schema", None)
+        schema = getattr(features, "arrow_schema", schema)
+        if not isinstance(schema, pa.Schema) or not features_of(schema):
+            return None
+        # A transform may add the label or the text, so neither need be among the features.
+        labels = {field: replace(want, required=False) for field, want in self.wanted.items() if want.kind == "label"}
+        return class_names(features_of(schema), select_paths(schema, labels, self.name), labels)
+
+    def _read_rows(self) -> Iterator[Block]:
         rows = self.container
         if hasattr(rows, "iloc") and hasattr(rows, "columns"):
             return self._from_pandas()
@@ -80,7 +95,7 @@ class MemoryPart:
         return self._from_objects(rows[index] for index in range(len(rows)))
 
     def _from_arrow(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
-        return read_batches(batches, select_paths(schema, self.wanted, self.name), self.wanted, self.name)
+        return read_batches(batches, select_paths(schema, self.wanted, self.name), None, self.wanted, self.name)
 
     def _from_pandas(self) -> Iterator[Block]:
         frame = self.container

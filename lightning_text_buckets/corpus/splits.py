@@ -4,6 +4,7 @@ import os
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,16 @@ class Corpus:
         """What to call the corpus in a message."""
         first, others = self.parts[0].name, len(self.parts) - 1
         return f"{first} (and {others} more)" if others else first
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...] | None:
+        """What the labels 0, 1, ... stand for, if the first part says so. Only a table in columns can."""
+        part = self.parts[0]
+        has_labels = any(want.kind == "label" and want.required for want in self.wanted.values())
+        in_columns = isinstance(part, MemoryPart) or (
+            isinstance(part, FilePart) and part._format in ("parquet", "arrow")
+        )
+        return next((block.class_names for block in part.blocks()), None) if has_labels and in_columns else None
 
     def fingerprint(self) -> str:
         """A digest of the content and of each option that affects the rows, but not of paths or times.

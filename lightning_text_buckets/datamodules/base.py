@@ -240,6 +240,8 @@ class TextDataModule(LightningDataModule):
         if not resuming:
             self._pipeline.load_state(state_dict)
             self._feeds.clear()
+        elif self._pipeline.resume(state_dict):
+            self._feeds.clear()
         checkpoint.refuse_changes(state_dict, self._pipeline, training=resuming)
         found = state_dict["found_budget"]
         if found and found["for"] == describe_policy(self._options.policy("train")):

@@ -1,5 +1,6 @@
 """What a DataModule keeps in a checkpoint, and what it refuses to resume from."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,13 +64,29 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
     for saved in state["tokenizers"]:
         fields = [name for name in saved["fields"] if name in task.fields]
         if changed := [name for name in fields if pipeline.tokenizers[name].fingerprint != saved["fingerprint"]]:
-            was = f" (it was {saved['name']})" if saved["name"] else ""
-            changes.append(f"the tokenizer of {' and '.join(changed)}{was}")
-    pipeline.learn_classes()
-    changes += [f"the {name}" for name, value in task.outputs().items() if state.get(name) != value]
+            subject = f"the tokenizer of {' and '.join(changed)}"
+            if all(_differs_in_code_alone(saved["state"], pipeline.tokenizers[name].state()) for name in changed):
+                warnings.warn(
+                    f"Since this checkpoint was saved, the code of {subject} has changed, or a value or a library that "
+                    "it uses. It is used all the same, so make sure that it gives the tokens that it gave then.",
+                    stacklevel=2,
+                )
+            else:
+                changes.append(subject + (f" (it was {saved['name']})" if saved["name"] else ""))
+    if all(value in (None, state.get(name)) for name, value in task.outputs().items()):
+        pipeline.learn_classes()  # which may be impossible, and is needless, under another task
+    changes += [
+        f"the {name} (pass {name}={state.get(name)!r:.200} to keep what was saved)"
+        for name, value in task.outputs().items()
+        if state.get(name) != value
+    ]
     if changes:
         raise ValueError(
             f"Since this checkpoint was saved, these have changed: {'; '.join(changes)}. Restore them or, to go on "
             "with the new ones, leave out ckpt_path and use load_from_checkpoint: on the model for its weights, and on "
             "the DataModule for its vocabulary and classes."
         )
+
+
+def _differs_in_code_alone(saved: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(saved.get("code") and now.get("code")) and saved | {"code": None} == now | {"code": None}

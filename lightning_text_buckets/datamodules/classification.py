@@ -11,7 +11,8 @@ from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.prepare.holdout import Holdout
 from lightning_text_buckets.tasks.classification import ClassificationTask
-from lightning_text_buckets.tasks.labels import LabelKind, Labels
+from lightning_text_buckets.tasks.field import as_columns
+from lightning_text_buckets.tasks.labels import DEFAULT_KIND, LabelKind, Labels
 from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, MaxLength, MinLength, Overlong
 
 
@@ -29,11 +30,15 @@ class ClassificationDataModule(TextDataModule):
         train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from ``text`` and ``label``
             to line-aligned files; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
         text: The column of the text, or two for a pair: names, or positions from 0.
-        label: The column of the label.
+        label: The column of the label or, for ``multilabel``, a column of 0 and 1 for each class.
         task: ``labels`` are class numbers for ``multiclass``, rows of 0 and 1 for ``multilabel``, and
             floats for ``regression``.
-        classes: The classes, in the order of their numbers. By default those of ``train``, sorted.
+        classes: The classes, in the order of their numbers. By default those of ``train``: as its ``ClassLabel``
+            lists them, or else sorted.
         label_separator: What stands between the labels of a ``multilabel`` row.
+        multi_hot: Whether a ``multilabel`` row has a 0 or 1 for each class, in place of the classes that apply.
+        decimal_comma: Whether a comma in a score is a decimal mark, even where it could separate thousands.
+        unlabelled: Labels such as ``-1`` or ``""`` whose rows are dropped and counted.
         val_fraction: The share of ``train`` to validate on instead, drawn by ``seed`` from each class.
 
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
@@ -49,10 +54,13 @@ class ClassificationDataModule(TextDataModule):
         predict: Any = None,
         *,
         text: Column | Sequence[Column] = "text",
-        label: Column = "label",
-        task: LabelKind = "multiclass",
+        label: Column | Sequence[Column] = "label",
+        task: LabelKind = DEFAULT_KIND,
         classes: Sequence[Any] | None = None,
         label_separator: str = ",",
+        multi_hot: bool = False,
+        decimal_comma: bool = False,
+        unlabelled: Sequence[Any] | None = None,
         val_fraction: float | None = None,
         tokenizer: Any = None,
         batching: BatchingPolicy | None = None,
@@ -71,9 +79,17 @@ class ClassificationDataModule(TextDataModule):
         holdout = None if val_fraction is None else Holdout(val_fraction, seed)
         if holdout and (val is not None or train is None or streaming):
             raise ValueError("val_fraction takes a pass over train, and goes with neither val= nor streaming")
-        labels = Labels(task, classes, label_separator)
+        labels = Labels(
+            task,
+            as_columns("label", label),
+            classes=classes,
+            separator=label_separator,
+            unlabelled=unlabelled,
+            multi_hot=multi_hot,
+            decimal_comma=decimal_comma,
+        )
         super().__init__(
-            ClassificationTask(text, label, labels, (min_length, max_length, overlong)),
+            ClassificationTask(text, labels, (min_length, max_length, overlong)),
             {"train": train, "val": val, "test": test, "predict": predict},
             FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
             tokenizer=tokenizer,

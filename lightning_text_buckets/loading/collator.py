@@ -47,7 +47,7 @@ class Padding:
             return out
 
         inputs = {self.ids_key: padded(column.ids, self.pad_id)}
-        if self.has_type_ids:
+        if self.has_type_ids or column.has_segments:
             inputs["token_type_ids"] = padded(column.type_ids, 0)
         if self.mask_key is not None:
             inputs[self.mask_key] = padded(None, 1) if padding is None else (~padding).astype(np.int64)

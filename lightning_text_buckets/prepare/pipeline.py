@@ -12,9 +12,11 @@ import pyarrow as pa
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
 from lightning_text_buckets.corpus.sets import Mix
+from lightning_text_buckets.corpus.text import peek
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.holdout import Holdout
 from lightning_text_buckets.prepare.splits import Split, Splits
+from lightning_text_buckets.prepare.unknown_tokens import warn_of_unknown_tokens
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
 from lightning_text_buckets.store.cache import Cache, Entry, Writer
 from lightning_text_buckets.store.ragged import Array
@@ -47,6 +49,7 @@ class Pipeline:
         self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
         self._fingerprints: dict[str, list[str]] = {}
+        self._stream_was_inspected = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_prepared": {}}  # a spawned process maps the cache again, and is sent no copy of it
@@ -59,6 +62,9 @@ class Pipeline:
         labels = self.task.labels
         if labels is None or not labels.lacks_classes:
             return
+        if self.splits.streaming and self.has("train") and (listed := _listed_classes(self.splits["train"])):
+            labels.classes, labels.declared = listed, True
+            return
         if self.has("train") or not (self.has("val") or self.has("test")):
             splits = [self.splits.whole_train("Finding the classes", "pass classes=, or load a checkpoint")]
         else:
@@ -68,7 +74,7 @@ class Pipeline:
                 "that they are numbered as the model numbers them.",
                 stacklevel=2,
             )
-        labels.learn_classes([self._read_labels(labels, split) for split in splits])
+        labels.learn_classes([self._read_labels(labels, split) for split in splits], _listed_classes(splits))
 
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
         """One prepared split for each loader, tokenized now or taken from the cache."""
@@ -80,8 +86,13 @@ class Pipeline:
 
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
         """The same for some rows of the training stream, which are held in memory."""
+        first, blocks = peek(iter(blocks))
         table = build_in_memory(blocks, partial(self.task.encode, split="train", tokenizers=self.tokenizers))
-        return self.task.select(table, "train", np.ones(len(table), dtype=bool))
+        selection = self.task.select(table, "train", np.ones(len(table), dtype=bool))
+        if first and len(selection.rows) > 1 and not self._stream_was_inspected:  # one row may be a rank's filler
+            self._inspect("train", self.splits["train"][0], selection, [first])
+            self._stream_was_inspected = True
+        return selection
 
     def collator(self, name: SplitName, split: Split) -> Collator:
         return replace(self.task.collator(name, self.tokenizers), corpus_names=split.names)
@@ -95,21 +106,53 @@ class Pipeline:
         """Encode rows from now on as the run that saved a checkpoint did."""
         self.tokenizers.load_state(state["tokenizers"])
         self.task.load_state(state)
+        self._forget()
+
+    def resume(self, state: dict[str, Any]) -> bool:
+        """Take from a checkpoint what this run might have learned otherwise. Returns whether anything may change."""
+        # A function's digest changes with a library's version, and its vocabulary might with it.
+        functions = [
+            saved
+            for saved in state["tokenizers"]
+            if saved["state"].get("code")
+            and (field := saved["fields"][0]) in self.task.fields
+            and self.tokenizers[field].fingerprint != saved["fingerprint"]
+        ]
+        self.tokenizers.load_state(functions)
+        if changed := self.task.resume(state) or bool(functions):
+            self._forget()
+        return changed
+
+    def _forget(self) -> None:
         self._prepared.clear()
+        if self.splits.forget_if_other_columns():
+            self._fingerprints.clear()
 
     def _prepare(self, name: SplitName, split: Split) -> PreparedSplit:
         task, labels = self.task, self.task.labels
         if name != "predict":
             self.learn_classes()
-            if labels is not None and labels.classes:
-                labels.encode(self._read_labels(labels, split))  # so that a bad label is found before any tokenizing
+            if labels is not None and labels.classes and not any(_class_names(split)):
+                labels.check(self._read_labels(labels, split))
         encode = partial(task.encode, split=name, tokenizers=self.tokenizers)
         table = self._cached_table("tokens", split, task.encoding_key(name, self.tokenizers), encode)
         kept = np.ones(len(table), dtype=bool)
         if name in ("train", "val") and (held_out := self._held_out()) is not None:
             kept = held_out if name == "val" else ~held_out
         selection = task.select(table, name, kept)
-        return PreparedSplit(split, selection, _epoch_rows(split, selection, self.splits.given[name]))
+        prepared = PreparedSplit(split, selection, _epoch_rows(split, selection, self.splits.given[name]))
+        self._inspect(name, split, selection, split.blocks())
+        return prepared
+
+    def _inspect(self, name: SplitName, split: Split, selection: Selection, blocks: Iterable[Block]) -> None:
+        """Speak up where the rows say little to a model."""
+        inputs = [column for field, column in selection.table.fields.items() if not self.task.fields[field].target]
+        if name != "predict" and len(selection.rows) and all(column.empty[selection.rows].all() for column in inputs):
+            raise CorpusError(
+                f"{selection.table.locate(int(selection.rows[0]))}: this text is empty, and so are all the others of "
+                f"{split.title}. Check that the right column is named"
+            )
+        warn_of_unknown_tokens(split.title, selection, blocks, self.task, self.tokenizers)
 
     def _read_labels(self, labels: Labels, split: Split) -> ExampleTable:
         return self._cached_table("labels", split, labels.key, labels.read)
@@ -118,7 +161,10 @@ class Pipeline:
         """A mask of the training rows that are validated on instead."""
         if self.holdout is None or (labels := self.task.labels) is None:
             return None
-        return self.holdout.mask(labels.strata(self._read_labels(labels, self.splits["train"][0])))
+        table = self._read_labels(labels, self.splits["train"][0])
+        labelled, held_out = ~table.columns["unlabelled"], np.zeros(len(table), dtype=bool)
+        held_out[labelled] = self.holdout.mask(labels.strata(table)[labelled])
+        return held_out
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
@@ -149,7 +195,16 @@ class Pipeline:
         if self._fingerprints.setdefault(split.title, split.fingerprint) != split.fingerprint:
             raise changed_in_use(split.files)
         key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
+        key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
         return self._cache.entry(key, build, description=f"{split.title}: {what}")
+
+
+def _class_names(split: Split) -> list[tuple[str, ...] | None]:
+    return [corpus.class_names for corpus in split.corpora]
+
+
+def _listed_classes(splits: Sequence[Split]) -> list[str]:
+    return list(dict.fromkeys(name for split in splits for names in _class_names(split) for name in names or ()))
 
 
 def _epoch_rows(split: Split, selection: Selection, given: Any) -> EpochRows:

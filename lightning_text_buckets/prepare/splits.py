@@ -74,6 +74,17 @@ class Splits:
             self._opened[name] = [] if self.given[name] is None else self._open(name, self.given[name])
         return self._opened[name]
 
+    def forget_if_other_columns(self) -> bool:
+        """Open the splits anew if the task has come to want other columns, as it may under an older checkpoint."""
+        stale = any(
+            split.corpora[0].wanted != self._task.wanted(name, aligned=isinstance(self.given[name], Mapping))
+            for name, splits in self._opened.items()
+            for split in splits
+        )
+        if stale:
+            self._opened.clear()
+        return stale
+
     def whole_train(self, purpose: str, remedy: str) -> Split:
         """The training split, for something that takes a pass over it."""
         if self.given["train"] is None:

@@ -16,6 +16,7 @@ from lightning_text_buckets.batching import (
 )
 from lightning_text_buckets.batching.epochs import EpochPlanner
 from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.prepare.unknown_tokens import unknown_id
 from lightning_text_buckets.report.findings import FieldSummary, PolicySummary, describe_saving
 from lightning_text_buckets.report.report import Report
 from lightning_text_buckets.store.ragged import spans
@@ -62,15 +63,14 @@ class Comparison:
         return PolicySummary(policy, planner.steps, step_efficiency(first.plan, self._lengths), repeat, largest)
 
     def _unknown_shares(self, field: str) -> dict[str, float]:
-        tokenizer = self._pipeline.tokenizers[field]
-        if tokenizer.unk_id in (None, tokenizer.eos_id):  # GPT-2 has one token for both, and knows every byte
+        if (unknown := unknown_id(self._pipeline.tokenizers[field])) is None:
             return {}
         names: tuple[SplitName, ...] = ("train", "val", "test")
         prepared = (each for name in names for each in self._pipeline.prepare(name))
-        return {split.title: _share_of(tokenizer.unk_id, selection, field) for split, selection, _ in prepared}
+        return {split.title: _share_of(unknown, selection, field) for split, selection, _ in prepared}
 
 
-def _share_of(token: int | None, selection: Selection, field: str) -> float:
+def _share_of(token: int, selection: Selection, field: str) -> float:
     column, found = selection.table.fields[field], 0
     for first in range(0, len(selection.rows), _ROWS_AT_ONCE):
         rows = selection.rows[first : first + _ROWS_AT_ONCE]

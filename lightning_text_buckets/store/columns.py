@@ -33,6 +33,10 @@ class TokenColumn:
     def truncated(self) -> Array:
         return self.full_lengths > self.lengths
 
+    @cached_property
+    def has_segments(self) -> bool:
+        return self.type_ids is not None and bool(self.type_ids.any())
+
 
 @dataclass(frozen=True)
 class Strings:

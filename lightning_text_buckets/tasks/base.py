@@ -13,9 +13,9 @@ from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.field import Field, describe_field, per_field
+from lightning_text_buckets.tasks.field import Field, describe_field, has_default_options, per_field
 from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, Limits
+from lightning_text_buckets.tasks.limits import Limits
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Tokenizer
 
 SplitName = Literal["train", "val", "test", "predict"]
@@ -76,7 +76,7 @@ class Task(ABC):
                 target=field.target,
                 start=field.start,
                 end=field.end,
-                reverse=field.reverse,
+                reverse=bool(field.reverse),
             )
             for name, field in self.fields.items()
             if split != "predict" or not field.target
@@ -91,23 +91,31 @@ class Task(ABC):
                 raise CorpusError(f"{block.locate(error.row)}: in the {name}, {error}") from None
         return columns
 
-    def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
-        """Each reason not to train on a row, with a mask of the rows that it applies to."""
-        return self.limits.reasons_to_drop(table)
+    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
+        """Each reason not to use a row, with a mask of the rows that it applies to."""
+        return self.limits.reasons_to_drop(table) if split == "train" else iter(())
+
+    def oddities(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+        """The same for rows that are used, but that the user should hear of."""
+        return ((f"an empty {name}", column.empty) for name, column in table.fields.items())
 
     def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
         """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
         dropped = Counter[str]()
+        for reason, unfit in self.reasons_to_drop(table, split):
+            dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
+            kept = kept & ~unfit
         if split == "train":
-            for reason, unfit in self.reasons_to_drop(table):
-                dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
-                kept = kept & ~unfit
             self.limits.refuse_overlong(table, kept)
-        return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept))
+        odd = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in self.oddities(table)})
+        return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept), +odd)
 
     def settings(self) -> dict[str, Any]:
         """The options that training must keep on resuming. One that is None is as good as absent."""
-        return {"fields": {name: describe_field(field) for name, field in self.fields.items()}, **vars(self.limits)}
+        return {
+            "fields": {name: describe_field(field) for name, field in self.fields.items()},
+            **self.limits.settings(),
+        }
 
     def outputs(self) -> dict[str, Any]:
         """What, beside the tokenizers, says what a model's outputs stand for. No use of a checkpoint may change it."""
@@ -119,9 +127,11 @@ class Task(ABC):
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Take from a checkpoint what would be learned from the training split, or was left at its default."""
+        self.limits.restore(state["max_length"])
         for name in self.fields.keys() & state["fields"].keys():
-            field = self.fields[name]
-            if field == Field(field.column, target=field.target):
-                self.fields[name] = Field(**state["fields"][name] | {"column": field.column})
-            if self.limits.max_length[name] == DEFAULT_MAX_LENGTH:
-                self.limits.max_length[name] = state["max_length"][name]
+            if has_default_options(self.fields[name]):
+                self.fields[name] = Field(**state["fields"][name] | {"column": self.fields[name].column})
+
+    def resume(self, state: Mapping[str, Any]) -> bool:
+        """Read the corpus by the rules of the release that saved a checkpoint. Returns whether they are other rules."""
+        return False

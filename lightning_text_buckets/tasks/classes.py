@@ -14,6 +14,10 @@ NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
 _MOST_NAMES_SHOWN = 12
+_NUMBERS_FOR_UNLABELLED = {-1: "as in GLUE and SNLI", -100: "since torch's losses ignore it"}
+_USUAL_MARK = re.compile(r"[-_?.–—]+|None|\\N|(?i:nan|null|nil|#?n/?a|<na>|unlabell?ed|missing)")
+_SEPARATORS = ";|#,\t"
+_SEPARATORS_ALSO_IN_NAMES = "/+& "
 
 
 def declared_classes(classes: Sequence[Any]) -> list[str]:
@@ -26,15 +30,50 @@ def declared_classes(classes: Sequence[Any]) -> list[str]:
     return names
 
 
+def declared_marks(marks: Sequence[Any] | None) -> list[str]:
+    """The user's ``unlabelled`` as the text that labels are read as. A missing value is read as an empty label."""
+    if marks is not None and (isinstance(marks, str | bytes) or not isinstance(marks, Iterable)):
+        raise ValueError(f"unlabelled must list the labels that mark an unlabelled row, as in [-1], got {marks!r}")
+    names = {"" if mark is None else str(mark).strip() for mark in marks or ()}
+    return sorted(names | {"", "nan", "NaN"} if any(mark != mark for mark in marks or ()) else names)
+
+
+def warn_of_other_separator(
+    classes: Sequence[str], separator: str, where: Callable[[str], str], *, some_row_has_several: bool
+) -> None:
+    """Point out a multi-label class that looks like several, joined by another separator than the one in use."""
+    known = set(classes)
+    for other in _SEPARATORS + ("" if some_row_has_several else _SEPARATORS_ALSO_IN_NAMES):
+        for name in classes:
+            parts = {part.strip() for part in name.split(other)} - {""}
+            if len(parts) > 1 and (parts <= known or not some_row_has_several):
+                warnings.warn(
+                    f"{where(name)}: {name!r} is taken as one class, since labels are separated by {separator!r}. "
+                    f"If it is several, pass label_separator={other!r}; if not, declare all classes with classes=.",
+                    stacklevel=2,
+                )
+                return
+
+
 def infer_classes(names: Iterable[str], where: Callable[[str], str]) -> list[str]:
     """Order the labels that were seen: integers by value, so that 0 to n-1 keep theirs; others as text."""
     names = sorted(set(names))
     values = [_as_integer(name) for name in names]
-    if -1 in values:
-        raise CorpusError(
-            f"{where(names[values.index(-1)])}: the label -1 often marks an unlabelled row, as in GLUE and SNLI. "
-            "Remove such rows or, if -1 is a real class, declare all classes, as in classes=[-1, 1]"
-        )
+    for name, value in zip(names, values, strict=True):
+        if value in _NUMBERS_FOR_UNLABELLED:
+            raise CorpusError(
+                f"{where(name)}: the label {value} often marks an unlabelled row, {_NUMBERS_FOR_UNLABELLED[value]}. "
+                f"Pass unlabelled=[{value}] to drop such rows or, if it is a real class, declare all classes, as in "
+                f"classes=[{value}, 1]"
+            )
+        is_sign = name == "-" and "+" in names
+        is_only_negative = (value or 0) < 0 and sum((other or 0) < 0 for other in values) == 1
+        if is_only_negative or (_USUAL_MARK.fullmatch(name) and not is_sign):
+            warnings.warn(
+                f"{where(name)}: the label {name!r} is taken as a class. If it marks an unlabelled row, pass "
+                f"unlabelled=[{name!r}]; if it is a class, declare all classes with classes=.",
+                stacklevel=2,
+            )
     if None in values and all(re.match(NUMBER, name) for name in names) and any("." in name for name in names):
         warnings.warn(
             f"The labels are numbers such as {names[values.index(None)]}, and are taken as {len(names)} classes. "
@@ -67,10 +106,10 @@ def class_numbers(
         number = numbers.get(name, by_value.get(spelled_value(name)))
         if number is None:
             shown = ", ".join(classes[:_MOST_NAMES_SHOWN]) + ", ..." * (len(classes) > _MOST_NAMES_SHOWN)
-            advice = "If it marks an unlabelled row, pass that file as predict" if name == "-1" else "Mend it"
             raise CorpusError(
                 f"{where(name)}: the label {name!r} is not among the {len(classes)} classes ({shown}). "
-                f"{advice}, or declare all classes with classes="
+                f"Declare all classes with classes= or, if it marks an unlabelled row, pass unlabelled=[{name!r}] "
+                "or give that file as predict"
             )
         found.append(number)
     return np.array(found, dtype=np.int64)

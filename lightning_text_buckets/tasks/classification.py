@@ -1,19 +1,26 @@
 """Texts, or pairs of texts, with a class, several classes or a score each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.collator import Collator, Padding
-from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
 from lightning_text_buckets.tasks.field import Field, as_columns
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tasks.limits import Limits, MaxLength, MinLength, Overlong
+from lightning_text_buckets.tokens.base import holds_ids
+
+# A model goes on reading its corpus as it did when it was saved. Under 1, a ClassLabel's names and the columns beside
+# input_ids were not read.
+_READING = 2
 
 
 class ClassificationTask(Task):
@@ -23,36 +30,59 @@ class ClassificationTask(Task):
     labels: Labels
 
     def __init__(
-        self,
-        text: Column | Sequence[Column],
-        label: Column,
-        labels: Labels,
-        lengths: tuple[MinLength, MaxLength, Overlong],
+        self, text: Column | Sequence[Column], labels: Labels, lengths: tuple[MinLength, MaxLength, Overlong]
     ) -> None:
-        self._text, self._label = as_columns("text", text), as_columns("label", label)
-        if len(self._text) not in (1, 2) or len(self._label) != 1:
-            raise ValueError(f"text takes one column or two, and label one, got text={text!r}, label={label!r}")
+        self._text = as_columns("text", text)
+        if len(self._text) not in (1, 2):
+            raise ValueError(f"text takes one column or two, got {text!r}")
         self.fields = {"text": Field()}
         self.labels = labels
         self.limits = Limits(self.fields, *lengths)
+        self._reading = _READING
+
+    @property
+    def _siblings(self) -> dict[str, str]:
+        """The columns that a Hugging Face tokenizer puts beside ``input_ids``, where that is the text."""
+        (name, *others) = self._text
+        if others or not isinstance(name, str) or not name.endswith("input_ids") or self._reading < _READING:
+            return {}
+        return {key: name.removesuffix("input_ids") + key for key in ("token_type_ids", "attention_mask")}
 
     def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
-        return {"text": Wanted(self._text), "label": Wanted(self._label, kind="label", required=split != "predict")}
+        label = Wanted(self.labels.columns, kind="label", required=split != "predict")
+        siblings = {key: Wanted((column,), required=False) for key, column in self._siblings.items()}
+        return {"text": Wanted(self._text), "label": label, **siblings}
 
     def texts(self, block: Block, name: str) -> list[pa.Array]:
         if (files := len(block.fields[name])) > 2:
             raise CorpusError(f"{block.locate(0)}: {name} is given {files} files, and takes at most 2")
-        return super().texts(block, name)
+        return [_without_padding(column, block) for column in super().texts(block, name)]
 
     def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
-        columns = {} if split == "predict" else {"labels": self.labels.encode(self.labels.read(block))}
-        return ExampleTable(
-            self.tokenize(block, split, tokenizers), np.ones(len(block), np.int8), columns, block.locate
-        )
+        columns = {} if split == "predict" else self.labels.encode(block)
+        tokens, texts = self.tokenize(block, split, tokenizers)["text"], self.texts(block, "text")
+        columns["half empty"] = _is_blank(texts[0]) != _is_blank(texts[1]) if texts[1:] else np.zeros_like(tokens.empty)
+        if self._siblings:
+            type_ids = np.zeros(len(tokens.ids), np.uint8)
+            if (given := _value_per_token(block, "token_type_ids")) is not None:
+                encoder = self.encoders(split, tokenizers)["text"]
+                type_ids[:] = encoder.truncate_like(texts[0], _without_padding(given, block))
+            tokens = replace(tokens, type_ids=type_ids)
+        return ExampleTable({"text": tokens}, np.ones(len(block), np.int8), columns, block.locate)
 
     def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
-        labels = None if split == "predict" else [self.labels.key, self.labels.classes, self.labels.declared]
-        return super().encoding_key(split, tokenizers) | {"labels": labels}
+        labels = self.labels
+        key = None if split == "predict" else [labels.key, labels.classes, labels.declared, labels.by_name]
+        return super().encoding_key(split, tokenizers) | {"labels": key}
+
+    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
+        if split != "predict":
+            yield "being unlabelled", table.columns["unlabelled"]
+        yield from super().reasons_to_drop(table, split)
+
+    def oddities(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+        yield from super().oddities(table)
+        yield "an empty text on one side of the pair", table.columns["half empty"]
 
     def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
         paddings = {"text": Padding.of_input(self.encoders(split, tokenizers)["text"])}
@@ -84,14 +114,47 @@ class ClassificationTask(Task):
         return value
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"label_separator": self.labels.separator}
+        return super().settings() | self.labels.settings()
 
     def outputs(self) -> dict[str, Any]:
         return {"task": self.labels.kind, "classes": self.labels.classes}
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"classes_were_declared": self.labels.declared}
+        return super().state() | {"classes_were_declared": self.labels.declared, "reading": self._reading}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
-        self.labels.restore(state["task"], state["classes"], declared=state["classes_were_declared"])
+        self.labels.restore(state)
+        self.resume(state)
+
+    def resume(self, state: Mapping[str, Any]) -> bool:
+        before, self._reading = self._reading, state.get("reading", 1)
+        self.labels.by_name = self._reading == _READING
+        if self._reading < _READING:  # today's rules might find other classes in the same file
+            self.labels.restore(state)
+        return self._reading != before
+
+
+def _is_blank(column: pa.Array) -> Array:
+    if pa.types.is_string(column.type):
+        return pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
+    return row_lengths(column) == 0
+
+
+def _value_per_token(block: Block, key: str) -> pa.Array | None:
+    """A column beside the ids, such as their mask, if the corpus has it."""
+    ids, (values,) = block.fields["text"][0], block.fields.get(key, [None])
+    if values is None or not holds_ids(ids):
+        return None
+    fits = values.type == ids.type and row_lengths(values) == row_lengths(ids)
+    if not np.all(fits):
+        raise CorpusError(f"{block.locate(int(np.argmin(fits)))}: {key} must have one integer for each token")
+    return values
+
+
+def _without_padding(column: pa.Array, block: Block) -> pa.Array:
+    """Rows that were padded beforehand lose their padding, which would otherwise count as tokens."""
+    if (mask := _value_per_token(block, "attention_mask")) is None:
+        return column
+    real = Ragged.from_arrow(column).keep(mask.flatten().to_numpy() != 0)
+    return pa.ListArray.from_arrays(np.append(0, real.lengths.cumsum()).astype(np.int32), real.values)

@@ -7,9 +7,18 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.arguments import Default
 from lightning_text_buckets.corpus import Column
 
 T = TypeVar("T")
+
+
+class _DefaultFalse(Default, int):
+    def __repr__(self) -> str:
+        return "False"
+
+
+_NOT_REVERSED: Any = _DefaultFalse()
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Field:
     target: bool = False
     start: str | int | Sequence[str | int] | None = None
     end: str | int | Sequence[str | int] | None = None
-    reverse: bool = False
+    reverse: bool = _NOT_REVERSED
     join: bool | None = None
 
     @property
@@ -44,9 +53,14 @@ class Field:
         return pc.binary_join(column if self.joins else pc.list_slice(column, 0, 1), " ")
 
 
+def has_default_options(field: Field) -> bool:
+    return field == Field(field.column, target=field.target) and isinstance(field.reverse, Default)
+
+
 def describe_field(field: Field) -> dict[str, Any]:
     """A field as checkpoints hold it. Resuming compares these, so a new option may appear only where it is set."""
-    return {"column": None} | {name: getattr(field, name) for name in ("target", "start", "end", "reverse", "join")}
+    options = {name: getattr(field, name) for name in ("target", "start", "end", "join")}
+    return {"column": None, "reverse": bool(field.reverse), **options}
 
 
 def holds_text_lists(column: pa.Array) -> bool:

@@ -1,22 +1,53 @@
-"""From labels as they are written to class numbers and regression targets."""
+"""From the labels of a block to class numbers and regression targets."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.arguments import one_of
-from lightning_text_buckets.corpus import Block, CorpusError
+from lightning_text_buckets.arguments import Default, flag, one_of
+from lightning_text_buckets.corpus import Block, Column, CorpusError
 from lightning_text_buckets.store.columns import Strings
-from lightning_text_buckets.store.ragged import Array, Ragged, distinct
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.classes import NUMBER, class_numbers, declared_classes, infer_classes, spelled_value
+from lightning_text_buckets.tasks import classes as class_rules
+from lightning_text_buckets.tasks.label_text import Locate, as_lists, read_scores
 
 LabelKind = Literal["multiclass", "multilabel", "regression"]
 
-_LIST = r"^\s*\[.*\]\s*$"
+_TRUTH = {0: False, 1: True, "false": False, "true": True}
+
+
+class _DefaultKind(Default, str):
+    pass
+
+
+DEFAULT_KIND: Any = _DefaultKind("multiclass")
+
+
+class _Written(NamedTuple):
+    """The labels of some rows: the distinct ones, and each row's as positions among them."""
+
+    names: list[str]
+    codes: Ragged
+    locate: Locate
+
+    @classmethod
+    def of(cls, lists: pa.Array, locate: Locate) -> "_Written":
+        names, codes = distinct(lists)
+        return cls(names.to_pylist(), codes, locate)
+
+    def where(self, name: str) -> str:
+        """The place of the first row with this label."""
+        return self.locate(self.codes.row_of(int(np.argmax(self.codes.values == self.names.index(name)))))
+
+    def renamed(self, numbered: Sequence[str]) -> "_Written":
+        """With `numbered[n]` in the place of each label `n`."""
+        by_number = dict(enumerate(numbered))
+        return self._replace(names=[by_number.get(class_rules.spelled_value(name), name) for name in self.names])  # type: ignore[arg-type]
 
 
 class Labels:
@@ -24,126 +55,234 @@ class Labels:
 
     Attributes:
         classes: The name of each class number. None for regression, and until they are learned.
-        declared: Whether a user gave the classes, in which case a label may also be a class's number.
+        declared: Whether a user or a file listed the classes, in which case a label may also be a class's number.
+        by_name: Whether a file's own names for its class numbers are used. The first release did not read them.
     """
 
-    def __init__(self, kind: LabelKind, classes: Sequence[Any] | None, separator: str) -> None:
-        self.kind = one_of("task", kind, get_args(LabelKind))
+    def __init__(
+        self,
+        kind: LabelKind,
+        columns: Sequence[Column],
+        *,
+        classes: Sequence[Any] | None,
+        separator: str,
+        unlabelled: Sequence[Any] | None,
+        multi_hot: bool,
+        decimal_comma: bool,
+    ) -> None:
+        self._kind_was_given = not isinstance(kind, Default)
+        self.kind: LabelKind = one_of("task", kind if self._kind_was_given else "multiclass", get_args(LabelKind))
+        self.columns, self._multi_hot = tuple(columns), flag("multi_hot", multi_hot)
+        self._decimal_comma = flag("decimal_comma", decimal_comma)
         if kind == "regression" and classes is not None:
             raise ValueError(f"task='regression' takes no classes, got {classes!r}")
         if not isinstance(separator, str) or not separator:
             raise ValueError(f"label_separator must be one character or more, got {separator!r}")
-        self.separator = separator
-        self.classes = None if classes is None else declared_classes(classes)
-        self.declared = self._given = classes is not None
-
-    @property
-    def key(self) -> list[str]:
-        """What, with the text, decides the result of `read`."""
-        return [self.kind, self.separator]
+        if not columns or ((len(columns) > 1 or multi_hot) and kind != "multilabel"):
+            raise ValueError(
+                f"label takes one column, and several or multi_hot=True only with task='multilabel', got {columns!r}"
+            )
+        self._separator, self._marks = separator, class_rules.declared_marks(unlabelled)
+        self.classes = None if classes is None else class_rules.declared_classes(classes)
+        self.declared = self._classes_were_given = classes is not None
+        if len(columns) > 1 and classes is None:
+            self.classes = class_rules.declared_classes(columns)
+        self.by_name = True
 
     @property
     def lacks_classes(self) -> bool:
         return self.classes is None and self.kind != "regression"
 
-    def read(self, block: Block) -> ExampleTable:
-        """A table whose column ``labels`` has each row's names or, for regression, its score."""
-        column, *others = block.fields["label"]
-        if others:
-            raise CorpusError(f"{block.locate(0)}: label takes one file, got {len(others) + 1}")
-        names = _read_names(column, self.separator if self.kind == "multilabel" else None, block.locate)
-        labels = _read_scores(names, block.locate) if self.kind == "regression" else names
-        return ExampleTable({}, np.ones(len(block), np.int8), {"labels": labels}, block.locate)
+    @property
+    def key(self) -> list[Any]:
+        """What, with the corpus, decides the result of `read`."""
+        return [self.kind, self.settings(), self._reads_saved_lists]
 
-    def learn_classes(self, tables: Sequence[ExampleTable]) -> None:
-        found = [_Distinct.of(table.columns["labels"], table.locate) for table in tables]
+    def settings(self) -> dict[str, Any]:
+        options = {"unlabelled": self._marks, "multi_hot": self._multi_hot, "decimal_comma": self._decimal_comma}
+        return {"label_separator": self._separator} | {name: value or None for name, value in options.items()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take a checkpoint's task and classes, unless the user gave them."""
+        if not self._kind_was_given:
+            self.kind = state["task"]
+        if not self._classes_were_given:
+            self.classes, self.declared = state["classes"], state["classes_were_declared"]
+
+    def read(self, block: Block) -> ExampleTable:
+        """A table with each row's names or its score under ``labels``, and a mask of the ``unlabelled`` rows."""
+        lists, unlabelled, width = self._parse(block)
+        labels: Any = self._scores(lists, unlabelled, block) if self.kind == "regression" else Strings.from_arrow(lists)
+        if block.class_names and self.kind != "regression":
+            names, codes, _ = _Written.of(lists, block.locate).renamed(block.class_names)
+            named = pa.array(names, pa.string()).take(codes.values)
+            labels = Strings.from_arrow(pa.LargeListArray.from_arrays(lists.offsets, named))
+        columns = {"labels": labels, "unlabelled": unlabelled}
+        if self._multi_hot:
+            columns["width"] = np.full(len(block), width, np.int32)
+        return ExampleTable({}, np.ones(len(block), np.int8), columns, block.locate)
+
+    def learn_classes(self, tables: Sequence[ExampleTable], listed: Sequence[str]) -> None:
+        """Take the classes that the files have ``listed``, in their order, and then any others that rows have."""
+        if self._multi_hot:
+            self.classes = [str(number) for number in range(tables[0].columns["width"].max())]
+            return
+        found = [_Written.of(table.columns["labels"].lists, table.locate) for table in tables]
 
         def where(name: str) -> str:
             return next(each.where(name) for each in found if name in each.names)
 
-        self.classes = infer_classes((name for each in found for name in each.names), where)
+        others = {name for each in found for name in each.names} - set(listed)
+        if listed:  # a corpus of a mix that lists none may still number its labels as the others do
+            others = {name for name in others if class_rules.spelled_value(name) not in range(len(listed))}
+        self.classes, self.declared = [*listed, *class_rules.infer_classes(others, where)], bool(listed)
+        if not self.classes:
+            raise CorpusError(f"{tables[0].locate(0)}: neither this row nor any other has a label")
+        if self.kind == "multilabel":
+            several = any(each.codes.lengths.max() > 1 for each in found)
+            class_rules.warn_of_other_separator(sorted(others), self._separator, where, some_row_has_several=several)
 
-    def restore(self, kind: LabelKind, classes: list[str] | None, *, declared: bool) -> None:
-        """Take a checkpoint's classes, unless the user gave some."""
-        self.kind = kind
-        if not self._given:
-            self.classes, self.declared = classes, declared
+    def check(self, table: ExampleTable) -> None:
+        """Raise for a label of a whole split that is no class, also where each block alone could be read."""
+        if self.classes and not self._multi_hot and len(self.columns) == 1:
+            self._numbers(_Written.of(table.columns["labels"].lists, table.locate))
 
-    def encode(self, table: ExampleTable) -> Array | Ragged:
-        """Each row's class number, its class numbers, or its score."""
+    def encode(self, block: Block) -> dict[str, Any]:
+        """Each row's class number, its class numbers or its score, and a mask of the unlabelled rows."""
+        lists, unlabelled, width = self._parse(block)
         if self.kind == "regression":
-            return table.columns["labels"]
-        found = _Distinct.of(table.columns["labels"], table.locate)
-        numbers = class_numbers(found.names, self.classes or [], found.where, declared=self.declared)[
-            found.codes.values
-        ]
-        return numbers if self.kind == "multiclass" else Ragged(numbers, found.codes.lengths)
+            return {"labels": self._scores(lists, unlabelled, block), "unlabelled": unlabelled}
+        written, classes = _Written.of(lists, block.locate), self.classes or []
+        if self._multi_hot:
+            if width != len(classes) and not unlabelled.all():
+                raise CorpusError(
+                    f"{block.locate(0)}: the row has {width} values, and there are {len(classes)} classes"
+                )
+            written = written.renamed(classes)
+        elif listed := [*map(str, self.columns)] if len(self.columns) > 1 else block.class_names:
+            written = written.renamed(self._matched(listed, block.locate.name))
+        numbers = self._numbers(written)
+        if self.kind == "multilabel":
+            return {"labels": Ragged(numbers, written.codes.lengths), "unlabelled": unlabelled}
+        labels = np.zeros(len(block), np.int64)
+        labels[~unlabelled] = numbers
+        return {"labels": labels, "unlabelled": unlabelled}
 
     def strata(self, table: ExampleTable) -> Array:
         """What a stratified sample sorts the rows by: the score, or else the rank of the row's rarest label."""
         if self.kind == "regression":
             return table.columns["labels"]
-        names, codes, _ = _Distinct.of(table.columns["labels"], table.locate)
+        names, codes, _ = _Written.of(table.columns["labels"].lists, table.locate)
         by_frequency = np.argsort(np.bincount(codes.values, minlength=len(names)), kind="stable")
         rarest = np.full(len(table), len(names))
         np.minimum.at(rarest, np.repeat(np.arange(len(table)), codes.lengths), by_frequency.argsort()[codes.values])
         return rarest
 
+    @property
+    def _reads_saved_lists(self) -> bool:
+        """Not where the classes are pieces of such text, as in a checkpoint of the first release."""
+        return not any(name.startswith(("('", '("', "{")) or name == ")" for name in self.classes or ())
 
-class _Distinct(NamedTuple):
-    """The distinct labels of some rows, and each row's as positions among them."""
-
-    names: list[str]
-    codes: Ragged
-    locate: Callable[[int], str]
-
-    @classmethod
-    def of(cls, labels: Strings, locate: Callable[[int], str]) -> "_Distinct":
-        names, codes = distinct(labels.lists)
-        return cls(names.to_pylist(), codes, locate)
-
-    def where(self, name: str) -> str:
-        """The place of the first row with this label."""
-        return self.locate(self.codes.row_of(int(np.argmax(self.codes.values == self.names.index(name)))))
-
-
-def _read_names(column: pa.Array, separator: str | None, locate: Callable[[int], str]) -> Strings:
-    """Split a column of text, or of lists, into labels. Without a separator, each row must have exactly one."""
-    if pa.types.is_string(column.type):
-        if separator and (row := pc.index(pc.match_substring_regex(column, _LIST), True).as_py()) >= 0:
+    def _parse(self, block: Block) -> tuple[pa.Array, Array, int]:
+        """Each row's labels, a mask of the unlabelled rows (which get none), and the length of a 0/1 row."""
+        columns, locate = block.fields["label"], block.locate
+        if len(columns) != len(self.columns):
+            raise CorpusError(f"{locate(0)}: label takes one file for each of its columns, got {len(columns)}")
+        if len(columns) > 1:
+            cells = pa.concat_arrays([each.cast(pa.string()) for each in columns])
+            by_row = cells.take(np.arange(len(cells)).reshape(len(columns), -1).T.ravel())
+            lists = pa.LargeListArray.from_arrays(np.arange(0, len(cells) + 1, len(columns)), by_row)
+        else:
+            separator = self._separator if self.kind == "multilabel" else None
+            lists = as_lists(columns[0], separator, locate, saved_lists=self._reads_saved_lists)
+        unlabelled = self._unlabelled(lists)
+        if unlabelled.any():
+            lists = pc.if_else(unlabelled, pa.scalar([], lists.type), lists)
+        if self._multi_hot or len(columns) > 1:
+            chosen, width = _chosen_positions(_Written.of(lists, locate), unlabelled)
+            return chosen, unlabelled, width
+        if self.kind == "multilabel":
+            _refuse_zeros_and_ones(_Written.of(lists, locate))
+        elif (wrong := np.flatnonzero((row_lengths(lists) != 1) & ~unlabelled)).size:
+            row = int(wrong[0])
+            if count := len(lists[row]):
+                raise CorpusError(f"{locate(row)}: the row has {count} labels; pass task='multilabel'")
             raise CorpusError(
-                f"{locate(row)}: the labels {column[row].as_py()!r} are a list saved as text. Join them with "
-                f"{separator!r} and no brackets, or save the file as JSON Lines or Parquet"
+                f"{locate(row)}: the label is empty. Pass unlabelled=[''] to drop such rows, or put them in predict"
             )
-        one_each = np.arange(len(column) + 1, dtype=np.int32)
-        column = pc.split_pattern(column, separator) if separator else pa.ListArray.from_arrays(one_each, column)
-    names = pc.utf8_trim_whitespace(pc.list_flatten(column))
-    written = pc.not_equal(names, "")
-    rows = pc.list_parent_indices(column).filter(written).to_numpy()
-    counts = np.bincount(rows, minlength=len(column))
-    if not separator and (wrong := np.flatnonzero(counts != 1)).size:
-        row = int(wrong[0])
-        if counts[row]:
-            raise CorpusError(f"{locate(row)}: the row has {counts[row]} labels; pass task='multilabel'")
-        raise CorpusError(f"{locate(row)}: the label is empty; rows without labels belong in predict")
-    labels = Strings.from_arrow(pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), names.filter(written)))
-    if separator and set(map(spelled_value, (found := _Distinct.of(labels, locate)).names)) <= {0, 1, "false", "true"}:
-        pairs, times = np.unique(rows * len(found.names) + found.codes.values, return_counts=True)
-        if (repeated := pairs[times > 1]).size:
-            raise CorpusError(
-                f"{locate(int(repeated[0]) // len(found.names))}: the labels look like a 0 or 1 for each class. "
-                "Give the names or the numbers of the classes that apply instead"
-            )
-    return labels
+        return lists, unlabelled, 0
 
+    def _unlabelled(self, lists: pa.Array) -> Array:
+        if not self._marks:
+            return np.zeros(len(lists), dtype=bool)
+        names, codes = distinct(lists)
+        marks = set(map(class_rules.spelled_value, self._marks))
+        is_mark = np.array([class_rules.spelled_value(name) in marks for name in names.to_pylist()], dtype=bool)
+        return (codes.keep(is_mark[codes.values]).lengths > 0) | ((codes.lengths == 0) & ("" in marks))
 
-def _read_scores(labels: Strings, locate: Callable[[int], str]) -> Array:
-    """Read one finite number a row."""
-    names = labels.lists.flatten()
-    scores = pc.if_else(pc.match_substring_regex(names, NUMBER), names, "nan").cast(pa.float32()).to_numpy()
-    if (wrong := np.flatnonzero(~np.isfinite(scores))).size:
-        row = int(wrong[0])
-        raise CorpusError(
-            f"{locate(row)}: task='regression' needs a finite number such as 2.5, got {names[row].as_py()!r}"
+    def _scores(self, lists: pa.Array, unlabelled: Array, block: Block) -> Array:
+        scores = np.zeros(len(block), np.float32)
+        scores[~unlabelled] = read_scores(
+            lists.flatten(), block.locate[np.flatnonzero(~unlabelled)], decimal_comma=self._decimal_comma
         )
-    return scores
+        return scores
+
+    def _numbers(self, written: _Written) -> Array:
+        numbers = class_rules.class_numbers(written.names, self.classes or [], written.where, declared=self.declared)
+        return numbers[written.codes.values]
+
+    def _matched(self, listed: Sequence[str], file: str) -> list[str]:
+        """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are."""
+        classes = self.classes or []
+        spellings = {name.casefold(): name for name in classes} | {name: name for name in classes}
+        matched = [spellings.get(name) or spellings.get(name.casefold(), name) for name in listed]
+        known = {name: number for number, name in enumerate(matched) if name in classes}
+        numbered = all(isinstance(class_rules.spelled_value(name), int) for name in classes)
+        if self.by_name and len(known) == min(len(matched), len(classes)):
+            return matched
+        if numbered:
+            return []
+        agrees = all(classes.index(name) == number for name, number in known.items())
+        if not self.declared or (self.by_name and not agrees):
+            return matched
+        if matched != classes:
+            warnings.warn(
+                f"{file} calls its classes {list(listed)!r:.200}, and they are taken in that order as {classes!r:.200}"
+                + (". To reorder them, give classes= the same names." if self.by_name else ", as in the checkpoint."),
+                stacklevel=2,
+            )
+        return []
+
+
+def _chosen_positions(written: _Written, unlabelled: Array) -> tuple[pa.Array, int]:
+    """From rows of 0 and 1 to the positions of their ones, and the length of a row."""
+    names, codes, locate = written
+    for name in names:
+        if class_rules.spelled_value(name.removesuffix(".")) not in _TRUTH:
+            raise CorpusError(
+                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it marks an unlabelled "
+                f"row, pass unlabelled=[{name!r}]"
+            )
+    width = int(codes.lengths[unlabelled.argmin()])
+    if (wrong := np.flatnonzero((codes.lengths != width) & ~unlabelled)).size:
+        raise CorpusError(f"{locate(int(wrong[0]))}: expected {width} values of 0 or 1, got {codes.lengths[wrong[0]]}")
+    is_one = np.array([_TRUTH[class_rules.spelled_value(name.removesuffix("."))] for name in names], dtype=bool)
+    chosen = Ragged(np.arange(len(codes.values)) % max(width, 1), codes.lengths).keep(is_one[codes.values])
+    return pa.LargeListArray.from_arrays(
+        np.append(0, chosen.lengths.cumsum()), pa.array(chosen.values).cast(pa.string())
+    ), width
+
+
+def _refuse_zeros_and_ones(written: _Written) -> None:
+    """Classes may be called 0 and 1. But no row then repeats one, nor do all rows have both, in both orders."""
+    names, codes, locate = written
+    if not all(class_rules.spelled_value(name.removesuffix(".")) in _TRUTH for name in names):
+        return
+    rows = np.repeat(np.arange(len(codes.lengths)), codes.lengths)
+    pairs, times = np.unique(rows * len(names) + codes.values, return_counts=True)
+    repeating = pairs[times > 1] // max(len(names), 1)
+    if repeating.size or ((codes.lengths == 2).all() and len(set(codes.values[::2].tolist())) > 1):
+        raise CorpusError(
+            f"{locate(int(repeating[0]) if repeating.size else 0)}: the labels look like a 0 or 1 for each class. "
+            "Pass multi_hot=True to read them so, with classes= to name them"
+        )

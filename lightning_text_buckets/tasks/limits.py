@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from lightning_text_buckets.arguments import one_of, whole_number
+from lightning_text_buckets.arguments import Default, one_of, whole_number
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
@@ -16,7 +16,12 @@ MinLength = int | Mapping[str, int]
 MaxLength = int | Mapping[str, int | None] | None
 Overlong = Literal["truncate", "drop", "error"]
 
-DEFAULT_MAX_LENGTH = 512
+
+class _DefaultLength(Default, int):
+    pass
+
+
+DEFAULT_MAX_LENGTH: int = _DefaultLength(512)
 
 
 class Limits:
@@ -25,11 +30,20 @@ class Limits:
     def __init__(self, fields: Collection[str], min_length: MinLength, max_length: MaxLength, overlong: Overlong):
         shortest = per_field("min_length", min_length, fields, 0)
         self.min_length = {name: whole_number("min_length", length, 0) for name, length in shortest.items()}
+        longest = per_field("max_length", max_length, fields, DEFAULT_MAX_LENGTH)
+        self._unset = [name for name, length in longest.items() if isinstance(length, Default)]
         self.max_length = {
             name: None if length is None else whole_number("max_length", length, max(self.min_length[name], 1))
-            for name, length in per_field("max_length", max_length, fields, DEFAULT_MAX_LENGTH).items()
+            for name, length in longest.items()
         }
         self.overlong = one_of("overlong", overlong, get_args(Overlong))
+
+    def settings(self) -> dict[str, object]:
+        return {"min_length": self.min_length, "max_length": self.max_length, "overlong": self.overlong}
+
+    def restore(self, max_length: Mapping[str, int | None]) -> None:
+        """Take a checkpoint's limit for each field that the user gave none."""
+        self.max_length |= {name: max_length[name] for name in self._unset if name in max_length}
 
     def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
         for name, column in table.fields.items():

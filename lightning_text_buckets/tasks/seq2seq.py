@@ -13,7 +13,7 @@ from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, Wa
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import Strings
-from lightning_text_buckets.store.ragged import Array, distinct
+from lightning_text_buckets.store.ragged import Array, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
 from lightning_text_buckets.tasks.field import Field, as_columns, holds_text_lists
@@ -94,7 +94,13 @@ class Seq2SeqTask(Task):
         return [self.fields[name].texts(columns[0])]
 
     def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
-        fields, columns = self.tokenize(block, split, tokenizers), {}
+        fields, columns = self.tokenize(block, split, tokenizers), dict[str, Any]()
+        for name in fields:
+            # In evaluation, the target's other items are references.
+            if not self.fields[name].joins and (name != "target" or split == "train"):
+                (column,) = block.fields[name]
+                several = row_lengths(column) > 1 if holds_text_lists(column) else np.zeros(len(block), dtype=bool)
+                columns[f"several in {name}"] = several
         if split in _SCORED_SPLITS:
             columns["references"] = Strings.from_lists(self._references_in(block, tokenizers["target"]))
             if self._group_references:
@@ -121,13 +127,21 @@ class Seq2SeqTask(Task):
         references = {"grouped": self._group_references} if split in _SCORED_SPLITS else None
         return super().encoding_key(split, tokenizers) | {"references": references}
 
-    def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
+        if split != "train":
+            return
         yield from ((f"an empty {name}", table.fields[name].empty) for name in ("source", "target"))
-        yield from super().reasons_to_drop(table)
+        yield from super().reasons_to_drop(table, split)
         if (ratio := self._max_length_ratio) is not None:
             source, target = table.fields["source"].full_lengths, table.fields["target"].full_lengths
             lopsided = np.maximum(source, target) > float(ratio) * np.minimum(source, target)
             yield f"lengths beyond max_length_ratio={ratio}", lopsided
+
+    def oddities(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
+        yield from super().oddities(table)
+        for name in table.fields:
+            if (several := table.columns.get(f"several in {name}")) is not None:
+                yield f"several items in the {name}, of which only the first is used", several
 
     def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
         """Where references are grouped, the first row with the same inputs gets them all, and the others go."""

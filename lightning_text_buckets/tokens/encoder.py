@@ -101,6 +101,12 @@ class FieldEncoder:
         full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
         return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, type_ids)
 
+    def truncate_like(self, ids: pa.Array, values: pa.Array) -> Array:
+        """For ids made elsewhere and a value for each: the values of the ids that `encode` keeps."""
+        text = Ragged.from_arrow(ids)
+        (kept,) = self._kept_lengths([text.lengths], specials=0)
+        return self._cut(Ragged.from_arrow(values), kept, *self._own_specials(text))
+
     def _slots(self, texts: int, has_specials: bool) -> list[Slot]:
         slots = self.tokenizer._slots(texts, self._target)
         if has_specials:

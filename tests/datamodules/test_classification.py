@@ -67,7 +67,7 @@ def test_declared_classes(labels, classes, numbers):
         ([0, 1], [0, -1], {}, r"test.csv, line 3: the label '-1' is not among .*predict"),
         (["a", "b"], ["a", "a", "c"], {}, r"test.csv, line 4: the label 'c' is not among the 2 classes \(a, b\)"),
         (["a", "b"], [0, 1], {}, "test.csv, line 2: the label '0' is not among"),
-        (["a", ["a", "b"]], ["a"], {"task": "multilabel"}, "train.csv, line 3: .*a list saved as text"),
+        (["a", [["a"], "b"]], ["a"], {"task": "multilabel"}, "train.csv, line 3: .*a list saved as text"),
         (["0,1,0"], ["1"], {"task": "multilabel"}, "train.csv, line 2: .*a 0 or 1 for each class"),
         (["a", " "], ["a"], {}, "train.csv, line 3: the label is empty"),
         ([1.5, "2,5"], [1], {"task": "regression"}, "train.csv, line 3: .* got '2,5'"),

@@ -171,6 +171,24 @@ CHECKPOINTS = {
         lambda: Seq2SeqDataModule({"source": file("text.txt"), "target": file("reply.txt.gz")}, batching=MaxTokens(32)),
         [1],
     ),
+    # The first release read these otherwise than later ones do, and its checkpoints go on reading them so.
+    "class_label": (lambda: classification(file("read_otherwise.parquet"), batching=MaxTokens(32)), [1]),
+    "class_label_reordered": (
+        lambda: classification(file("read_otherwise.parquet"), classes=list("zyx"), batching=MaxTokens(32)),
+        [1],
+    ),
+    "tuples": (
+        lambda: classification(
+            file("read_otherwise.parquet"), label="tuple", task="multilabel", batching=MaxTokens(32)
+        ),
+        [1],
+    ),
+    "segments": (
+        lambda: classification(
+            file("read_otherwise.parquet"), text="input_ids", tokenizer=TokenIds(64), batching=MaxTokens(32)
+        ),
+        [1],
+    ),
 }
 
 

@@ -1,0 +1,86 @@
+"""The ways in which labels are written: alone, joined by a separator, as a list saved as text, or as numbers."""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_text_buckets.corpus import CorpusError
+from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.tasks.classes import NUMBER
+
+Locate = Callable[[int], str]
+
+# Round brackets need a comma or nothing in them, since a class may well be called "(other)".
+_SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(['\"].*,.*\)|\([^()]*,[^()]*\))$"
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
+_DECIMAL_COMMA = r"^[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?$"
+_MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
+
+
+def as_lists(column: pa.Array, separator: str | None, locate: Locate, *, saved_lists: bool = True) -> pa.Array:
+    """Each row's labels, without spaces around them and without empty ones. With no separator, a text is one label."""
+    if pa.types.is_string(column.type):
+        column = _split(column, separator, locate, saved_lists)
+    names = pc.utf8_trim_whitespace(column.flatten())
+    written = pc.not_equal(names, "")
+    counts = np.bincount(pc.list_parent_indices(column).filter(written).to_numpy(), minlength=len(column))
+    return pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), names.filter(written))
+
+
+def _split(texts: pa.Array, separator: str | None, locate: Locate, saved_lists: bool) -> pa.Array:
+    if separator is None:
+        return pa.ListArray.from_arrays(np.arange(len(texts) + 1, dtype=np.int32), texts)
+    lists = pc.split_pattern(texts, separator)
+    rows = np.flatnonzero(pc.match_substring_regex(texts, f"(?s){_SAVED_LIST}")).tolist()
+    if not (rows and saved_lists):
+        return lists
+    split, parsed = lists.to_pylist(), dict[str, list[str]]()
+    for row, text in zip(rows, texts.take(rows).to_pylist(), strict=True):
+        try:
+            split[row] = parsed[text] if text in parsed else parsed.setdefault(text, _items(text))
+        except (ValueError, SyntaxError):
+            raise CorpusError(
+                f"{locate(row)}: the labels {text!r:.80} look like a list saved as text, but are no flat list of "
+                f"names or numbers. Join them with {separator!r} and no brackets, or save the file as JSON Lines"
+            ) from None
+    return pa.array(split, pa.list_(pa.string()))
+
+
+def _items(text: str) -> list[str]:
+    """The items of a list, tuple or set. Python's parser would join those of NumPy's `['a' 'b']` into one."""
+    inside = _NUMPY_SCALAR.sub(r"\1", text.removeprefix("set")[1:-1])
+    bare = re.sub(_QUOTED, "", inside)
+    if re.search(r"""[][(){}:]|\.\.\.""", bare) or (bare != inside and re.search(r"[^\s,]", bare)):
+        raise ValueError
+    if bare != inside:
+        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(_QUOTED, inside)]
+    only_values = all(re.match(NUMBER, word) or word in ("True", "False") for word in bare.split())
+    return bare.split() if only_values else bare.split(",")
+
+
+def read_scores(texts: pa.Array, locate: Locate, *, decimal_comma: bool) -> Array:
+    """One finite number for each text. A comma is a decimal mark where some number shows that it is nothing else."""
+    has_comma = pc.match_substring_regex(texts, _DECIMAL_COMMA)
+    shows_it = pc.any(pc.and_not(has_comma, pc.match_substring_regex(texts, _MAYBE_THOUSANDS))).as_py()
+    numbers = texts
+    if decimal_comma or (shows_it and not pc.any(pc.match_substring(texts, ".")).as_py()):
+        # Beside decimal commas a point separates thousands, so it is made unreadable.
+        numbers = pc.replace_substring(pc.replace_substring(texts, ".", " "), ",", ".")
+    scores = pc.if_else(pc.match_substring_regex(numbers, NUMBER), numbers, "nan").cast(pa.float32()).to_numpy()
+    if (wrong := np.flatnonzero(~np.isfinite(scores))).size:
+        row = int(wrong[0])
+        advice = "If it marks a row with no score, pass unlabelled=[...] with it"
+        if has_comma[row].as_py():
+            advice = "If every comma in the scores is a decimal mark, pass decimal_comma=True"
+        example = "2,5" if numbers is not texts else "2.5"
+        raise CorpusError(
+            f"{locate(row)}: task='regression' needs a finite number such as {example}, "
+            f"got {texts[row].as_py()!r}. {advice}"
+        )
+    return scores
