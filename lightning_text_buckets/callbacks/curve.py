@@ -70,7 +70,7 @@ class Curve:
         return np.convolve(values, kernel)[len(kernel) // 2 :][: len(values)]
 
     def _standard_error(self, end: int) -> float:
-        """Of the difference between two smoothed losses, were the curve up to ``end`` noise alone."""
+        """The standard error of the difference of two smoothed losses, if the curve up to ``end`` were only noise."""
         # Second differences take out the trend. For Gaussian noise, their median size is 1.65 deviations.
         deviation = np.median(np.abs(np.diff(self.losses[: max(end, MIN_STEPS)], 2))) / 1.65
         kernel = self._kernel()
@@ -79,14 +79,14 @@ class Curve:
 
 
 def _valley(log_rates: Floats, losses: Floats) -> float:
-    """The foot of the slope, but at most a sixth of the rate at the valley's far wall.
+    """The first rate at which 90% of the fall is done, but at most a sixth of the last at which half of it is.
 
-    The slope itself is too early where a model first learns something easy, such as how common each label is.
-    In a narrow valley, though, the foot is too near to divergence.
+    The steepest point comes too early where a model first learns something easy, such as how common each label is.
+    The cap is for a loss that rises again soon, where the first rate would be too near to divergence.
     """
     depths = (losses[0] - losses) / (losses[0] - losses.min())
-    foot, far_wall = log_rates[depths >= 0.9][0], log_rates[depths >= 0.5][-1]
-    return min(foot, far_wall - np.log10(6))
+    first, last = log_rates[depths >= 0.9][0], log_rates[depths >= 0.5][-1]
+    return min(first, last - np.log10(6))
 
 
 def _steepest(log_rates: Floats, losses: Floats) -> float:

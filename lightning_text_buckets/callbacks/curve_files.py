@@ -43,7 +43,7 @@ def _plot(curve: Curve, suggestion: float | None, configured: float, title: str)
     axes.axvline(configured, color="gray", linestyle=":", label=f"configured: {configured:g}")
     if suggestion is not None:
         axes.axvline(suggestion, color="tab:red", label=f"suggested: {suggestion:g}")
-        # Divergence would flatten the fall, which is what there is to see.
+        # Limit the y axis, or the losses after divergence would hide the decrease.
         fall = smoothed[0] - smoothed.min()
         axes.set_ylim(min(curve.losses) - 0.1 * fall, smoothed[0] + 0.5 * fall)
     axes.grid(alpha=0.25)

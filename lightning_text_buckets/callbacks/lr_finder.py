@@ -35,8 +35,8 @@ class LRFinder(Callback):
         divergence: The sweep ends once the loss is this many times its lowest. A NaN always ends it.
         accumulate_grad_batches: Batches in a step; by default the Trainer's.
         val_batches: If not 0, the curve is of the loss on this many validation batches after each step.
-        rule: ``"valley"`` is the foot of the slope, kept well short of divergence; ``"steepest"`` is where the loss
-            falls fastest against the log rate; ``"minimum"`` is a tenth of the rate with the lowest loss.
+        rule: ``"valley"`` is where the loss has nearly stopped falling, but well before it diverges; ``"steepest"`` is
+            where it falls fastest against the log rate; ``"minimum"`` is a tenth of the rate with the lowest loss.
         max_suggestion: An upper bound. Fine-tuning needs one, as a short sweep does not show forgetting.
         apply: If false, only report.
         dirpath: Where ``lr_finder.png`` and ``lr_finder.json`` go; by default ``trainer.log_dir``.

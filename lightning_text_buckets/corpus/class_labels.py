@@ -27,5 +27,6 @@ def class_names(features: Any, paths: Mapping[str, list[KeyPath]], wanted: Wante
         features = features[0]
     elif isinstance(features, dict):
         features = features.get("feature", features)
-    is_class_label = isinstance(features, dict) and features.get("_type") == "ClassLabel"
-    return tuple(str(name).strip() for name in features.get("names") or ()) or None if is_class_label else None
+    if not (isinstance(features, dict) and features.get("_type") == "ClassLabel" and features.get("names")):
+        return None
+    return tuple(str(name).strip() for name in features["names"])

@@ -37,6 +37,7 @@ class MemoryPart:
             )
         self.container, self.wanted = rows, wanted
         self._identity: object = None
+        self._kept: list[Block] = []
 
     @property
     def name(self) -> str:
@@ -45,6 +46,9 @@ class MemoryPart:
     def identity(self) -> object:
         """A digest of each wanted column, whichever way it is cut into blocks."""
         if self._identity is None:
+            first, again = ([block.fields for block in islice(self._read(), 1)] for _ in range(2))
+            if first != again:  # the rows are shuffled or augmented as they are read, so one reading is kept
+                self._kept = list(self._read())
             for _ in self._hashed_blocks():
                 pass
         return self._identity
@@ -66,6 +70,8 @@ class MemoryPart:
         self._identity = found
 
     def _read(self) -> Iterator[Block]:
+        if self._kept:
+            return iter(self._kept)
         names = self._class_names()
         return (replace(block, class_names=names) for block in self._read_rows())
 

@@ -142,8 +142,7 @@ class TextDataModule(LightningDataModule):
 
     def read_prediction(self, value: Any) -> Any:
         """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
-        self._pipeline.learn_classes()
-        return self._text_task.read_prediction(value, self.tokenizers)
+        return self._text_task.read_prediction(value, self)
 
     def describe_saving(self, world_size: int) -> str | None:
         """The report's sentence on the padding saved, without the rest of its work. None for a stream."""

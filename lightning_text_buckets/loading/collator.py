@@ -1,6 +1,6 @@
 """Turns some rows of a table into a padded batch, with one vectorised gather for each column."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,7 +47,7 @@ class Padding:
             return out
 
         inputs = {self.ids_key: padded(column.ids, self.pad_id)}
-        if self.has_type_ids or column.has_segments:
+        if self.has_type_ids or column.has_type_ids:
             inputs["token_type_ids"] = padded(column.type_ids, 0)
         if self.mask_key is not None:
             inputs[self.mask_key] = padded(None, 1) if padding is None else (~padding).astype(np.int64)
@@ -69,6 +69,9 @@ def _slices(flat: Array, starts: Array, width: int) -> Array:
 class Collator:
     """Makes the batches of one split.
 
+    Two names have a meaning here, as they do in ``Batch``. An input called ``labels`` is set to -100 for filler, if it
+    holds integers. A column called ``references`` becomes the batch's attribute of that name.
+
     Attributes:
         paddings: How to show each field of the table.
         more_inputs: Given the table, a batch's rows and its padded fields, returns the model's other inputs.
@@ -77,13 +80,13 @@ class Collator:
 
     paddings: Mapping[str, Padding]
     more_inputs: Callable[[ExampleTable, Array, Mapping[str, Array]], dict[str, Array]] | None = None
-    corpus_names: Sequence[str] | None = None
+    corpus_names: Array | None = None
 
     def collate(self, table: ExampleTable, planned: PlannedBatch, mean_targets: float) -> Batch:
         """Gather one batch, with filler up to its planned size."""
         real = rows = planned.rows.astype(np.int64, copy=False)
         if len(real) < planned.size:
-            # Copying the last row keeps sorted rows sorted. An empty row would leave filler alone with no label.
+            # Copying the last row keeps sorted rows sorted. A batch with no real row copies one that has a label.
             filler = real[-1] if len(real) else table.shortest_row
             rows = np.concatenate([real, np.full(planned.size - len(real), filler)])
 
@@ -94,7 +97,7 @@ class Collator:
             inputs |= self.paddings[name].gather(column, rows, lengths[name], width)
         if self.more_inputs is not None:
             inputs |= self.more_inputs(table, rows, inputs)
-        # Filler alone keeps its labels, since a mean over none is NaN; its loss_scale is 0.
+        # A batch with no real row keeps its labels, since a mean over none is NaN; its loss_scale is 0.
         if 0 < len(real) < len(rows) and "labels" in inputs and inputs["labels"].dtype == np.int64:
             inputs["labels"][len(real) :] = IGNORED_LABEL
 
@@ -105,7 +108,7 @@ class Collator:
             num_rows=len(real),
             num_targets=targets,
             references=columns["references"].take(real) if "references" in columns else None,
-            corpus=None if names is None else np.array(names, dtype=object)[columns["corpus"][real]].tolist(),
+            corpus=None if names is None else names[columns["corpus"][real]].tolist(),
             inputs={key: torch.from_numpy(array) for key, array in inputs.items()},
             row_mask=torch.from_numpy(np.arange(len(rows)) < len(real)),
             _facts=RowFacts(row_numbers, lengths, sum(planned.widths)),

@@ -87,7 +87,7 @@ class Pipeline:
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
         """The same for some rows of the training stream, which are held in memory."""
         first, blocks = peek(iter(blocks))
-        table = build_in_memory(blocks, partial(self.task.encode, split="train", tokenizers=self.tokenizers))
+        table = build_in_memory(blocks, partial(self.task.encode, split_name="train", tokenizers=self.tokenizers))
         selection = self.task.select(table, "train", np.ones(len(table), dtype=bool))
         if first and len(selection.rows) > 1 and not self._stream_was_inspected:  # one row may be a rank's filler
             self._inspect("train", self.splits["train"][0], selection, [first])
@@ -95,7 +95,8 @@ class Pipeline:
         return selection
 
     def collator(self, name: SplitName, split: Split) -> Collator:
-        return replace(self.task.collator(name, self.tokenizers), corpus_names=split.names)
+        names = None if split.names is None else np.array(split.names, dtype=object)
+        return replace(self.task.collator(name, self.tokenizers), corpus_names=names)
 
     def settings(self) -> dict[str, Any]:
         """The options that, with the corpus and the tokenizers, decide what each training row holds."""
@@ -134,7 +135,7 @@ class Pipeline:
             self.learn_classes()
             if labels is not None and labels.classes and not any(_class_names(split)):
                 labels.check(self._read_labels(labels, split))
-        encode = partial(task.encode, split=name, tokenizers=self.tokenizers)
+        encode = partial(task.encode, split_name=name, tokenizers=self.tokenizers)
         table = self._cached_table("tokens", split, task.encoding_key(name, self.tokenizers), encode)
         kept = np.ones(len(table), dtype=bool)
         if name in ("train", "val") and (held_out := self._held_out()) is not None:

@@ -19,7 +19,7 @@ class TokenColumn:
         starts, lengths: Where each row begins in ``ids``, and how many it has.
         full_lengths: What each length would be without truncation.
         empty: Whether a row has special tokens only.
-        type_ids: The segment of each id, or None where the model takes none or all are zero.
+        type_ids: Which text of a pair each id belongs to, or None where the model takes none or all are zero.
     """
 
     ids: Array
@@ -34,7 +34,7 @@ class TokenColumn:
         return self.full_lengths > self.lengths
 
     @cached_property
-    def has_segments(self) -> bool:
+    def has_type_ids(self) -> bool:
         return self.type_ids is not None and bool(self.type_ids.any())
 
 

@@ -39,25 +39,29 @@ class Task(ABC):
     labels: Labels | None = None
 
     @abstractmethod
-    def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
+    def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
         """The columns to read. ``aligned`` says that the user gave a file for each field, in place of columns."""
 
     @abstractmethod
-    def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+    def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         """Turn a block of text into token ids, and whatever else belongs to its rows."""
 
     @abstractmethod
-    def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
+    def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
         """What makes batches from the tables of ``encode``."""
 
     @abstractmethod
-    def read_prediction(self, value: Any, tokenizers: Tokenizers) -> Any:
-        """What ``predict_step`` returned for one row, in the user's terms."""
+    def read_prediction(self, value: Any, data: Any) -> Any:
+        """What ``predict_step`` returned for one row, in the user's terms.
 
-    def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+        It goes through the DataModule's ``decode`` or ``classes``, which a user's subclass may override.
+        """
+
+    def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
         """Plain values that, with the text, decide what ``encode`` returns. The cache relies on none being left out."""
-        encoders = self.encoders(split, tokenizers)
-        return {"fields": {name: each.key | {"join": self.fields[name].joins} for name, each in encoders.items()}}
+        encoders = self.encoders(split_name, tokenizers)
+        fields = [[name, each.key, self.fields[name].joins] for name, each in encoders.items()]  # their order counts
+        return {"task": type(self).__qualname__, "fields": fields}
 
     def texts(self, block: Block, name: str) -> list[pa.Array]:
         """What a field tokenizes: one column, or two for a pair."""
@@ -67,7 +71,7 @@ class Task(ABC):
         """Spread the user's ``tokenizer`` argument over the fields."""
         return per_field("tokenizer", given, self.fields, default=None)
 
-    def encoders(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, FieldEncoder]:
+    def encoders(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, FieldEncoder]:
         """An encoder for each field that the split has. Prediction has no targets."""
         return {
             name: FieldEncoder(
@@ -79,33 +83,33 @@ class Task(ABC):
                 reverse=bool(field.reverse),
             )
             for name, field in self.fields.items()
-            if split != "predict" or not field.target
+            if split_name != "predict" or not field.target
         }
 
-    def tokenize(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> dict[str, TokenColumn]:
+    def tokenize(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, TokenColumn]:
         columns = {}
-        for name, encoder in self.encoders(split, tokenizers).items():
+        for name, encoder in self.encoders(split_name, tokenizers).items():
             try:
                 columns[name] = encoder.encode(self.texts(block, name))
             except BadRow as error:
                 raise CorpusError(f"{block.locate(error.row)}: in the {name}, {error}") from None
         return columns
 
-    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
+    def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
         """Each reason not to use a row, with a mask of the rows that it applies to."""
-        return self.limits.reasons_to_drop(table) if split == "train" else iter(())
+        return self.limits.reasons_to_drop(table) if split_name == "train" else iter(())
 
     def oddities(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
         """The same for rows that are used, but that the user should hear of."""
         return ((f"an empty {name}", column.empty) for name, column in table.fields.items())
 
-    def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
+    def select(self, table: ExampleTable, split_name: SplitName, kept: Array) -> Selection:
         """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
         dropped = Counter[str]()
-        for reason, unfit in self.reasons_to_drop(table, split):
+        for reason, unfit in self.reasons_to_drop(table, split_name):
             dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
             kept = kept & ~unfit
-        if split == "train":
+        if split_name == "train":
             self.limits.refuse_overlong(table, kept)
         odd = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in self.oddities(table)})
         return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept), +odd)
@@ -118,7 +122,7 @@ class Task(ABC):
         }
 
     def outputs(self) -> dict[str, Any]:
-        """What, beside the tokenizers, says what a model's outputs stand for. No use of a checkpoint may change it."""
+        """Values, such as the classes, that give a model's outputs their meaning. They must match a checkpoint's."""
         return {}
 
     def state(self) -> dict[str, Any]:

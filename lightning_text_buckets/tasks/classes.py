@@ -92,6 +92,28 @@ def infer_classes(names: Iterable[str], where: Callable[[str], str]) -> list[str
     return names if None in values else sorted(names, key=float)
 
 
+def match_listed(listed: Sequence[str], classes: list[str], file: str, *, declared: bool, by_name: bool) -> list[str]:
+    """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are."""
+    spellings = {name.casefold(): name for name in classes} | {name: name for name in classes}
+    matched = [spellings.get(name) or spellings.get(name.casefold(), name) for name in listed]
+    known = {name: number for number, name in enumerate(matched) if name in classes}
+    numbered = all(isinstance(spelled_value(name), int) for name in classes)
+    if by_name and len(known) == min(len(matched), len(classes)):
+        return matched
+    if numbered:
+        return []
+    agrees = all(classes.index(name) == number for name, number in known.items())
+    if not declared or (by_name and not agrees):
+        return matched
+    if matched != classes:
+        warnings.warn(
+            f"{file} calls its classes {list(listed)!r:.200}, and they are taken in that order as {classes!r:.200}"
+            + (". To reorder them, give classes= the same names." if by_name else ", as in the checkpoint."),
+            stacklevel=2,
+        )
+    return []
+
+
 def class_numbers(
     names: Sequence[str], classes: Sequence[str], where: Callable[[str], str], *, declared: bool
 ) -> Array:

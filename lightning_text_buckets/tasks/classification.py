@@ -24,7 +24,7 @@ _READING = 2
 
 
 class ClassificationTask(Task):
-    """Its one field is ``text``, and each row is one target."""
+    """Its one field is ``text``, and each row adds one term to the loss."""
 
     output_field = "text"
     labels: Labels
@@ -48,8 +48,8 @@ class ClassificationTask(Task):
             return {}
         return {key: name.removesuffix("input_ids") + key for key in ("token_type_ids", "attention_mask")}
 
-    def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
-        label = Wanted(self.labels.columns, kind="label", required=split != "predict")
+    def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
+        label = Wanted(self.labels.columns, kind="label", required=split_name != "predict")
         siblings = {key: Wanted((column,), required=False) for key, column in self._siblings.items()}
         return {"text": Wanted(self._text), "label": label, **siblings}
 
@@ -58,35 +58,35 @@ class ClassificationTask(Task):
             raise CorpusError(f"{block.locate(0)}: {name} is given {files} files, and takes at most 2")
         return [_without_padding(column, block) for column in super().texts(block, name)]
 
-    def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
-        columns = {} if split == "predict" else self.labels.encode(block)
-        tokens, texts = self.tokenize(block, split, tokenizers)["text"], self.texts(block, "text")
+    def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+        columns = {} if split_name == "predict" else self.labels.encode(block)
+        tokens, texts = self.tokenize(block, split_name, tokenizers)["text"], self.texts(block, "text")
         columns["half empty"] = _is_blank(texts[0]) != _is_blank(texts[1]) if texts[1:] else np.zeros_like(tokens.empty)
         if self._siblings:
             type_ids = np.zeros(len(tokens.ids), np.uint8)
             if (given := _value_per_token(block, "token_type_ids")) is not None:
-                encoder = self.encoders(split, tokenizers)["text"]
+                encoder = self.encoders(split_name, tokenizers)["text"]
                 type_ids[:] = encoder.truncate_like(texts[0], _without_padding(given, block))
             tokens = replace(tokens, type_ids=type_ids)
         return ExampleTable({"text": tokens}, np.ones(len(block), np.int8), columns, block.locate)
 
-    def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+    def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
         labels = self.labels
-        key = None if split == "predict" else [labels.key, labels.classes, labels.declared, labels.by_name]
-        return super().encoding_key(split, tokenizers) | {"labels": key}
+        key = None if split_name == "predict" else [labels.key, labels.classes, labels.declared, labels.by_name]
+        return super().encoding_key(split_name, tokenizers) | {"labels": key}
 
-    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
-        if split != "predict":
+    def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
+        if split_name != "predict":
             yield "being unlabelled", table.columns["unlabelled"]
-        yield from super().reasons_to_drop(table, split)
+        yield from super().reasons_to_drop(table, split_name)
 
     def oddities(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
         yield from super().oddities(table)
         yield "an empty text on one side of the pair", table.columns["half empty"]
 
-    def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
-        paddings = {"text": Padding.of_input(self.encoders(split, tokenizers)["text"])}
-        return Collator(paddings, None if split == "predict" else self._gather_labels)
+    def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
+        paddings = {"text": Padding.of_input(self.encoders(split_name, tokenizers)["text"])}
+        return Collator(paddings, None if split_name == "predict" else self._gather_labels)
 
     def _gather_labels(self, table: ExampleTable, rows: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
         chosen = table.columns["labels"].take(rows)
@@ -101,9 +101,9 @@ class ClassificationTask(Task):
         counts = np.bincount(chosen.values if self.labels.kind == "multilabel" else chosen, minlength=len(classes))
         return dict(zip(classes, counts.tolist(), strict=True))
 
-    def read_prediction(self, value: Any, tokenizers: Tokenizers) -> Any:
+    def read_prediction(self, value: Any, data: Any) -> Any:
         """A class number becomes its name, and a truth value for each class a list of names."""
-        classes = self.labels.classes or []
+        classes = data.classes or []
         if self.labels.kind == "multiclass" and isinstance(value, int):
             if not 0 <= value < len(classes):
                 raise ValueError(f"predict_step returned class {value}, but there are {len(classes)} classes")

@@ -3,15 +3,16 @@
 import ast
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus import CorpusError
-from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.classes import NUMBER
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct
+from lightning_text_buckets.tasks.classes import NUMBER, spelled_value
 
 Locate = Callable[[int], str]
 
@@ -20,7 +21,30 @@ _SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(['\"].*,.*\)|\([^()]*,[^()]*\
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 _DECIMAL_COMMA = r"^[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?$"
+_TRUTH = {0: False, 1: True, "false": False, "true": True}
 _MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
+
+
+class Written(NamedTuple):
+    """The labels of some rows: the distinct ones, and each row's as positions among them."""
+
+    names: list[str]
+    codes: Ragged
+    locate: Locate
+
+    @classmethod
+    def of(cls, lists: pa.Array, locate: Locate) -> "Written":
+        names, codes = distinct(lists)
+        return cls(names.to_pylist(), codes, locate)
+
+    def where(self, name: str) -> str:
+        """The place of the first row with this label."""
+        return self.locate(self.codes.row_of(int(np.argmax(self.codes.values == self.names.index(name)))))
+
+    def renamed(self, numbered: Sequence[str]) -> "Written":
+        """With `numbered[n]` in the place of each label `n`."""
+        by_number = dict[int | str, str](enumerate(numbered))
+        return self._replace(names=[by_number.get(spelled_value(name), name) for name in self.names])
 
 
 def as_lists(column: pa.Array, separator: str | None, locate: Locate, *, saved_lists: bool = True) -> pa.Array:
@@ -62,6 +86,40 @@ def _items(text: str) -> list[str]:
         return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(_QUOTED, inside)]
     only_values = all(re.match(NUMBER, word) or word in ("True", "False") for word in bare.split())
     return bare.split() if only_values else bare.split(",")
+
+
+def chosen_positions(written: Written, unlabelled: Array) -> tuple[pa.Array, int]:
+    """From rows of 0 and 1 to the positions of their ones, and the length of a row."""
+    names, codes, locate = written
+    for name in names:
+        if spelled_value(name.removesuffix(".")) not in _TRUTH:
+            raise CorpusError(
+                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it marks an unlabelled "
+                f"row, pass unlabelled=[{name!r}]"
+            )
+    width = int(codes.lengths[unlabelled.argmin()])
+    if (wrong := np.flatnonzero((codes.lengths != width) & ~unlabelled)).size:
+        raise CorpusError(f"{locate(int(wrong[0]))}: expected {width} values of 0 or 1, got {codes.lengths[wrong[0]]}")
+    is_one = np.array([_TRUTH[spelled_value(name.removesuffix("."))] for name in names], dtype=bool)
+    chosen = Ragged(np.arange(len(codes.values)) % max(width, 1), codes.lengths).keep(is_one[codes.values])
+    return pa.LargeListArray.from_arrays(
+        np.append(0, chosen.lengths.cumsum()), pa.array(chosen.values).cast(pa.string())
+    ), width
+
+
+def refuse_zeros_and_ones(written: Written) -> None:
+    """Classes may be called 0 and 1. But no row then repeats one, nor do all rows have both, in both orders."""
+    names, codes, locate = written
+    if not all(spelled_value(name.removesuffix(".")) in _TRUTH for name in names):
+        return
+    rows = np.repeat(np.arange(len(codes.lengths)), codes.lengths)
+    pairs, times = np.unique(rows * len(names) + codes.values, return_counts=True)
+    repeating = pairs[times > 1] // max(len(names), 1)
+    if repeating.size or ((codes.lengths == 2).all() and len(set(codes.values[::2].tolist())) > 1):
+        raise CorpusError(
+            f"{locate(int(repeating[0]) if repeating.size else 0)}: the labels look like a 0 or 1 for each class. "
+            "Pass multi_hot=True to read them so, with classes= to name them"
+        )
 
 
 def read_scores(texts: pa.Array, locate: Locate, *, decimal_comma: bool) -> Array:

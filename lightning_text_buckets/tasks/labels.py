@@ -1,8 +1,7 @@
 """From the labels of a block to class numbers and regression targets."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +13,15 @@ from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks import classes as class_rules
-from lightning_text_buckets.tasks.label_text import Locate, as_lists, read_scores
+from lightning_text_buckets.tasks.label_text import (
+    Written,
+    as_lists,
+    chosen_positions,
+    read_scores,
+    refuse_zeros_and_ones,
+)
 
 LabelKind = Literal["multiclass", "multilabel", "regression"]
-
-_TRUTH = {0: False, 1: True, "false": False, "true": True}
 
 
 class _DefaultKind(Default, str):
@@ -26,28 +29,6 @@ class _DefaultKind(Default, str):
 
 
 DEFAULT_KIND: Any = _DefaultKind("multiclass")
-
-
-class _Written(NamedTuple):
-    """The labels of some rows: the distinct ones, and each row's as positions among them."""
-
-    names: list[str]
-    codes: Ragged
-    locate: Locate
-
-    @classmethod
-    def of(cls, lists: pa.Array, locate: Locate) -> "_Written":
-        names, codes = distinct(lists)
-        return cls(names.to_pylist(), codes, locate)
-
-    def where(self, name: str) -> str:
-        """The place of the first row with this label."""
-        return self.locate(self.codes.row_of(int(np.argmax(self.codes.values == self.names.index(name)))))
-
-    def renamed(self, numbered: Sequence[str]) -> "_Written":
-        """With `numbered[n]` in the place of each label `n`."""
-        by_number = dict(enumerate(numbered))
-        return self._replace(names=[by_number.get(class_rules.spelled_value(name), name) for name in self.names])  # type: ignore[arg-type]
 
 
 class Labels:
@@ -114,7 +95,7 @@ class Labels:
         lists, unlabelled, width = self._parse(block)
         labels: Any = self._scores(lists, unlabelled, block) if self.kind == "regression" else Strings.from_arrow(lists)
         if block.class_names and self.kind != "regression":
-            names, codes, _ = _Written.of(lists, block.locate).renamed(block.class_names)
+            names, codes, _ = Written.of(lists, block.locate).renamed(block.class_names)
             named = pa.array(names, pa.string()).take(codes.values)
             labels = Strings.from_arrow(pa.LargeListArray.from_arrays(lists.offsets, named))
         columns = {"labels": labels, "unlabelled": unlabelled}
@@ -127,7 +108,7 @@ class Labels:
         if self._multi_hot:
             self.classes = [str(number) for number in range(tables[0].columns["width"].max())]
             return
-        found = [_Written.of(table.columns["labels"].lists, table.locate) for table in tables]
+        found = [Written.of(table.columns["labels"].lists, table.locate) for table in tables]
 
         def where(name: str) -> str:
             return next(each.where(name) for each in found if name in each.names)
@@ -145,14 +126,14 @@ class Labels:
     def check(self, table: ExampleTable) -> None:
         """Raise for a label of a whole split that is no class, also where each block alone could be read."""
         if self.classes and not self._multi_hot and len(self.columns) == 1:
-            self._numbers(_Written.of(table.columns["labels"].lists, table.locate))
+            self._numbers(Written.of(table.columns["labels"].lists, table.locate))
 
     def encode(self, block: Block) -> dict[str, Any]:
         """Each row's class number, its class numbers or its score, and a mask of the unlabelled rows."""
         lists, unlabelled, width = self._parse(block)
         if self.kind == "regression":
             return {"labels": self._scores(lists, unlabelled, block), "unlabelled": unlabelled}
-        written, classes = _Written.of(lists, block.locate), self.classes or []
+        written, classes = Written.of(lists, block.locate), self.classes or []
         if self._multi_hot:
             if width != len(classes) and not unlabelled.all():
                 raise CorpusError(
@@ -160,7 +141,11 @@ class Labels:
                 )
             written = written.renamed(classes)
         elif listed := [*map(str, self.columns)] if len(self.columns) > 1 else block.class_names:
-            written = written.renamed(self._matched(listed, block.locate.name))
+            written = written.renamed(
+                class_rules.match_listed(
+                    listed, classes, block.locate.name, declared=self.declared, by_name=self.by_name
+                )
+            )
         numbers = self._numbers(written)
         if self.kind == "multilabel":
             return {"labels": Ragged(numbers, written.codes.lengths), "unlabelled": unlabelled}
@@ -172,7 +157,7 @@ class Labels:
         """What a stratified sample sorts the rows by: the score, or else the rank of the row's rarest label."""
         if self.kind == "regression":
             return table.columns["labels"]
-        names, codes, _ = _Written.of(table.columns["labels"].lists, table.locate)
+        names, codes, _ = Written.of(table.columns["labels"].lists, table.locate)
         by_frequency = np.argsort(np.bincount(codes.values, minlength=len(names)), kind="stable")
         rarest = np.full(len(table), len(names))
         np.minimum.at(rarest, np.repeat(np.arange(len(table)), codes.lengths), by_frequency.argsort()[codes.values])
@@ -199,10 +184,10 @@ class Labels:
         if unlabelled.any():
             lists = pc.if_else(unlabelled, pa.scalar([], lists.type), lists)
         if self._multi_hot or len(columns) > 1:
-            chosen, width = _chosen_positions(_Written.of(lists, locate), unlabelled)
+            chosen, width = chosen_positions(Written.of(lists, locate), unlabelled)
             return chosen, unlabelled, width
         if self.kind == "multilabel":
-            _refuse_zeros_and_ones(_Written.of(lists, locate))
+            refuse_zeros_and_ones(Written.of(lists, locate))
         elif (wrong := np.flatnonzero((row_lengths(lists) != 1) & ~unlabelled)).size:
             row = int(wrong[0])
             if count := len(lists[row]):
@@ -227,62 +212,6 @@ class Labels:
         )
         return scores
 
-    def _numbers(self, written: _Written) -> Array:
+    def _numbers(self, written: Written) -> Array:
         numbers = class_rules.class_numbers(written.names, self.classes or [], written.where, declared=self.declared)
         return numbers[written.codes.values]
-
-    def _matched(self, listed: Sequence[str], file: str) -> list[str]:
-        """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are."""
-        classes = self.classes or []
-        spellings = {name.casefold(): name for name in classes} | {name: name for name in classes}
-        matched = [spellings.get(name) or spellings.get(name.casefold(), name) for name in listed]
-        known = {name: number for number, name in enumerate(matched) if name in classes}
-        numbered = all(isinstance(class_rules.spelled_value(name), int) for name in classes)
-        if self.by_name and len(known) == min(len(matched), len(classes)):
-            return matched
-        if numbered:
-            return []
-        agrees = all(classes.index(name) == number for name, number in known.items())
-        if not self.declared or (self.by_name and not agrees):
-            return matched
-        if matched != classes:
-            warnings.warn(
-                f"{file} calls its classes {list(listed)!r:.200}, and they are taken in that order as {classes!r:.200}"
-                + (". To reorder them, give classes= the same names." if self.by_name else ", as in the checkpoint."),
-                stacklevel=2,
-            )
-        return []
-
-
-def _chosen_positions(written: _Written, unlabelled: Array) -> tuple[pa.Array, int]:
-    """From rows of 0 and 1 to the positions of their ones, and the length of a row."""
-    names, codes, locate = written
-    for name in names:
-        if class_rules.spelled_value(name.removesuffix(".")) not in _TRUTH:
-            raise CorpusError(
-                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it marks an unlabelled "
-                f"row, pass unlabelled=[{name!r}]"
-            )
-    width = int(codes.lengths[unlabelled.argmin()])
-    if (wrong := np.flatnonzero((codes.lengths != width) & ~unlabelled)).size:
-        raise CorpusError(f"{locate(int(wrong[0]))}: expected {width} values of 0 or 1, got {codes.lengths[wrong[0]]}")
-    is_one = np.array([_TRUTH[class_rules.spelled_value(name.removesuffix("."))] for name in names], dtype=bool)
-    chosen = Ragged(np.arange(len(codes.values)) % max(width, 1), codes.lengths).keep(is_one[codes.values])
-    return pa.LargeListArray.from_arrays(
-        np.append(0, chosen.lengths.cumsum()), pa.array(chosen.values).cast(pa.string())
-    ), width
-
-
-def _refuse_zeros_and_ones(written: _Written) -> None:
-    """Classes may be called 0 and 1. But no row then repeats one, nor do all rows have both, in both orders."""
-    names, codes, locate = written
-    if not all(class_rules.spelled_value(name.removesuffix(".")) in _TRUTH for name in names):
-        return
-    rows = np.repeat(np.arange(len(codes.lengths)), codes.lengths)
-    pairs, times = np.unique(rows * len(names) + codes.values, return_counts=True)
-    repeating = pairs[times > 1] // max(len(names), 1)
-    if repeating.size or ((codes.lengths == 2).all() and len(set(codes.values[::2].tolist())) > 1):
-        raise CorpusError(
-            f"{locate(int(repeating[0]) if repeating.size else 0)}: the labels look like a 0 or 1 for each class. "
-            "Pass multi_hot=True to read them so, with classes= to name them"
-        )

@@ -26,7 +26,7 @@ _SCORED_SPLITS = ("val", "test")
 
 
 class Seq2SeqTask(Task):
-    """Its fields are ``source``, ``target`` and any that the user adds. Each token of the target is one target."""
+    """Its fields are ``source``, ``target`` and any that the user adds. Each target token adds a term to the loss."""
 
     output_field = "target"
 
@@ -71,15 +71,15 @@ class Seq2SeqTask(Task):
                 chosen[name] = chosen["target" if field.target else "source"]
         return chosen
 
-    def wanted(self, split: SplitName, *, aligned: bool) -> WantedColumns:
+    def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
         wanted = {}
         for name, field in self.fields.items():
             # In evaluation the first reference can stand in for the target.
-            required = not field.target or split == "train" or (split != "predict" and name != "target")
+            required = not field.target or split_name == "train" or (split_name != "predict" and name != "target")
             position = {"source": 0, "target": 1}.get(name) if field.column is None else None
             column = name if field.column is None else field.column
             wanted[name] = Wanted((column,), required=required, position=position)
-        required = bool(self._references) and split in _SCORED_SPLITS and not aligned
+        required = bool(self._references) and split_name in _SCORED_SPLITS and not aligned
         return wanted | {"references": Wanted(self._references, required=required)}
 
     def texts(self, block: Block, name: str) -> list[pa.Array]:
@@ -93,20 +93,20 @@ class Seq2SeqTask(Task):
             raise CorpusError(f"{block.locate(0)}: {name} is given {len(columns)} files, and takes at most 1")
         return [self.fields[name].texts(columns[0])]
 
-    def encode(self, block: Block, split: SplitName, tokenizers: Tokenizers) -> ExampleTable:
-        fields, columns = self.tokenize(block, split, tokenizers), dict[str, Any]()
+    def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+        fields, columns = self.tokenize(block, split_name, tokenizers), dict[str, Any]()
         for name in fields:
             # In evaluation, the target's other items are references.
-            if not self.fields[name].joins and (name != "target" or split == "train"):
+            if not self.fields[name].joins and (name != "target" or split_name == "train"):
                 (column,) = block.fields[name]
                 several = row_lengths(column) > 1 if holds_text_lists(column) else np.zeros(len(block), dtype=bool)
                 columns[f"several in {name}"] = several
-        if split in _SCORED_SPLITS:
+        if split_name in _SCORED_SPLITS:
             columns["references"] = Strings.from_lists(self._references_in(block, tokenizers["target"]))
             if self._group_references:
                 inputs = [block.fields[name][0].to_pylist() for name, each in self.fields.items() if not each.target]
                 columns["inputs"] = Strings.from_lists([repr(row)] for row in zip(*inputs, strict=True))
-        targets = np.ones(len(block), np.int8) if split == "predict" else fields["target"].lengths
+        targets = np.ones(len(block), np.int8) if split_name == "predict" else fields["target"].lengths
         return ExampleTable(fields, targets, columns, block.locate)
 
     def _references_in(self, block: Block, tokenizer: Tokenizer) -> Iterator[list[str]]:
@@ -123,15 +123,15 @@ class Seq2SeqTask(Task):
         for cells in zip(*columns, strict=True):
             yield [text for cell in cells for text in cell if text.strip()] or [""]
 
-    def encoding_key(self, split: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
-        references = {"grouped": self._group_references} if split in _SCORED_SPLITS else None
-        return super().encoding_key(split, tokenizers) | {"references": references}
+    def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+        references = {"grouped": self._group_references} if split_name in _SCORED_SPLITS else None
+        return super().encoding_key(split_name, tokenizers) | {"references": references}
 
-    def reasons_to_drop(self, table: ExampleTable, split: SplitName) -> Iterator[tuple[str, Array]]:
-        if split != "train":
+    def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
+        if split_name != "train":
             return
         yield from ((f"an empty {name}", table.fields[name].empty) for name in ("source", "target"))
-        yield from super().reasons_to_drop(table, split)
+        yield from super().reasons_to_drop(table, split_name)
         if (ratio := self._max_length_ratio) is not None:
             source, target = table.fields["source"].full_lengths, table.fields["target"].full_lengths
             lopsided = np.maximum(source, target) > float(ratio) * np.minimum(source, target)
@@ -143,7 +143,7 @@ class Seq2SeqTask(Task):
             if (several := table.columns.get(f"several in {name}")) is not None:
                 yield f"several items in the {name}, of which only the first is used", several
 
-    def select(self, table: ExampleTable, split: SplitName, kept: Array) -> Selection:
+    def select(self, table: ExampleTable, split_name: SplitName, kept: Array) -> Selection:
         """Where references are grouped, the first row with the same inputs gets them all, and the others go."""
         if "inputs" in table.columns:
             groups = distinct(table.columns["inputs"].lists)[1].values
@@ -153,11 +153,11 @@ class Seq2SeqTask(Task):
             counts = np.bincount(np.repeat(first_row, references.counts), minlength=len(table))
             table = replace(table, columns={**table.columns, "references": replace(in_order, counts=counts)})
             kept = kept & (first_row == np.arange(len(table)))
-        return super().select(table, split, kept)
+        return super().select(table, split_name, kept)
 
-    def collator(self, split: SplitName, tokenizers: Tokenizers) -> Collator:
+    def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
         paddings = {}
-        for name, encoder in self.encoders(split, tokenizers).items():
+        for name, encoder in self.encoders(split_name, tokenizers).items():
             if name == "source":
                 paddings[name] = Padding.of_input(encoder)
             elif name == "target":
@@ -165,14 +165,14 @@ class Seq2SeqTask(Task):
             else:
                 left = encoder.tokenizer.padding_side == "left" and not self.fields[name].target
                 paddings[name] = Padding(f"{name}_ids", f"{name}_mask", encoder.tokenizer.pad_id, left)
-        if split == "predict" or (start_id := self.decoder_start_id(tokenizers)) is None:
+        if split_name == "predict" or (start_id := self.decoder_start_id(tokenizers)) is None:
             return Collator(paddings)
         return Collator(paddings, partial(_decoder_inputs, start_id, tokenizers["target"].pad_id))
 
-    def read_prediction(self, value: Any, tokenizers: Tokenizers) -> Any:
+    def read_prediction(self, value: Any, data: Any) -> Any:
         """Token ids become their text."""
         holds_ids = isinstance(value, list) and all(isinstance(item, int) for item in value)
-        return tokenizers["target"].decode(value) if holds_ids else value
+        return data.decode(value) if holds_ids else value
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"max_length_ratio": self._max_length_ratio}

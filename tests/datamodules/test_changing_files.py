@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -132,3 +133,11 @@ def test_a_new_reader_retires_cache_entries_and_no_checkpoint(monkeypatch):
         assert cases.train("mix", stored / "mix.ckpt") == steps
         entries.append(len(list(Path(os.environ["LTB_CACHE_DIR"]).rglob("manifest.json"))))
     assert entries[1] == 2 * entries[0]
+
+
+def test_rows_that_come_in_a_new_order_each_time_are_read_once():
+    class Shuffling:
+        def __iter__(self):
+            return iter(random.sample(ROWS, len(ROWS)))
+
+    assert sorted(rows_read(ClassificationDataModule(Shuffling())), key=str) == sorted(ROWS, key=str)

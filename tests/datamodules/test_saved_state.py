@@ -80,3 +80,16 @@ def test_ids_of_another_size_are_still_refused():
     state = ClassificationDataModule(labelled(9), tokenizer=TokenIds(9, encode=lambda text: [1])).state_dict()
     with pytest.raises(ValueError, match="have changed: the tokenizer of text"):
         restored(state, tokenizer=TokenIds(10, encode=lambda text: [2]))
+
+
+def test_predictions_go_through_what_a_subclass_overrides():
+    class Shouting(Seq2SeqDataModule):
+        def decode(self, ids):
+            return super().decode(ids).upper()
+
+    class Renamed(ClassificationDataModule):
+        classes = property(lambda self: [f"class {name}" for name in super().classes])
+
+    shouting = Shouting([("a b", "c")])
+    assert shouting.read_prediction(shouting.tokenizers["target"].encode("a c")) == "A C"
+    assert Renamed(labelled(3)).read_prediction(1) == "class b"

@@ -202,3 +202,10 @@ def test_a_state_brings_back_how_rows_were_encoded():
 def test_a_policy_that_names_the_target_also_predicts(batching):
     data = Seq2SeqDataModule(pairs(20), predict=pairs(20), batching=batching)
     assert rows_in(data.predict_dataloader()) == list(range(20))
+
+
+def test_the_order_of_further_fields_does_not_come_from_the_cache():
+    rows = [pair | {"short": "a", "long": "a " * 19} for pair in pairs(30)]
+    Seq2SeqDataModule(rows, fields={"short": "short", "long": "long"}).setup()
+    data = Seq2SeqDataModule(rows, fields={"long": "long", "short": "short"}, batching=MaxTokens(60, field=2))
+    assert {batch["long_ids"].numel() for batch in data.train_dataloader()} == {60}
