@@ -32,6 +32,11 @@ VERSION = 2
 _MANIFEST = "manifest.json"
 _QUIET_SECONDS = 2
 _CHUNK_BYTES = 1 << 20
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there"),
+    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Make it writable"),
+    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "Move the file that is in its way"),
+}
 
 
 class DamagedEntry(OSError):
@@ -126,7 +131,7 @@ class Cache:
 
     def holds(self, key: Any) -> bool:
         """Whether an entry was published for `key`."""
-        return self._path(key).exists()
+        return os.path.exists(self._path(key))  # noqa: PTH110 - pathlib raises where the folder may not be read
 
     def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str) -> Entry:
         """Open the entry for `key`, which one process builds if need be while the others wait.
@@ -137,9 +142,9 @@ class Cache:
             description: The label of the progress bar.
         """
         path = self._path(key)
-        with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
-            return Entry(path)
         try:
+            with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
+                return Entry(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if path.exists():
@@ -152,12 +157,14 @@ class Cache:
                 _publish(path, build, description)
                 return Entry(path)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            file = Path(str(error.filename or path))  # a build may fail on a file of its own
+            is_ours = file.is_relative_to(self.directory) or self.directory.is_relative_to(file)
+            if error.errno not in _REMEDIES or not is_ours:
                 raise
             raise OSError(
                 error.errno,
                 f"Cannot write to the cache in {self.directory}: {error.strerror}. "
-                "Make room there, or name another folder with cache_dir= or LTB_CACHE_DIR.",
+                f"{_REMEDIES[error.errno]}, or name another folder with cache_dir= or LTB_CACHE_DIR.",
             ) from error
 
     def _path(self, key: Any) -> Path:

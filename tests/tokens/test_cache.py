@@ -3,6 +3,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,33 @@ except OSError as error:
     assert f"Cannot write to the cache in {Cache().directory}" in python(code)
     assert not unfinished()
     assert_whole(open_entry())
+
+
+@pytest.mark.parametrize("mode", [0o555, 0o000])
+def test_a_cache_that_may_not_be_written_is_a_clear_error(mode, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # unlike tmp_path, another user can reach it
+        monkeypatch.setenv("LTB_CACHE_DIR", folder)
+        open_entry().path.parent.chmod(mode)
+        Path(folder).chmod(0o755)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root may write anywhere
+        try:
+            assert Cache().holds("key") == bool(mode)
+            if mode:
+                assert_whole(open_entry(never))
+            with pytest.raises(PermissionError, match=f"cache in {folder}.*writable.*cache_dir="):
+                open_entry(key="another")
+        finally:
+            os.seteuid(user)
+
+
+def test_a_cache_that_is_a_file_is_a_clear_error():
+    Cache().directory.touch()
+    with pytest.raises(OSError, match=f"cache in {Cache().directory}.*cache_dir="):
+        open_entry()
+
+
+def test_another_files_error_is_not_blamed_on_the_cache():
+    Path("file").touch()
+    with pytest.raises(NotADirectoryError, match=r"^(?!.*cache_dir=)"):
+        open_entry(lambda writer: Path("file/below").read_text())
