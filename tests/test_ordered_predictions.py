@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -89,3 +90,29 @@ def test_another_loader_or_a_folder_is_refused_before_any_step():
         predict(pytest.fail, DataLoader([1, 2]))
     with pytest.raises(IsADirectoryError):
         predict(pytest.fail, texts(), ".")
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.CSV", ","), ("out.tsv", "\t")])
+def test_in_a_table_text_stays_text_and_numbers_stay_numbers(name, delimiter):
+    cases = [
+        *((text, [text]) for text in ["a,b", "a\tb", '"a', 'say "é"', "", "1=1", "-1", "+2.5e3", "a;=1+1"]),
+        *((text, [f"'{text}"]) for text in ["=1+1", "+A1", "-1+1", "@SUM(A1)", " =1", "\t=1"]),
+        ("\n=1\r\n+1", ["' =1 +1"]),
+        (-1.5, ["-1.5"]),
+        ([-0.5, 1e-9], ["-0.5", "1e-09"]),
+        (["=a", "b"], ["'=a,b"]),
+        ([], [""]),
+        (None, [""]),
+        ({"p": 0.5, "q": "x"}, ['{"p": 0.5, "q": "x"}']),
+    ]
+    predict(lambda batch: [cases[row][0] for row in batch.indices], texts(len(cases)), name)
+    with Path(name).open(encoding="utf-8", newline="") as file:
+        assert list(csv.reader(file, delimiter=delimiter, strict=True)) == [cells for _, cells in cases]
+    assert '"a;=1+1"' in Path(name).read_text(encoding="utf-8")  # some spreadsheets split at a semicolon
+
+
+def test_a_file_of_the_datamodule_is_not_overwritten():
+    Path("new.csv").write_text("text\nw1\n")
+    with pytest.raises(ValueError, match="would be overwritten"):
+        predict(lambda batch: [0], ClassificationDataModule(labelled(9), predict="n*.csv"), "new.csv")
+    assert Path("new.csv").read_text() == "text\nw1\n"

@@ -1,6 +1,5 @@
 """Predictions in the order of the input file, however the rows were batched and sharded."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
+from lightning_text_buckets.callbacks.prediction_files import write_predictions
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback
 from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
-
-# JSON lets these stand in a string, and some readers end a line at them.
-_ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class OrderedPredictions(Callback):
@@ -26,7 +24,8 @@ class OrderedPredictions(Callback):
     the values of a dict stay as they are.
 
     Args:
-        path: A file for rank 0 to write: JSON Lines if it ends in ``.jsonl``, or else one plain line a row.
+        path: A file for rank 0 to write: JSON Lines if it ends in ``.jsonl``, a table if in ``.csv`` or ``.tsv``,
+            or else one plain line a row. A file of the DataModule, or the checkpoint, is refused.
 
     Attributes:
         predictions: After ``predict``, on every rank, the prediction of each row. It is None for a row that
@@ -44,6 +43,7 @@ class OrderedPredictions(Callback):
         if self.path is not None:
             if self.path.is_dir():
                 raise IsADirectoryError(f"predictions are written to a file, and {self.path} is a folder")
+            refuse_overwriting(self.path, getattr(trainer, "datamodule", None), trainer.ckpt_path)
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_predict_batch_end(
@@ -70,9 +70,7 @@ class OrderedPredictions(Callback):
         self.predictions = [found.get(row) for row in range(max(len(dataset), max(found, default=0) + 1))]
         self._by_row = {}
         if self.path is not None and trainer.is_global_zero:
-            line = _json_line if self.path.suffix.lower() == ".jsonl" else _plain_line
-            with self.path.open("w", encoding="utf-8", newline="\n") as file:
-                file.writelines(line(row, value) + "\n" for row, value in enumerate(self.predictions))
+            write_predictions(self.path, self.predictions)
         trainer.strategy.barrier()  # so that every rank can read the file
 
 
@@ -95,14 +93,3 @@ def _rows_of(outputs: Any, real: int, with_filler: int) -> list[Any]:
             f"{real} rows, or a dict of those, got {outputs!r:.80}"
         )
     return rows[:real]
-
-
-def _json_line(row: int, value: Any) -> str:
-    return json.dumps({"index": row, "prediction": value}, ensure_ascii=False).translate(_ESCAPED_BREAKS)
-
-
-def _plain_line(row: int, value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(_plain_line(row, item) for item in value)
-    text = json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
-    return " ".join(text.splitlines())
