@@ -9,7 +9,7 @@ defaults:
   - data: classification
 
 ckpt_path: null
-output: ${hydra:runtime.output_dir}/predictions.jsonl # any other extension gives one plain line a row
+output: ${hydra:runtime.output_dir}/predictions.jsonl # or .csv, .tsv; any other gives one plain line a row
 
 trainer:
   _target_: pytorch_lightning.Trainer

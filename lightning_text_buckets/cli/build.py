@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -20,16 +20,41 @@ from lightning_text_buckets.datamodules.base import TextDataModule
 
 _PLAIN_TYPES = {bool: "true or false", int: "an integer", float: "a number", str: "text", NoneType: "null"}
 _FACTS_OF_DATA = ("vocab_size", "num_classes", "pad_id")
+_KEYS_OF_HYDRA = ("_target_", "_args_", "_convert_", "_partial_", "_recursive_")
 
 
 def run_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
 
 
-def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
-    """The DataModule, with ``replaced`` in the place of those options that it has."""
-    node = _edited(config.data, {key: value for key, value in replaced.items() if key in config.data})
-    make = _partial(node, "data")
+def data_node(config: DictConfig, **replaced: Any) -> Any:
+    """The DataModule's config, with ``replaced`` in the place of those options that it has."""
+    return _edited(config.data, {key: value for key, value in replaced.items() if key in config.data})
+
+
+def model_node(config: DictConfig) -> Any:
+    unset = ("lr",) if config.model.get("lr") is None else ()
+    return _edited(config.model, {}, without=("max_suggested_lr", *unset))
+
+
+def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
+    """The configs of the callbacks or the loggers, by key, but for those with ``enabled: false``."""
+    nodes = {}
+    for name, node in (config.get(group) or {}).items():
+        key = f"{group}.{name}"
+        enabled = node.get("enabled", True) if isinstance(node, DictConfig) else node is not None
+        check_type(f"{key}.enabled", enabled, bool)
+        if enabled:
+            nodes[key] = _edited(node, {}, without=("enabled",))
+    return nodes
+
+
+def build_data(config: DictConfig, omit_if_default: Collection[str] = (), **replaced: Any) -> TextDataModule:
+    """The DataModule of ``data_node``. An option in ``omit_if_default`` is not passed where it equals the default."""
+    make = _partial(data_node(config, **replaced), "data")
+    for name, parameter in inspect.signature(make.func).parameters.items():
+        if name in omit_if_default and name in make.keywords and make.keywords[name] == parameter.default:
+            del make.keywords[name]
     splits = {name: _as_split(make.keywords[name], name) for name in SPLITS if name in make.keywords}
     data = _call(make, "data", **splits)
     if not isinstance(data, TextDataModule):
@@ -39,8 +64,7 @@ def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
 
 def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
     """The model, given whichever of ``data``, ``vocab_size``, ``num_classes`` and ``pad_id`` it asks for."""
-    unset = ("lr",) if config.model.get("lr") is None else ()
-    node = _edited(config.model, {}, without=("max_suggested_lr", *unset))
+    node = model_node(config)
     make = _partial(node, "model")
     asked = inspect.signature(make.func).parameters.keys() - node.keys()
     facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
@@ -57,21 +81,13 @@ def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
     return _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
 
 
-def build_enabled(config: DictConfig, group: str) -> dict[str, Any]:
-    """The callbacks or the loggers, by name, but for those with ``enabled: false``."""
-    built = {}
-    for name, node in (config.get(group) or {}).items():
-        key = f"{group}.{name}"
-        enabled = node.get("enabled", True) if isinstance(node, DictConfig) else node is not None
-        _check_type(f"{key}.enabled", enabled, bool)
-        if enabled:
-            built[name] = _call(_partial(_edited(node, {}, without=("enabled",)), key), key)
-    return built
+def build_enabled(config: DictConfig, group: str) -> list[Any]:
+    return [_call(_partial(node, key), key) for key, node in enabled_nodes(config, group).items()]
 
 
-def require_values(node: DictConfig) -> None:
-    """Raise for a value that is missing, or that refers to one."""
-    OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+def resolved(node: Any) -> Any:
+    """A config in plain values. It raises for a value that is missing, or that refers to one."""
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
 
 
 def prepare(data: TextDataModule, *stages: str) -> None:
@@ -118,18 +134,21 @@ def _partial(node: Any, key: str) -> Any:
     """The target with its options, which are built, and checked where the target annotates a plain type."""
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
-    require_values(node)
-    target = get_object(node._target_)
-    make = instantiate(node, _partial_=True, _convert_="all")
+    # Resolved before Hydra adds keys that an interpolation could read, so what is built is what was checked for trust.
+    options = resolved(node)
+    target = get_object(options["_target_"])
+    names = dict.fromkeys(name for name in options if name not in _KEYS_OF_HYDRA)
+    _call(inspect.signature(target).bind_partial, key, **names)  # so that an unknown option is not built
+    make = instantiate(OmegaConf.create({key: options})[key], _partial_=True, _convert_="all")
     # A classmethod such as from_data hands its options on to the class.
     receiver: Any = target.__self__ if inspect.ismethod(target) else target
     parameters = inspect.signature(receiver).parameters
     for name in make.keywords.keys() & parameters.keys():
-        _check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
+        check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
     return make
 
 
-def _check_type(key: str, value: Any, annotation: Any) -> None:
+def check_type(key: str, value: Any, annotation: Any) -> None:
     allowed = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     if any(kind not in list(_PLAIN_TYPES) for kind in allowed):
         return

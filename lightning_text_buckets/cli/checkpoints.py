@@ -1,14 +1,41 @@
-"""The callbacks by which a run can be resumed."""
+"""Saves the checkpoints by which a run can be resumed."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY
+
+
+class CheckedSaving(TorchCheckpointIO):
+    """Saves as Lightning does, and names the file and the remedy when that fails."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with _saving(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            system, name = fsspec.url_to_fs(str(path))
+            if not system.exists(name):  # Lightning passes over a PermissionError in silence
+                raise PermissionError("Permission denied")
+
+
+@contextmanager
+def _saving(path: Any) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Cannot save the checkpoint {str(path).removesuffix('.part')}: {error.strerror or error}. Its folder and "
+            f"{tempfile.gettempdir()} must be writable and have room; hydra.run.dir= and TMPDIR choose others."
+        ) from error
 
 
 class LastCheckpoint(Checkpoint):
@@ -36,9 +63,15 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: pl.Trainer) -> None:
         self._last_step = trainer.global_step
         unfinished = Path(trainer.strategy.broadcast(trainer.default_root_dir), "last.ckpt.part")
-        trainer.save_checkpoint(unfinished, weights_only=False)
-        if trainer.is_global_zero:
-            unfinished.replace(unfinished.with_suffix(""))
+        try:
+            trainer.save_checkpoint(unfinished, weights_only=False)
+            if trainer.is_global_zero:
+                with _saving(unfinished):
+                    unfinished.replace(unfinished.with_suffix(""))
+        except OSError:
+            with suppress(OSError):
+                unfinished.unlink()
+            raise
 
 
 class KeepConfig(pl.Callback):

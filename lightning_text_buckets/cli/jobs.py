@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 
@@ -20,17 +22,30 @@ from lightning_text_buckets.cli.build import (
     build_enabled,
     build_model,
     build_trainer,
+    data_node,
+    enabled_nodes,
+    model_node,
     prepare,
-    require_values,
+    resolved,
     run_folder,
 )
-from lightning_text_buckets.cli.checkpoints import KeepConfig
+from lightning_text_buckets.cli.checkpoints import CheckedSaving, KeepConfig
 from lightning_text_buckets.cli.errors import launched_rank
+from lightning_text_buckets.cli.inputs import checked_output
+from lightning_text_buckets.cli.needless import needless_options
+from lightning_text_buckets.cli.overrides import was_typed
+from lightning_text_buckets.cli.trust import check_targets
 from lightning_text_buckets.datamodules.base import TextDataModule
+
+_NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
 
 def train(config: DictConfig) -> None:
-    require_values(config)
+    resolved(config)
+    parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
+    check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
+    if config.ckpt_path is not None and Path(str(config.ckpt_path)).is_file():
+        saved_config.read_checkpoint(str(config.ckpt_path))  # one that a config file names has not been read yet
     whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
@@ -42,31 +57,38 @@ def train(config: DictConfig) -> None:
         _set_aside(run_folder() / "metrics.csv")
     prepare(data, "fit", "test")
     model = build_model(config, data)
+    untested = data.has_split("test") and not is_overridden("test_step", model)
+    note = f"data.test is not evaluated, since {type(model).__name__} has no test_step. Add one, or set data.test=null."
+    if untested and not launched_rank():
+        warnings.warn(note, stacklevel=1)
 
     trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True)
     metrics = dict(trainer.callback_metrics)
     if validated.step != trainer.global_step and data.has_split("val") and is_overridden("validation_step", model):
         trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
         metrics |= trainer.callback_metrics
-    if data.has_split("test") and is_overridden("test_step", model):
+    if data.has_split("test") and not untested:
         trainer.test(model, datamodule=data, verbose=False)
         metrics |= trainer.callback_metrics
     if trainer.is_global_zero:
         _conclude({name: float(value) for name, value in metrics.items()}, data, trainer.world_size)
+        if untested:
+            print(note)
 
 
 def predict(config: DictConfig) -> None:
     if config.ckpt_path is None:
         raise ValueError("ckpt_path is not set: give it the last.ckpt of a run of ltb-train")
     checkpoint = saved_config.read_checkpoint(str(config.ckpt_path))
-    data = build_data(config, train=None, val=None, test=None, val_fraction=None)
+    replaced = dict.fromkeys(needless_options(config, checkpoint)) | _NOT_STREAMED
+    check_targets(config, {"data": data_node(config, **replaced), "model": model_node(config)})
+    # The configs spell out these defaults, and a DataModule takes the checkpoint's only for what it is not given.
+    data = build_data(config, [name for name in ("max_length", "task") if not was_typed(f"data.{name}")], **replaced)
     _require_split(data, "predict")
     if type(data).__qualname__ not in checkpoint:
         raise ValueError(f"{config.ckpt_path} was not saved with a {type(data).__qualname__}; choose its data=")
     data.load_state_dict(checkpoint[type(data).__qualname__])
-    output = Path(str(config.output)).expanduser()
-    if any(output.resolve() == Path(str(given)).resolve() for given in (config.ckpt_path, config.data.predict)):
-        raise ValueError(f"output={output} is also an input, and would be overwritten")
+    output = checked_output(config, data)
     prepare(data, "predict")
 
     writer = OrderedPredictions(output)
@@ -78,12 +100,13 @@ def predict(config: DictConfig) -> None:
 
 
 def report(config: DictConfig) -> None:
-    data = build_data(config, streaming=False, steps_per_epoch=None)
+    check_targets(config, {"data": data_node(config, **_NOT_STREAMED)})
+    data = build_data(config, **_NOT_STREAMED)
     _require_split(data, "train")
+    output = checked_output(config, data)
     prepare(data, "fit")
     found = data.report(config.world_size)
     Console().print(found)
-    output = Path(str(config.output)).expanduser()
     output.parent.mkdir(parents=True, exist_ok=True)
     found.plot(output)
     print(f"The plot is in {output}")
@@ -114,14 +137,17 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: pl.Callback
         unwanted.append(LRFinder)
     if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
         unwanted.append(Checkpoint)
-    callbacks = [each for each in build_enabled(config, "callbacks").values() if not isinstance(each, tuple(unwanted))]
-    return build_trainer(
+    callbacks = [each for each in build_enabled(config, "callbacks") if not isinstance(each, tuple(unwanted))]
+    trainer = build_trainer(
         config,
         callbacks=[KeepConfig(saved_config.describe(config)), extra, *callbacks],
-        logger=list(build_enabled(config, "logger").values()) or False,
+        logger=build_enabled(config, "logger") or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
         **({} if data.has_split("val") else {"limit_val_batches": 0}),
     )
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a strategy or a plugin may bring its own
+        trainer.strategy.checkpoint_io = CheckedSaving()
+    return trainer
 
 
 def _conclude(metrics: dict[str, float], data: TextDataModule, world_size: int) -> None:

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -15,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.cli import saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, launched_rank, short_errors
+from lightning_text_buckets.cli.overrides import as_typed
 
 # Advice from Lightning that does not apply to a run of ours.
 _NEEDLESS_WARNINGS = (
@@ -39,7 +39,8 @@ def launch(command: str) -> None:
         sys.path.append(str(Path.cwd()))  # for the user's own models
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
-        with short_errors(f"ltb-{command}"):
+        model_target = OmegaConf.select(config, "model._target_", throw_on_resolution_failure=False)
+        with short_errors(f"ltb-{command}", str(model_target)):
             from lightning_text_buckets.cli import jobs  # torch takes seconds to import, and --help needs none
 
             getattr(jobs, command)(config)
@@ -69,13 +70,7 @@ def _job_arguments() -> list[str]:
         elif source.provider == "main":
             options.append(f"--config-path={'pkg://' if source.schema == 'pkg' else ''}{source.path}")
     folder = settings.runtime.output_dir.replace("'", r"\'")
-    return [*options, *_as_typed("hydra"), *_as_typed("task"), "hydra.mode=RUN", f"hydra.run.dir='{folder}'"]
-
-
-def _as_typed(kind: str) -> list[str]:
-    """The job's overrides, with their interpolations unresolved."""
-    overrides: Any = OmegaConf.to_container(getattr(HydraConfig.get().overrides, kind))
-    return overrides
+    return [*options, *as_typed("hydra"), *as_typed("task"), "hydra.mode=RUN", f"hydra.run.dir='{folder}'"]
 
 
 def _run_apart(command: str) -> None:
@@ -86,6 +81,6 @@ def _run_apart(command: str) -> None:
             "on several, start torchrun once for each job."
         )
     settings = HydraConfig.get()
-    print(f"Job {settings.job.num}: {' '.join(_as_typed('task'))}", flush=True)
+    print(f"Job {settings.job.num}: {' '.join(as_typed('task'))}", flush=True)
     if status := subprocess.call([sys.executable, "-m", f"{__package__}.{command}", *_job_arguments()]):
         raise CompactHydraException(f"The job in {settings.runtime.output_dir} failed with status {status}.")

@@ -1,15 +1,20 @@
 """The config that a checkpoint carries, and how a later command starts from it."""
 
 import glob
+import os
+import pickle
+import zipfile
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_text_buckets.plain import plain
 from lightning_text_buckets.states import check_version
 
 CONFIG_PACKAGE = "lightning_text_buckets.conf"
@@ -18,6 +23,16 @@ VERSION = 1
 
 SPLITS = ("train", "val", "test", "predict")
 _TRAINING_ONLY = ("trainer", "callbacks", "logger")
+# Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
+_NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
+_FROM_CHECKPOINT = "_from_checkpoint"
+
+
+class SavedRun(NamedTuple):
+    """The settings that a checkpoint gives a command, and the folder that its run started in."""
+
+    settings: dict[str, Any]
+    folder: Path
 
 
 def describe(config: DictConfig) -> dict[str, Any]:
@@ -31,10 +46,20 @@ def read_checkpoint(path: str) -> dict[str, Any]:
 
     if not Path(path).is_file():
         raise FileNotFoundError(f"ckpt_path={path}: there is no such file")
+    if not os.access(path, os.R_OK):
+        raise PermissionError(f"ckpt_path={path} may not be read. Change its permissions, or use a copy.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
-        raise ValueError(f"ckpt_path={path} is not a checkpoint of plain values: {error!s:.200}") from error
+        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+            raise ValueError(
+                f"ckpt_path={path} is not a checkpoint of plain values, and its objects could run code. "
+                "If you trust it, load it from Python with weights_only=False."
+            ) from error
+        raise ValueError(
+            f"ckpt_path={path} cannot be read: it was cut short or damaged, or is not a checkpoint. "
+            "Copy it again, or use an earlier checkpoint."
+        ) from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"ckpt_path={path} is not a Lightning checkpoint")
     return checkpoint
@@ -53,19 +78,32 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
     checkpoint = {} if path is None else read_checkpoint(str(path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
-    name = f"{command}_from_checkpoint"
-    ConfigStore.instance().store(name, _primary_config(command, _settings_in(checkpoint)))
+    name = command + _FROM_CHECKPOINT
+    ConfigStore.instance().store(name, _primary_config(command, _run_in(checkpoint).settings))
     return name
 
 
-def _settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def saved_run(config: DictConfig) -> SavedRun | None:
+    """The run that this job's config was made from, if there is one."""
+    is_saved = str(HydraConfig.get().job.config_name).endswith(_FROM_CHECKPOINT)
+    return _run_in(read_checkpoint(str(config.ckpt_path))) if is_saved else None
+
+
+def under(folder: Path, name: str) -> str:
+    """A path as seen from ``folder``. In a chained URL, the path is the last part."""
+    chain, mark, path = name.rpartition("::")
+    return f"{chain}{mark}{folder / path}"
+
+
+def _run_in(checkpoint: Mapping[str, Any]) -> SavedRun:
     saved = checkpoint[CHECKPOINT_KEY]
     check_version(saved, VERSION, "checkpoint's config")
-    settings, data, model = saved["config"], saved["config"]["data"], saved["config"]["model"]
-    moved = {split: _found_from_here(data[split], Path(saved["folder"])) for split in SPLITS if split in data}
+    settings = {key: value for key, value in plain(saved["config"]).items() if key not in _NEVER_RESTORED}
+    folder, data, model = Path(saved["folder"]), settings["data"], settings["model"]
+    moved = {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
-        model = model | {"architecture": checkpoint.get("hyper_parameters", {}).get("architecture")}
-    return settings | {"data": data | moved, "model": model}
+        model = model | {"architecture": plain(checkpoint.get("hyper_parameters", {}).get("architecture"))}
+    return SavedRun(settings | {"data": data | moved, "model": model}, folder)
 
 
 def _found_from_here(split: Any, folder: Path) -> Any:
@@ -75,11 +113,12 @@ def _found_from_here(split: Any, folder: Path) -> Any:
     if isinstance(split, list):
         return [_found_from_here(value, folder) for value in split]
     if isinstance(split, str) and not _finds(split, Path.cwd()) and _finds(split, folder):
-        return str(folder / split)
+        return under(folder, split)
     return split
 
 
 def _finds(pattern: str, folder: Path) -> bool:
+    pattern = pattern.rpartition("::")[2]
     return bool(glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207 - a pattern may be absolute
 
 
@@ -87,14 +126,15 @@ def _primary_config(command: str, settings: dict[str, Any]) -> DictConfig:
     """The command's config, with an option called ``saved`` chosen in each group, so that overrides work as ever."""
     own: Any = OmegaConf.to_container(OmegaConf.create((files(CONFIG_PACKAGE) / f"{command}.yaml").read_text("utf-8")))
     defaults = own.pop("defaults")
-    if command != "train":
-        settings = {key: value for key, value in settings.items() if key not in _TRAINING_ONLY}
+    if command != "train":  # the command's own keys, such as output, are not the checkpoint's to choose
+        settings = {key: value for key, value in settings.items() if key not in (*_TRAINING_ONLY, *own)}
     for choice in defaults:
         group = next(iter(choice)) if isinstance(choice, dict) else None
         if group == "trainer" and group in settings:
             choice[group] = None  # trainer=ddp then changes the devices, and leaves the rest as it was saved
         elif group in settings:
-            ConfigStore.instance().store("saved", settings.pop(group), group=group)
+            options = {key: value for key, value in (settings.pop(group) or {}).items() if key != "defaults"}
+            ConfigStore.instance().store("saved", options, group=group)
             choice[group] = "saved"
     kept = [{f"override {group}": "saved"} for group in ("model", "tokenizer")]  # whatever data= would choose
     primary = OmegaConf.merge(own, settings, {"defaults": defaults + kept})

@@ -1,8 +1,52 @@
+import os
+import resource
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import QUICK, classification, ltb
+from lightning_text_buckets.cli.checkpoints import CheckedSaving
+from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, ltb_process
+
+FAULTY_CODE = """
+import pytorch_lightning as pl
+import torch
+
+class Faulty(pl.LightningModule):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault, self.weight = fault, torch.nn.Parameter(torch.ones(1))
+        if fault == "start":
+            len(5)  # the faulty line
+
+    def training_step(self, batch, batch_idx):
+        if self.fault == "step":
+            int("many")  # the faulty line
+        if self.fault == "torch":
+            torch.nn.functional.cross_entropy(torch.ones(2, 3), torch.ones(5).long())  # the faulty line
+        return self.weight.sum()
+
+    def predict_step(self, batch, batch_idx):
+        return [7] * batch.num_rows
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+def nested():
+    int("many")  # the faulty line
+"""
+
+
+def faulty(folder="."):
+    """Write the model, and return the arguments that train it."""
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/faulty.yaml").write_text("_target_: faulty_code.Faulty\nfault: null")
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "faulty_code.py").write_text(FAULTY_CODE)
+    sys.modules.pop("faulty_code", None)
+    short = "trainer=cpu", "trainer.max_epochs=1", "callbacks.lr_finder.enabled=false", "hydra.run.dir=run"
+    return "--config-dir=conf", *classification(), "model=faulty", *short
 
 
 @pytest.mark.parametrize(
@@ -53,3 +97,69 @@ def test_the_traceback_is_there_for_the_asking(monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     with pytest.raises(ValueError, match="category"):
         ltb("train", *classification(), "data.label=category")
+
+
+@pytest.mark.parametrize("folder", [".", "site-packages"])
+@pytest.mark.parametrize("fault", ["start", "step", "torch", "{_target_: faulty_code.nested}"])
+def test_an_error_in_the_users_code_keeps_its_traceback(fault, folder, capsys, monkeypatch):
+    arguments = faulty(folder)
+    monkeypatch.syspath_prepend(Path(folder).resolve())
+    with pytest.raises(SystemExit) as stop:
+        ltb("train", *arguments, "data.test=null", f"model.fault={fault}")
+    assert stop.value.code == 1
+    assert "# the faulty line" in capsys.readouterr().err
+
+
+def test_under_ddp_spawn_the_users_error_is_long_and_ours_is_short():
+    arguments, spawn = (*faulty(), "data.test=null"), ("trainer.strategy=ddp_spawn", "trainer.accelerator=cpu")
+    assert "# the faulty line" in ltb_process("train", *arguments, *spawn, "model.fault=step").stderr
+    ltb("train", *arguments)
+    printed = ltb_process("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", *spawn).stderr
+    assert "ltb-predict: error: predict_step returned class 7" in printed
+    assert "Traceback" not in printed
+
+
+def test_a_test_split_that_cannot_be_run_is_reported(capsys):
+    with pytest.warns(UserWarning, match=r"data\.test .* Faulty has no test_step"):
+        ltb("train", *faulty())
+    assert "has no test_step" in capsys.readouterr().out
+
+
+def test_a_checkpoint_that_was_cut_short_is_named_with_a_remedy():
+    ltb("train", *classification(), *QUICK, "hydra.run.dir=run")
+    whole = Path("run/last.ckpt").read_bytes()
+    Path("resume.yaml").write_text("defaults: [train, _self_]\nckpt_path: cut.ckpt")
+    for size in 0, 100, len(whole) // 2, len(whole) - 30:
+        Path("cut.ckpt").write_bytes(whole[:size])
+        for line in ("predict", "ckpt_path=cut.ckpt"), ("train", "-cd", ".", "-cn", "resume"):
+            with pytest.raises(SystemExit, match=r"(?s)cut\.ckpt .*cut short.*Copy it again"):
+                ltb(*line)
+
+
+@pytest.mark.parametrize(("callback", "file"), [("checkpoint", "last.ckpt"), ("best_checkpoint", "best.ckpt")])
+def test_a_checkpoint_that_cannot_be_saved_is_named_with_a_remedy(callback, file):
+    arguments = *classification(), *QUICK, "data.val=test.csv", "hydra.run.dir=run"
+    ltb("train", *arguments)
+    chosen = "callbacks.checkpoint.enabled=false", f"callbacks.{callback}.enabled=true"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match=f"Cannot save the checkpoint .*run/.*{file}.*hydra.run.dir="):
+            ltb("train", *arguments, *chosen, "model.width=128")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoint_in("run")["hyper_parameters"]["width"] == 8
+    assert not list(Path("run").glob("*.part"))
+
+
+def test_a_read_only_folder_does_not_lose_a_checkpoint_in_silence():
+    with tempfile.TemporaryDirectory() as folder:  # unlike tmp_path, another user can reach it
+        CheckedSaving().save_checkpoint({}, f"{folder}/first.ckpt")
+        Path(folder).chmod(0o555)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root may write anywhere
+        try:
+            with pytest.raises(OSError, match=f"{folder}/best.ckpt: Permission denied.*writable"):
+                CheckedSaving().save_checkpoint({}, f"{folder}/best.ckpt")
+        finally:
+            os.seteuid(user)

@@ -1,0 +1,38 @@
+"""The options of ``data`` that prediction does not build."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig
+
+from lightning_text_buckets.cli.build import pretrained_name, resolved
+from lightning_text_buckets.cli.overrides import leaves, typed_values, was_typed
+from lightning_text_buckets.cli.saved_config import saved_run
+
+
+def needless_options(config: DictConfig, checkpoint: Mapping[str, Any]) -> Iterator[str]:
+    """Those that only training uses, and those that would build what the checkpoint already holds."""
+    yield from ("train", "val", "test", "val_fraction")
+    if not str(config.data.get("_target_")).startswith("lightning_text_buckets."):
+        return  # a subclass may have uses of its own for the rest
+    if config.data.get("eval_batching") is not None:
+        yield "batching"
+    if saved_run(config) is None or "data" in typed_values():
+        return  # what the user chose is built, so that it is refused if it differs from the checkpoint's
+    if not was_typed("data.classes") and _builds(config.data.get("classes")):
+        yield "classes"
+    is_typed = was_typed("tokenizer") or was_typed("data.tokenizer")
+    state = checkpoint.get(config.data._target_.rpartition(".")[2], {})
+    if not is_typed and _builds(config.data.get("tokenizer")) and _holds_tokenizers(state):
+        yield "tokenizer"
+
+
+def _builds(node: Any) -> bool:
+    """Whether a config stands for more than names and other plain values."""
+    targets = (str(value) for key, value in leaves(resolved(node)) if key.endswith("_target_"))
+    return any(not target.endswith(f".{pretrained_name.__name__}") for target in targets)
+
+
+def _holds_tokenizers(state: Mapping[str, Any]) -> bool:
+    """A tokenizer that is a function is saved without its code."""
+    return not any("code" in tokenizer["state"] for tokenizer in state.get("tokenizers", ()))
