@@ -68,7 +68,7 @@ def select_named(wanted: WantedColumns, names: Sequence[str], where: str, advice
     return positions
 
 
-def select_unnamed(wanted: WantedColumns, width: int, where: str) -> ColumnPositions:
+def select_unnamed(wanted: WantedColumns, width: int, where: str, advice: str = "") -> ColumnPositions:
     """Find each field among `width` columns that have no names."""
     defaults = default_positions(wanted, width)
     positions = {}
@@ -83,7 +83,7 @@ def select_unnamed(wanted: WantedColumns, width: int, where: str) -> ColumnPosit
             missing = next(column for column in want.columns if column not in present)
             raise CorpusError(
                 f"{where}: there is no column {missing!r} for `{field}`. The columns have no names, "
-                f"and there are {width}: pass {field}= a position from 0 to {width - 1}."
+                f"and there are {width}: pass {field}= a position from 0 to {width - 1}.{advice}"
             )
     return positions
 

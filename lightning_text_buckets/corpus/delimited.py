@@ -1,39 +1,42 @@
 """Reading CSV and TSV."""
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from .block import Block, Indices, Places
 from .columns import listing
+from .decoding import read_utf8
 from .files import StoredFile
-from .layout import Layout, find_layout
+from .headers import later_headers
+from .layout import Layout, find_layout, format_advice
 from .quoting import QUOTING_ADVICE, doubtful_joins, settle_quoting
 from .records import Records, RecordSplitter
 from .spec import CorpusError, WantedColumns, too_large
-from .text import Lines, ends_lines_with_cr, peek, read_utf8, split_lines
+from .text import Lines, ends_lines_with_cr, peek, split_lines, without_final_empty_lines
 from .values import trim_labels
 
 
 def read_delimited(
-    text: Iterator[bytes], file: StoredFile, usual: str, wanted: WantedColumns, header: bool | None
+    text: Iterator[bytes], file: StoredFile, usual: str, wanted: WantedColumns, header: bool | None, *, keep_blank: bool
 ) -> Iterator[Block]:
     """The rows of a delimited file. `usual` is the delimiter of its format, if it has one."""
-    runs = _table_lines(text, file)
+    runs = _table_lines(without_final_empty_lines(text) if keep_blank else text, file)
     for head in runs:
         if layout := find_layout(head, file, usual, wanted, header):
             break
     else:
         return
     for records in _records(chain([head], runs), file, layout):
-        rows = _data_rows(records, layout)
+        rows = _data_rows(records, layout, file.name, keep_blank=keep_blank)
         if len(rows):
             fields = {
-                field: [trim_labels(records.column(index, rows), wanted[field].kind) for index in indices]
+                field: [
+                    trim_labels(_column(records, index, rows, layout.width), wanted[field].kind) for index in indices
+                ]
                 for field, indices in layout.positions.items()
             }
             yield Block(fields, Places(file.name, "line", records.line_numbers[rows]))
@@ -108,21 +111,20 @@ def _check(records: Records, file: StoredFile, layout: Layout) -> None:
     raise CorpusError(
         f"{where}: expected {layout.width} fields separated by {layout.dialect.delimiter!r}, but found "
         f"{records.widths[record]}: {listing(records.cells(record, at_most=8))}. Mend the line, or say how "
-        "the file is written with CorpusFile(..., delimiter=, quoting=)."
+        f"the file is written with CorpusFile(..., delimiter=, quoting=).{'' if layout.header else format_advice(file)}"
     )
 
 
-def _data_rows(records: Records, layout: Layout) -> Indices:
-    """The records that are neither blank nor the header again, as in files that were joined with `cat`."""
+def _data_rows(records: Records, layout: Layout, name: str, *, keep_blank: bool) -> Indices:
     rows = np.flatnonzero(~records.blank)
-    if layout.header is None or layout.width == 1:
-        return rows
-    longest = sum(len(f' "{name}",'.encode()) for name in layout.header) + len(codecs.BOM_UTF8)
-    repeats = rows[records.sizes[rows] <= longest]
-    for index, name in reversed(list(enumerate(layout.header))):
-        cells = records.column(index, repeats)
-        same = pc.equal(pc.utf8_ltrim(cells, "\ufeff") if index == 0 else cells, name)
-        repeats = repeats[same.to_numpy(zero_copy_only=False)]
-        if not len(repeats):
-            return rows
-    return np.setdiff1d(rows, repeats)
+    signs = layout.header_signs
+    headers = later_headers(records, rows, layout.header, signs, name) if signs else rows[:0]
+    rows = np.arange(len(records)) if keep_blank else rows
+    return np.setdiff1d(rows, headers) if len(headers) else rows
+
+
+def _column(records: Records, index: int, rows: Indices, width: int) -> pa.Array:
+    """A blank row may have any number of fields. Where that is not the table's, they are all empty."""
+    whole = records.widths[rows] == width
+    cells = records.column(index, rows[whole])
+    return cells if whole.all() else cells.take(pa.array(np.cumsum(whole) - 1, mask=~whole)).fill_null("")

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from .block import Block
 from .columnar import read_arrow, read_parquet
 from .columns import fold, named_columns, required_columns
+from .decoding import read_utf8
 from .delimited import read_delimited
 from .files import StoredFile
 from .json_files import read_json
 from .layout import DELIMITERS
-from .lines import LABEL_PREFIX, read_fasttext, read_lines
-from .spec import CorpusError, WantedColumns
-from .text import peek, read_utf8
+from .lines import LABEL_PREFIX, read_fasttext, read_label_text, read_lines
+from .markup import refuse_markup
+from .spec import CorpusError, WantedColumns, warn
+from .text import first_lines, peek
+from .workbooks import read_workbook
 
 _BY_EXTENSION = {
     ".csv": "csv",
@@ -26,33 +29,50 @@ _BY_EXTENSION = {
     ".pq": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
 }
 _UNREADABLE = {
     **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".rar"], "an archive: unpack it first"),
-    **dict.fromkeys([".xlsx", ".xls", ".ods"], "a spreadsheet: save it as CSV first"),
+    **dict.fromkeys([".xls", ".xlsb", ".ods"], "a spreadsheet of another kind: save it as CSV or .xlsx first"),
 }
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_SAMPLE_BYTES = 1 << 16
+_JSON_START_BYTES = 1 << 16
+_LABEL_FIRST = re.compile(r"[-+]?\d{1,2} +[^\d\s][^\t]*$")
 
 
 @dataclass(frozen=True)
 class FilePart:
-    """One file that holds all the fields."""
+    """One file that holds all the fields. With `keep_blank`, a blank row is a row of empty texts."""
 
     file: StoredFile
     wanted: WantedColumns
     default_header: bool | None
+    keep_blank: bool = False
 
     def __post_init__(self) -> None:
+        options = self.file.options
         if self._format is None and self.file.extension in _UNREADABLE:
             raise CorpusError(f"{self.name} is {_UNREADABLE[self.file.extension]}.")
+        if options.records and self._format not in ("json", "jsonl"):
+            raise CorpusError(f"{self.name}: records= is for JSON, but the format is {self._format}.")
+        if options.sheet is not None and self._format != "xlsx":
+            raise CorpusError(f"{self.name}: sheet= is for a workbook, but the format is {self._format}.")
 
     @property
     def name(self) -> str:
         return self.file.name
 
+    @property
+    def text_files(self) -> list[StoredFile]:
+        return [] if self._format in ("parquet", "arrow", "xlsx") else [self.file]
+
     def identity(self) -> object:
-        return self.file.identity(), self._format, self._header
+        options = self.file.options
+        # Checkpoints hold this, so an option enters only where it is used.
+        newer = {"records": options.records, "sheet": options.sheet, "keep_blank": self.keep_blank or None}
+        used = [(option, value) for option, value in newer.items() if value is not None]
+        return self.file.identity(), self._format, self._header, *used
 
     def blocks(self) -> Iterator[Block]:
         file, wanted = self.file, self.wanted
@@ -60,24 +80,31 @@ class FilePart:
             yield from read_parquet(file, wanted)
         elif self._format == "arrow":
             yield from read_arrow(file, wanted)
+        elif self._format == "xlsx":
+            yield from read_workbook(file, wanted, self._header, keep_blank=self.keep_blank)
         else:
             head, text = peek(read_utf8(file))
             if head:
                 yield from self._read_text(text, self._format or self._format_of(head))
 
     def _read_text(self, text: Iterator[bytes], found: str) -> Iterator[Block]:
+        file, wanted, keep_blank = self.file, self.wanted, self.keep_blank
         if found in ("json", "jsonl"):
-            return read_json(text, self.file, self.wanted, lines_expected=found == "jsonl")
+            return read_json(text, file, wanted, lines_expected=found == "jsonl", keep_blank=keep_blank)
         if found == "fasttext":
-            return read_fasttext(text, self.file, self.wanted)
+            return read_fasttext(text, file, wanted, keep_blank=keep_blank)
+        if found == "label_text":
+            return read_label_text(text, file, wanted, self._header, keep_blank=keep_blank)
         if found == "lines":
-            return read_lines(text, self.file, self.wanted, self._header)
+            return read_lines(text, file, wanted, self._header)
         usual = {"csv": ",", "tsv": "\t"}.get(found, "")
-        return read_delimited(text, self.file, usual, self.wanted, self._header)
+        return read_delimited(text, file, usual, wanted, self._header, keep_blank=keep_blank)
 
     @property
     def _format(self) -> str | None:
-        return self.file.options.format or _BY_EXTENSION.get(self.file.extension)
+        options = self.file.options
+        by_option = "json" if options.records else "xlsx" if options.sheet is not None else None
+        return options.format or _BY_EXTENSION.get(self.file.extension) or by_option
 
     @property
     def _header(self) -> bool | None:
@@ -85,21 +112,24 @@ class FilePart:
 
     def _format_of(self, head: bytes) -> str:
         """The format of a file whose extension does not tell."""
-        sample = head[:_SAMPLE_BYTES].decode(errors="ignore")
-        lines = [line for line in sample.split("\n") if line.strip()]
-        if len(head) > _SAMPLE_BYTES:
-            lines = lines[:-1] or lines
         if self.file.options.delimiter:
             return "table"
-        if _JSON_START.match(sample):
+        if _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore")):
             return "json"
-        takes_labels = any(want.kind == "label" for want in self.wanted.values())
-        if takes_labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
+        lines = first_lines(head)
+        refuse_markup(lines, self.file)
+        labels = [column for want in self.wanted.values() if want.kind == "label" for column in want.columns]
+        if labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
             return "fasttext"
         columns = required_columns(self.wanted)
-        if len(columns) != 1 or (isinstance(columns[0], int) and columns[0] > 0):
-            return "table"
-        return "table" if lines and self._has_columns(lines) else "lines"
+        one_column = len(columns) == 1 and not (isinstance(columns[0], int) and columns[0] > 0)
+        found = "lines" if one_column and not (lines and self._has_columns(lines)) else "table"
+        if labels and (found == "lines" or labels == [0]) and len(lines) > 2 and all(map(_LABEL_FIRST.match, lines)):
+            warn(
+                f"{self.name}: each line begins with a number. If that is its label, pass CorpusFile(..., "
+                "format='label_text'). If not, pass format='lines' or delimiter=."
+            )
+        return found
 
     def _has_columns(self, lines: list[str]) -> bool:
         """Whether lines that could each be a text are more likely the rows of a table."""

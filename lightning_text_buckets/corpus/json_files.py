@@ -1,8 +1,9 @@
 """Reading JSON Lines, and JSON that is one array of records."""
 
-import json
 import re
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -10,44 +11,56 @@ import pyarrow as pa
 import pyarrow.json
 
 from .block import BLOCK_BYTES, Block, Places
+from .columns import listing, named_columns
 from .files import StoredFile
+from .json_document import DECODER, RECORDS_ADVICE, DocumentReader, invalid_json
 from .objects import ObjectReader
-from .spec import CorpusError, WantedColumns, too_large
-from .text import Lines, peek, split_lines
+from .spec import CorpusError, WantedColumns, warn
+from .text import Lines, peek, split_lines, without_final_empty_lines
 from .values import Values, typed_blocks
 
 _MAX_BRACKETS_FOR_ARROW = 500  # Arrow parses any depth; Python's parser refuses what is absurd
-_SPACE = re.compile(r"[ \t\r\n]*")
-_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=[^ \t\r\n])")
 _DOCUMENT = re.compile(rb"\[\s*[\[{\]]|[\[{]\s*$")  # an array of records, or indented JSON
-
-
-class _Number(str):
-    """A number with a fraction or an exponent, as it was written."""
-
-
-_DECODER = json.JSONDecoder(parse_float=_Number)
+_BLANK_LINE = re.compile(rb"^[ \t\r]*\n", re.MULTILINE)
+_COLUMNS_ADVICE = "If each key holds a column, pass pandas.read_json(path, dtype=False) as the split."
 
 
 def read_json(
-    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, lines_expected: bool
+    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, lines_expected: bool, keep_blank: bool
 ) -> Iterator[Block]:
     """The records of a JSON file. Its extension does not say which kind it is, so its start does."""
     head, text = peek(text)
     first, _, others = (head or b"").strip().partition(b"\n")
     one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
-    if one_a_line or (lines_expected and not _DOCUMENT.match(first)):
-        return _read_lines(text, file, wanted)
+    if not file.options.records and (one_a_line or (lines_expected and not _DOCUMENT.match(first))):
+        return _read_lines(_warn_of_blank_lines(text, file) if keep_blank else text, file, wanted)
     return _read_document(text, file, wanted)
 
 
+def _warn_of_blank_lines(text: Iterator[bytes], file: StoredFile) -> Iterator[bytes]:
+    """A blank line is no record, so the predictions after it will not stand beside their lines."""
+    warned = False
+    for lines in split_lines(without_final_empty_lines(text), file):
+        if not warned and (blank := _BLANK_LINE.search(lines.data)):
+            line, warned = lines.first + lines.data.count(b"\n", 0, blank.start()), True
+            warn(
+                f"{file.name}, line {line}: a blank line is no JSON record, so it gets no prediction. "
+                "Delete such lines if predictions are to be matched to the file by line."
+            )
+        yield lines.data
+
+
 def _read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
-    reader, schema = None, None
-    for lines in split_lines(text, file):
+    reader, schema, runs = None, None, split_lines(text, file)
+    while lines := next(runs, None):
         if reader is None:
             for number, first in _parse_lines(lines, file.name):
-                reader = ObjectReader(first, wanted, f"{file.name}, line {number}")
+                reader = _reader_for(first, wanted, f"{file.name}, line {number}")
                 schema = _arrow_schema(first, reader)
+                if b"\n" not in lines.data.strip():
+                    more, runs = peek(runs)
+                    if not more:
+                        _check_lone_object(first, reader, file, wanted, lines_expected=True)
                 break
         if reader is None:
             continue
@@ -66,9 +79,9 @@ def _parse_lines(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines.data.decode().split("\n"), lines.first):
         if line and not line.isspace():
             try:
-                yield number, _DECODER.decode(line.removeprefix("\ufeff"))
+                yield number, DECODER.decode(line.removeprefix("\ufeff"))
             except (ValueError, RecursionError) as error:
-                raise _invalid(f"{name}, line {number}", error) from None
+                raise invalid_json(f"{name}, line {number}", error) from None
 
 
 def _arrow_schema(first: Any, reader: ObjectReader) -> pa.Schema | None:
@@ -107,111 +120,51 @@ def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.Table | None:
 
 
 def _read_document(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
+    cursor, flushed_at = DocumentReader(text, file), 0
     reader, rows, numbers = None, [], []
-    cursor, flushed_at = _DocumentReader(text, file), 0
     for number, row in cursor.records():
-        reader = reader or ObjectReader(row, wanted, f"{file.name}, line {number}")
+        consumed = cursor.consumed
+        if reader is None:
+            reader = _reader_for(row, wanted, f"{file.name}, line {number}")
+            if cursor.is_at_end():
+                _check_lone_object(row, reader, file, wanted, lines_expected=False)
         rows.append(row)
         numbers.append(number)
-        if cursor.consumed - flushed_at >= BLOCK_BYTES:
+        if consumed - flushed_at >= BLOCK_BYTES:
             yield from reader.blocks(rows, Places(file.name, "line", numbers))
-            rows, numbers, flushed_at = [], [], cursor.consumed
+            rows, numbers, flushed_at = [], [], consumed
     if reader and rows:
         yield from reader.blocks(rows, Places(file.name, "line", numbers))
 
 
-class _DocumentReader:
-    """Walks through a JSON array, or through records that follow each other, holding little of the text."""
-
-    def __init__(self, text: Iterator[bytes], file: StoredFile) -> None:
-        self._chunks, self._file = text, file
-        self._text, self._at, self._line = "", 0, 1
-        self.consumed = 0
-
-    def records(self) -> Iterator[tuple[int, Any]]:
-        """Each record, with the line on which it begins."""
-        if not self._take("["):
-            while self._next_character():
-                yield self._line, self._value()
-            return
-        closed = self._take("]")
-        while not closed:
-            self._next_character()
-            yield from self._whole_items()
-            yield self._line, self._value()
-            closed = self._take("]")
-            if not closed and not self._take(","):
-                raise _invalid(self._where(), "expecting ',' or ']'; the file may be cut short")
-        if self._next_character():
-            raise _invalid(self._where(), "there is more after the array; for a list a line, pass format='jsonl'")
-
-    def _whole_items(self) -> Iterator[tuple[int, Any]]:
-        """Run through the items that are held whole, up to one that needs more text or a closer look."""
-        text, limit = self._text, self._file.options.max_record_bytes
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(text, self._at)
-            except (ValueError, RecursionError):
-                return
-            comma = _COMMA.match(text, end)
-            if not comma or end - self._at > limit:
-                return
-            yield self._line, value
-            self._advance(comma.end())
-
-    def _value(self) -> Any:
-        limit = self._file.options.max_record_bytes
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                # A record that was cut off fails in its last string or within its last few characters.
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_off and len(self._text) - self._at > limit:
-                    raise too_large(self._where(), limit) from None
-                if not (cut_off and self._read_more()):
-                    self._advance(error.pos)
-                    raise _invalid(self._where(), error) from None
-            except (ValueError, RecursionError) as error:
-                raise _invalid(self._where(), error) from None
-            else:
-                if end - self._at > limit:
-                    raise too_large(self._where(), limit)
-                self._advance(end)
-                return value
-
-    def _take(self, character: str) -> bool:
-        found = self._next_character() == character
-        self._at += found
-        return found
-
-    def _next_character(self) -> str:
-        """Skip white space and say what follows it: nothing at the end of the file."""
-        while True:
-            if space := _SPACE.match(self._text, self._at):
-                self._advance(space.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self.consumed += to - self._at
-        self._at = to
-
-    def _read_more(self) -> bool:
-        if chunk := next(self._chunks, b""):
-            self._text, self._at = self._text[self._at :] + chunk.decode(), 0
-        return bool(chunk)
-
-    def _where(self) -> str:
-        return f"{self._file.name}, line {self._line}"
+def _reader_for(first: Any, wanted: WantedColumns, where: str) -> ObjectReader:
+    try:
+        return ObjectReader(first, wanted, where)
+    except CorpusError as error:
+        if isinstance(first, dict) and any(isinstance(value, list | dict) for value in first.values()):
+            raise CorpusError(f"{error} {RECORDS_ADVICE} {_COLUMNS_ADVICE}") from None
+        raise
 
 
-def _invalid(where: str, reason: object) -> CorpusError:
-    if isinstance(reason, RecursionError):
-        return CorpusError(f"{where}: the JSON is nested too deeply.")
-    if isinstance(reason, json.JSONDecodeError):
-        reason = f"{reason.msg.removesuffix(' at')} at {reason.doc[reason.pos : reason.pos + 20]!r}"
-    return CorpusError(
-        f"{where}: this is not valid JSON ({reason}). Mend it, or name another format with CorpusFile(..., format=)."
+def _check_lone_object(
+    record: Any, reader: ObjectReader, file: StoredFile, wanted: WantedColumns, *, lines_expected: bool
+) -> None:
+    """A file that is one object may be one row, but is more often a whole table, or a wrapper around its rows."""
+    if not isinstance(record, dict) or file.options.format == "jsonl":
+        return
+    paths = [path for group in reader.paths.values() for path in group]
+    values = [reduce(getitem, path, record) for path in paths]
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
+    holds_rows = any(isinstance(value, list) and value and isinstance(value[0], list | dict) for value in values)
+    holds_columns = min(lengths) > 0 and max(lengths) > 1
+    # pandas writes an object for each column, or for each row, and positions would count through those.
+    by_position = not named_columns(wanted, required_only=True) and len(record) > 1
+    holds_objects = by_position and all(isinstance(value, dict) for value in record.values())
+    doubt = (
+        f"{file.name} is one object, with the keys {listing(list(record))}, and not a list of rows. {RECORDS_ADVICE} "
+        f"{_COLUMNS_ADVICE} If it is a single row, pass CorpusFile(..., format='jsonl')."
     )
+    if holds_rows or holds_objects or (holds_columns and len(lengths) == 1 and not lines_expected):
+        raise CorpusError(doubt)
+    if holds_columns:
+        warn(f"{doubt} For now it is read as a single row.")

@@ -1,6 +1,5 @@
 """Working out from its first lines how a table is laid out: its delimiter, its header and its columns."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,8 +18,9 @@ from .columns import (
     select_unnamed,
 )
 from .files import StoredFile
+from .headers import FirstRow, is_numbered
 from .records import Dialect, Records
-from .spec import CorpusError, WantedColumns
+from .spec import CorpusError, WantedColumns, warn
 from .text import Lines
 
 DELIMITERS = "\t,;|"
@@ -28,28 +28,25 @@ DELIMITERS = "\t,;|"
 _SAMPLE_ROWS = 50
 _HEADER_WITHIN_ROWS = 20
 _NEARLY_ALL = 0.9
-_HEADER_ADVICE = (
-    " If the file has no header, give positions. If it is cut wrongly, pass CorpusFile(..., delimiter=), "
-    "or format='lines' for one text a line."
+_SHEET_ADVICE = " To read another sheet, pass CorpusFile(..., sheet=)."
+_FORMAT_ADVICE = (
+    " If the file is cut wrongly, pass CorpusFile(..., delimiter=), or format='lines' for one text a line, or "
+    "format='label_text' for a label, a space and a text."
 )
-_USUAL_NAME = re.compile(
-    r"(^|_)(text|label|sentence|source|target|src|tgt|trg|input|output|question|answer|category|class|"
-    r"reference|ref|summary|translation|id)s?\d*($|_)|^(en|eng|english)$"
-)
-_WORD = r"[^\W\d]([\w./-]{0,30}\w)?"
-_TSV_NAME = re.compile(rf"{_WORD}( {_WORD})?")
-_CSV_NAME = re.compile(rf"{_WORD}( {_WORD}){{0,3}}")  # a CSV has a header more often than not
-_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """All that is needed to read a table's rows, which begin after `skipped_lines`."""
+    """All that is needed to read a table's rows, which begin after `skipped_lines`.
+
+    A later row that holds all the `header_signs` may be a header.
+    """
 
     dialect: Dialect
     width: int
     positions: ColumnPositions
     header: list[str] | None
+    header_signs: list[str]
     skipped_lines: int
 
 
@@ -112,9 +109,10 @@ def find_layout(head: Lines, file: StoredFile, usual: str, wanted: WantedColumns
     names = named_columns(wanted, required_only=True)
     if names and header is not False:
         for sample, row in _headers(samples, names):
+            layout = _with_header(sample, row, wanted, file)
             if not header:
-                _refuse_rows_above(sample, row, file.name)
-            return _with_header(sample, row, wanted, file.name)
+                _check_rows_above(sample, row, layout, file.name)
+            return layout
 
     if usual == "\t" and len(required_columns(wanted)) < 2 and not samples[0].evenness:
         samples = samples[:1]  # one column of prose, which its commas must not cut
@@ -124,17 +122,34 @@ def find_layout(head: Lines, file: StoredFile, usual: str, wanted: WantedColumns
     used_width = min(sample.width, max(filled, default=1))  # some exports end each row with a delimiter
     defaults = default_positions(wanted, sample.width) or default_positions(wanted, used_width)
     if header or (header is None and names and not defaults):
-        return _with_header(sample, _likeliest_header(sample, names), wanted, file.name)
-    positions = select_unnamed(wanted, len(defaults) or sample.width, where)
-    if header is None and sample.is_title(0) and len(sample.rows[0]) == sample.width:
+        return _with_header(sample, _likeliest_header(sample, names), wanted, file)
+    positions = select_unnamed(wanted, len(defaults) or sample.width, where, format_advice(file))
+    if header is None:
+        _check_first_row(sample, positions, wanted, where, by_default=bool(defaults))
+    fields = list(positions) if header is None and len(positions) > 1 else []
+    return Layout(sample.records.dialect, sample.width, positions, None, fields, 0)
+
+
+def format_advice(file: StoredFile) -> str:
+    """The end of a message about columns that are not as they were expected."""
+    return _SHEET_ADVICE if file.options.format == "xlsx" else _FORMAT_ADVICE
+
+
+def _check_first_row(
+    sample: _Sample, positions: ColumnPositions, wanted: WantedColumns, where: str, *, by_default: bool
+) -> None:
+    if sample.is_title(0) and len(sample.rows[0]) == sample.width:
         raise CorpusError(f"{where}: this looks like a title. Delete it or, if it is data, pass header=False.")
-    if header is None and _looks_like_header(sample, positions, wanted, by_default=bool(defaults)):
-        raise CorpusError(
-            f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
-            f"name the columns to read with {', '.join(f'{field}=' for field in positions)}, or give "
-            "positions with header=True. If it is data, pass header=False."
-        )
-    return Layout(sample.records.dialect, sample.width, positions, None, 0)
+    first = FirstRow(sample.rows, sample.delimiter, positions)
+    doubt = (
+        f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
+        f"name the columns to read with {', '.join(f'{field}=' for field in positions)}, or give "
+        "positions with header=True. If it is data, pass header=False."
+    )
+    if first.is_header(wanted, by_default=by_default):
+        raise CorpusError(doubt)
+    if first.may_be_header(wanted):
+        warn(f"{doubt} For now it is read as data.")
 
 
 def _headers(samples: list[_Sample], names: set[str]) -> Iterator[tuple[_Sample, int]]:
@@ -154,27 +169,55 @@ def _likeliest_header(sample: _Sample, names: set[str]) -> int:
     return max(range(min(len(sample.rows), _HEADER_WITHIN_ROWS)), key=rank)
 
 
-def _with_header(sample: _Sample, row: int, wanted: WantedColumns, name: str) -> Layout:
+def _with_header(sample: _Sample, row: int, wanted: WantedColumns, file: StoredFile) -> Layout:
     records, index, cells = sample.records, sample.indices[row], sample.rows[row]
     dialect = records.dialect
     if dialect.delimiter != "\t" and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         dialect = replace(dialect, padded=True)
         cells = [cells[0], *(cell[1:] for cell in cells[1:])]
-    positions = select_named(wanted, cells, f"{name}, line {sample.line(row)}", _HEADER_ADVICE)
+    where = f"{file.name}, line {sample.line(row)}"
+    if is_numbered(cells) and default_positions(wanted, len(cells)):
+        positions = select_unnamed(wanted, len(cells), where)
+    else:
+        advice = f" If the file has no header, give positions.{format_advice(file)}"
+        positions = select_named(wanted, cells, where, advice)
+    signs = [cells[index] for indices in positions.values() for index in indices] if len(cells) > 1 else []
     header_lines = 1 + sum(cell.count("\n") for cell in cells)
-    return Layout(dialect, int(records.widths[index]), positions, cells, sample.line(row) - 1 + header_lines)
+    return Layout(dialect, int(records.widths[index]), positions, cells, signs, sample.line(row) - 1 + header_lines)
 
 
-def _refuse_rows_above(sample: _Sample, row: int, name: str) -> None:
-    """A title is skipped. Something shaped like a row may be data, with the header shuffled into it."""
-    if row == 0 or sample.indices[row] - sample.indices[row - 1] > 1:
-        return
-    above, header = sample.rows[row - 1], sample.rows[row]
-    if len(above) == len(header) and all(a.strip() for a, b in zip(above, header, strict=True) if b.strip()):
-        raise CorpusError(
-            f"{name}, line {sample.line(row - 1)}: this looks like a row, but the header is below it, on "
-            f"line {sample.line(row)}. Pass header=True to skip all that is above the header."
+def _check_rows_above(sample: _Sample, row: int, layout: Layout, name: str) -> None:
+    """A title is skipped. Something shaped like a row may be data, with the header shuffled or pasted into it."""
+    rows, header = sample.rows, sample.rows[row]
+    used = [index for indices in layout.positions.values() for index in indices]
+
+    def fills(above: int, columns: list[int]) -> bool:
+        return len(rows[above]) == len(header) and all(rows[above][column].strip() for column in columns)
+
+    def has_a_value_from_below(above: int) -> bool:
+        return any(rows[above][i] == below[i] for below in rows[row + 1 :] for i in used if i < len(below))
+
+    def doubt(above: int) -> str:
+        return (
+            f"{name}, line {sample.line(above)}: this looks like a row, but the header is below it, on line "
+            f"{sample.line(row)}. Move the header up, or pass header=True to skip all that is above it."
         )
+
+    # A cell alone is a title, and a cell such as "Author:" begins a detail about the file.
+    like_rows = [
+        above
+        for above in range(row)
+        if fills(above, used)
+        and sum(bool(cell.strip()) for cell in rows[above]) >= min(2, len(header))
+        and not rows[above][0].rstrip().endswith(":")
+    ]
+    if len(like_rows) > 1 or any(map(has_a_value_from_below, like_rows)):
+        raise CorpusError(doubt(like_rows[0]))
+    touches = row > 0 and sample.indices[row] == sample.indices[row - 1] + 1
+    if touches and fills(row - 1, [column for column, cell in enumerate(header) if cell.strip()]):
+        raise CorpusError(doubt(row - 1))
+    if like_rows:
+        warn(f"{doubt(like_rows[0])} For now it is skipped as a title.")
 
 
 def _most_even(samples: list[_Sample], usual: str, name: str) -> _Sample:
@@ -191,30 +234,3 @@ def _most_even(samples: list[_Sample], usual: str, name: str) -> _Sample:
             f"{best[1].delimiter!r}. Say which with CorpusFile(..., delimiter=)."
         )
     return best[0]
-
-
-def _looks_like_header(sample: _Sample, positions: ColumnPositions, wanted: WantedColumns, *, by_default: bool) -> bool:
-    """Whether the first row names the columns. Where the user gave positions, only usual names count as a sign."""
-    first, *others = sample.rows
-    used = [index for indices in positions.values() for index in indices if index < len(first)]
-    name = _TSV_NAME if sample.delimiter == "\t" else _CSV_NAME
-
-    def below(index: int) -> list[str]:
-        return [row[index] for row in others if index < len(row)]
-
-    def has_usual_name(index: int) -> bool:
-        usual = [_USUAL_NAME.search(fold(cell)) for cell in (first[index], *below(index))]
-        return bool(usual[0]) and not any(usual[1:])
-
-    def heads_numbers(index: int) -> bool:
-        return bool(others) and all(map(_NUMBER.fullmatch, below(index)))
-
-    def all_names(row: list[str]) -> bool:
-        return all(index < len(row) and name.fullmatch(row[index].strip()) for index in used)
-
-    if not by_default:
-        return bool(used) and all_names(first) and all(map(has_usual_name, used))
-    if not all_names(first):
-        return bool(named_columns(wanted) & set(map(fold, first)))
-    unlike_the_rest = 2 * sum(map(all_names, others)) < len(others)
-    return unlike_the_rest or any(has_usual_name(index) or heads_numbers(index) for index in used)

@@ -1,4 +1,4 @@
-"""Reading files of one example a line: plain text, fastText, and files that are aligned by line."""
+"""Reading files of one example a line: plain text, text after its label, and files that are aligned by line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 
 from .block import Block, Places
 from .columns import select_unnamed
+from .decoding import read_utf8
 from .files import StoredFile
+from .markup import refuse_markup
 from .spec import CorpusError, WantedColumns
-from .text import read_utf8, split_lines
+from .text import first_lines, peek, split_lines, without_final_empty_lines
 from .values import trim_labels
 
 LABEL_PREFIX = "__label__"
@@ -35,22 +37,24 @@ def read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, h
         line += len(strings)
 
 
-def read_fasttext(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
+def read_label_text(
+    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, header: bool | None, *, keep_blank: bool
+) -> Iterator[Block]:
+    """Lines such as `3 some text`, whose first word is the label."""
+    text_field, label_field = _text_and_label(wanted, file.name, "label_text")
+    for strings, places in _rows(text, file, header, keep_blank=keep_blank):
+        parts = pc.extract_regex(strings, r"(?s)^[\s\pZ]*(?P<label>[^\s\pZ]*)[\s\pZ]*(?P<text>.*)")
+        labels = {label_field: [parts.field("label")]} if label_field else {}
+        yield Block({text_field: [parts.field("text")]} | labels, places)
+
+
+def read_fasttext(
+    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, keep_blank: bool
+) -> Iterator[Block]:
     """Lines such as `__label__a __label__b some text`, for a task that wants one text and its labels."""
-    field_of = {want.kind: field for field, want in wanted.items()}
-    text_field, label_field = field_of.get("text"), field_of.get("label")
-    if len(wanted) > len(field_of) or text_field is None or len(wanted[text_field].columns) > 1:
-        raise CorpusError(
-            f"{file.name}: fastText lines give one text and its labels, and no other column. "
-            "If the file is something else, say so with CorpusFile(..., format=)."
-        )
-    for lines in split_lines(text, file):
-        strings = pc.ascii_trim_whitespace(lines.strings())
-        rows = np.flatnonzero(pc.binary_length(strings).to_numpy())
-        if not len(rows):
-            continue
-        places = Places(file.name, "line", lines.first + rows)
-        texts, labels = _split_labels(strings.take(rows))
+    text_field, label_field = _text_and_label(wanted, file.name, "fastText")
+    for strings, places in _rows(text, file, None, keep_blank=keep_blank):
+        texts, labels = _split_labels(pc.ascii_trim_whitespace(strings))
         unlabelled = pc.list_value_length(labels).to_numpy() == 0
         if label_field and wanted[label_field].required and unlabelled.any():
             raise CorpusError(
@@ -58,6 +62,29 @@ def read_fasttext(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns
                 "name another format with CorpusFile(..., format=)."
             )
         yield Block({text_field: [texts]} | ({label_field: [labels]} if label_field else {}), places)
+
+
+def _text_and_label(wanted: WantedColumns, name: str, kind_of_line: str) -> tuple[str, str | None]:
+    """The two fields that a line with its own label can fill."""
+    field_of = {want.kind: field for field, want in wanted.items()}
+    if len(wanted) > len(field_of) or "text" not in field_of or any(len(want.columns) > 1 for want in wanted.values()):
+        raise CorpusError(
+            f"{name}: {kind_of_line} lines give one text and its labels, and no other column. "
+            "If the file is something else, say so with CorpusFile(..., format=)."
+        )
+    return field_of["text"], field_of.get("label")
+
+
+def _rows(
+    text: Iterator[bytes], file: StoredFile, header: bool | None, *, keep_blank: bool
+) -> Iterator[tuple[pa.Array, Places]]:
+    """The lines that are rows, with their places."""
+    line = 2 if header else 1
+    for strings in _strings(without_final_empty_lines(text) if keep_blank else text, file, header):
+        rows = np.flatnonzero((pc.binary_length(pc.ascii_trim_whitespace(strings)).to_numpy() > 0) | keep_blank)
+        if len(rows):
+            yield strings.take(rows), Places(file.name, "line", line + rows)
+        line += len(strings)
 
 
 def _split_labels(strings: pa.Array) -> tuple[pa.Array, pa.Array]:
@@ -80,22 +107,28 @@ class AlignedPart:
 
     def __post_init__(self) -> None:
         for field, file in self.files:
-            if file.options.format not in (None, "lines") or file.options.delimiter or file.options.quoting:
+            options = file.options
+            of_tables = options.delimiter or options.quoting or options.records or options.sheet is not None
+            if options.format not in (None, "lines") or of_tables:
                 raise CorpusError(
                     f"{file.name}: the file for `{field}` is read as one value a line, "
-                    "so it takes no format=, delimiter= or quoting=."
+                    "so it takes no format=, delimiter=, quoting=, records= or sheet=."
                 )
 
     @property
     def name(self) -> str:
         return " + ".join(file.name for _, file in self.files)
 
+    @property
+    def text_files(self) -> list[StoredFile]:
+        return [file for _, file in self.files]
+
     def identity(self) -> object:
         return [(field, file.identity()) for field, file in self.files]
 
     def blocks(self) -> Iterator[Block]:
         """Read the files side by side."""
-        readers = [_strings(read_utf8(file), file, file.options.header) for _, file in self.files]
+        readers = [_aligned_strings(file) for file in self.text_files]
         nothing = pa.array([], pa.string())
         held, done = [nothing] * len(readers), 0
         first_line = 2 if self.files[0][1].options.header else 1
@@ -117,6 +150,13 @@ class AlignedPart:
             raise CorpusError(
                 f"Aligned files must have the same number of lines, blank ones included, but {', '.join(counts)}."
             )
+
+
+def _aligned_strings(file: StoredFile) -> Iterator[pa.Array]:
+    head, text = peek(read_utf8(file))
+    if head and file.options.format is None:
+        refuse_markup(first_lines(head), file)
+    yield from _strings(text, file, file.options.header)
 
 
 def _strings(text: Iterator[bytes], file: StoredFile, header: bool | None) -> Iterator[pa.Array]:

@@ -176,6 +176,10 @@ class Records:
         unescaped = pc.replace_substring(strings.filter(escaped), '""', '"')
         return pc.replace_with_mask(strings, escaped, unescaped)
 
+    def strings(self, records: Indices) -> pa.Array:
+        """These records as they are written."""
+        return cut(self.lines.data, starts_after(self._record_ends)[records], self._record_ends[records])
+
     def cells(self, record: int, at_most: int = 10_000) -> list[str]:
         """The fields of one record, however it is formed."""
         fields = self._first_fields[record] + np.arange(min(self.widths[record], at_most))

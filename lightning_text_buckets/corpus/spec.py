@@ -3,13 +3,14 @@
 import codecs
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 Column = str | int
 Kind = Literal["text", "label"]
-Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "fasttext", "lines"]
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "fasttext", "label_text", "lines"]
 
 MAX_RECORD_BYTES = 16 << 20
 LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
@@ -30,6 +31,8 @@ class CorpusFile:
         delimiter: The character between the columns of a table.
         quoting: True if fields may be wrapped in double quotes as in CSV, False if quotes are plain text.
         header: Whether the first row names the columns.
+        records: The key that holds the rows of a JSON file. A nested key is named with dots.
+        sheet: The sheet of a workbook, by its name or its position from 0.
         sha256: The digest of the file as it is stored, before any decompression.
         max_record_bytes: The size past which one row is refused.
     """
@@ -41,6 +44,8 @@ class CorpusFile:
     delimiter: str | None = None
     quoting: bool | None = None
     header: bool | None = None
+    records: str | None = None
+    sheet: str | int | None = None
     sha256: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
 
@@ -56,6 +61,11 @@ class CorpusFile:
             ),
             "quoting": (isinstance(self.quoting, bool | None), "True, False or None"),
             "header": (isinstance(self.header, bool | None), "True, False or None"),
+            "records": (_is_none_or_matches(self.records, ".+"), "a key, such as 'data' or 'splits.train'"),
+            "sheet": (
+                _is_none_or_matches(self.sheet, ".+") or (type(self.sheet) is int and self.sheet >= 0),
+                "the name of a sheet, or its position from 0",
+            ),
             "sha256": (_is_none_or_matches(self.sha256, "[0-9a-fA-F]{64}"), "64 hexadecimal digits"),
             "max_record_bytes": (
                 type(limit) is int and 0 < limit <= LARGEST_LIMIT,
@@ -87,11 +97,16 @@ class Wanted:
 WantedColumns = Mapping[str, Wanted]
 
 
-def too_large(where: str, limit: int) -> CorpusError:
+def warn(message: str) -> None:
+    """Every warning comes from this line, so that Python shows it once however many passes read the file."""
+    warnings.warn(message, stacklevel=1)
+
+
+def too_large(where: str, limit: int, advice: str = "") -> CorpusError:
     """The error for a record past the size limit."""
     return CorpusError(
         f"{where}: the record is longer than {limit:,} bytes. "
-        "If it is meant to be, raise the limit with CorpusFile(..., max_record_bytes=)."
+        f"If it is meant to be, raise the limit with CorpusFile(..., max_record_bytes=).{advice}"
     )
 
 

@@ -12,6 +12,7 @@ import xxhash
 
 from .block import Block
 from .columns import listing
+from .decoding import read_utf8
 from .files import StoredFile, find_files
 from .formats import FilePart
 from .lines import AlignedPart
@@ -19,7 +20,7 @@ from .memory import MemoryPart
 from .spec import CorpusError, CorpusFile, WantedColumns
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
-READER_VERSION = 1
+READER_VERSION = 2
 _FINGERPRINT_VERSION = 1
 
 Part = FilePart | AlignedPart | MemoryPart
@@ -60,6 +61,8 @@ class Corpus:
         """
         wanted = sorted((field, (w.columns, w.kind, w.required, w.position)) for field, w in self.wanted.items())
         identity = _FINGERPRINT_VERSION, wanted, [part.identity() for part in self.parts]
+        if len(self.parts) > 1:
+            self._report_empty_shards()
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
     def blocks(self) -> Iterator[Block]:
@@ -77,9 +80,21 @@ class Corpus:
         if first is None:
             raise CorpusError(f"{self.name} holds no rows.")
 
+    def _report_empty_shards(self) -> None:
+        """Opening a text warns if it is empty. With a warm cache nothing else would open it."""
+        for part in self.parts:
+            for file in [] if isinstance(part, MemoryPart) else part.text_files:
+                next(read_utf8(file), None)
+
 
 def open_corpus(
-    split: Any, wanted: WantedColumns, *, header: bool | None = None, download_dir: Path, stream: bool = False
+    split: Any,
+    wanted: WantedColumns,
+    *,
+    header: bool | None = None,
+    download_dir: Path,
+    stream: bool = False,
+    keep_blank: bool = False,
 ) -> Corpus:
     """Find the files of a split. Nothing is read or downloaded until it is needed.
 
@@ -90,6 +105,7 @@ def open_corpus(
         header: Whether tables have a header, where their `CorpusFile` does not say.
         download_dir: Where URLs are kept once they are downloaded.
         stream: Read URLs as they arrive, and make no pass over a file before its first block.
+        keep_blank: Read a blank row as a row of empty texts, so that each row of a file gets its prediction.
     """
     if not isinstance(header, bool | None):
         raise CorpusError(f"`header` must be True, False or None, but is {header!r}.")
@@ -102,7 +118,7 @@ def open_corpus(
     if isinstance(split, Mapping):
         parts = _aligned_parts(split, wanted, find)
     elif files := _as_files(split):
-        parts = [FilePart(file, wanted, header) for pattern in files for file in find(pattern)]
+        parts = [FilePart(file, wanted, header, keep_blank) for pattern in files for file in find(pattern)]
     else:
         parts = [MemoryPart(split, wanted)]
     return Corpus(parts, wanted)

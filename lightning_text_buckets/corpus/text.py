@@ -1,6 +1,5 @@
-"""Turning the bytes of a file into runs of whole lines of UTF-8."""
+"""Cutting UTF-8 text into runs of whole lines."""
 
-import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -15,6 +14,8 @@ from .files import StoredFile
 from .spec import CorpusError, too_large
 
 LF, CR = b"\n\r"
+
+_SAMPLE_BYTES = 1 << 16
 
 T = TypeVar("T")
 
@@ -72,20 +73,21 @@ def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
     return None, items
 
 
-def read_utf8(file: StoredFile) -> Iterator[bytes]:
-    """The text of a file in UTF-8, without a byte-order mark, cut between characters."""
-    encoding, line = file.options.encoding, 1
-    try:
-        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding)):
-            line += text.count("\n")
-            yield (text if number else text.removeprefix("\ufeff")).encode()
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise CorpusError(
-            f"{file.name}, line {line}: the bytes are not valid {encoding}. Name the file's encoding "
-            "with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252' or 'utf-16'."
-        ) from error
+def first_lines(head: bytes) -> list[str]:
+    """The lines at the start of a file that are not blank, from which to tell its format."""
+    lines = [line for line in head[:_SAMPLE_BYTES].decode(errors="ignore").split("\n") if line.strip()]
+    return (lines[:-1] or lines) if len(head) > _SAMPLE_BYTES else lines
+
+
+def without_final_empty_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Editors leave empty lines at the end of a file, where they stand for no row."""
+    waiting = b""
+    for chunk in chunks:
+        if end := len(chunk.rstrip(b"\r\n")):
+            end = max(end, chunk.find(b"\n", end) + 1)
+            yield waiting + chunk[:end]
+            waiting = b""
+        waiting += chunk[end:]
 
 
 def ends_lines_with_cr(head: bytes) -> bool:

@@ -100,6 +100,7 @@ class Splits:
             header=self._header,
             download_dir=self._downloads,
             stream=self.streaming and name == "train",
+            keep_blank=name == "predict",
         )
         if isinstance(given, Mix):
             return [Split(name, [read(each) for each in given.corpora.values()], list(given.corpora))]

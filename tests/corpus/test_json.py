@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lightning_text_buckets.corpus import CorpusFile, Wanted
-from tests.corpus.reading import PAIRS, corpus, places, read, refusal, write
+from tests.corpus.reading import LABELLED, PAIRS, TEXT_ONLY, corpus, labelled, places, read, refusal, write
 
 RECORDS = [{"text": "a\u2028é 😀", "label": 1, "other": {"x": [1]}}, {"label": 0, "text": "2024-01-01"}]
 ROWS = [("a\u2028é 😀", "1"), ("2024-01-01", "0")]
@@ -99,3 +99,77 @@ def test_refusals_name_the_line(template, bad, words):
 @pytest.mark.parametrize("content", [f"[{GOOD}, {GOOD}", f"[{GOOD},", f"[{GOOD}] {GOOD}", f"{GOOD}\n{GOOD[:-5]}"])
 def test_a_file_that_is_cut_short_or_runs_on_is_refused(content):
     assert "not valid JSON" in refusal(write("a.json", content))
+
+
+COLUMNS = {"source": ["good day", "thank you", "see you"], "target": ["guten Tag", "danke", "bis bald"]}
+NUMBERED = {key: dict(enumerate(column)) for key, column in COLUMNS.items()}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("table", "wanted"),
+    [
+        (COLUMNS, PAIRS),
+        (COLUMNS, labelled("source", required=False)),
+        (NUMBERED, PAIRS),
+        (NUMBERED, labelled(0, 1)),
+        (dict(enumerate(RECORDS)), labelled(0, 1)),
+    ],
+)
+def test_an_object_of_columns_is_not_one_row(table, wanted, indent):
+    assert "pandas.read_json" in refusal(write("a.json", json.dumps(table, indent=indent)), wanted)
+
+
+def test_one_row_of_lists_can_still_be_read(recwarn):
+    row = [tuple(COLUMNS.values())]
+    assert read(CorpusFile(write("a.json", json.dumps(COLUMNS)), format="jsonl"), PAIRS) == row
+    assert read(write("b.json", json.dumps([COLUMNS])), PAIRS) == row
+    assert read(write("c.jsonl", as_lines([COLUMNS] * 2)), PAIRS) == row * 2
+    assert not recwarn
+    with pytest.warns(UserWarning, match="read as a single row"):
+        assert read(write("d.jsonl", as_lines([COLUMNS])), PAIRS) == row
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("document", "key", "wanted"),
+    [
+        ({"train": ROWS, "test": [["set an alarm", "alarm"]]}, "train", labelled(0, 1)),
+        ({"version": 1.1, "tags": ["x"], "none": {}, "data": RECORDS, "more": None}, "data", LABELLED),
+        ({"splits": {"test": [], "train": RECORDS}}, "splits.train", LABELLED),
+        ({"v1.0": RECORDS}, "v1.0", LABELLED),
+    ],
+)
+def test_records_names_the_key_that_holds_the_rows(document, key, wanted, indent, name):
+    write(name, json.dumps(document, indent=indent))
+    assert read(CorpusFile(name, records=key), wanted) == ROWS
+    assert "records=" in refusal(name, wanted)
+
+
+def test_records_are_read_a_few_at_a_time_from_each_object():
+    page = {"skipped": RECORDS * 50, "rows": RECORDS * 50}
+    name = write("a.json", as_lines([page, page]))
+    assert read(CorpusFile(name, records="rows", max_record_bytes=200)) == ROWS * 100
+    assert "records=" in refusal(CorpusFile(write("b.json", json.dumps(page)), max_record_bytes=200))
+    assert len({corpus(CorpusFile(name, records=key)).fingerprint() for key in (None, "rows", "skipped")}) == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('{"train": [], "a": {"b": []}, "rows": 1}', "'train', 'a.b'"),
+        (f'{{"rows": [{GOOD}], "rows": []}}', "twice"),
+        (f'{{"rows": [{GOOD}], "other": [1, ', "not valid JSON"),
+        (f'{{"rows": [{GOOD}]', "not valid JSON"),
+        (f'{{"rows": [{GOOD}], 1: 2}}', "not valid JSON"),
+        (f"[{GOOD}]", "no object"),
+    ],
+)
+def test_records_that_cannot_be_found_or_trusted(content, words):
+    assert words in refusal(CorpusFile(write("a.json", content), records="rows"), TEXT_ONLY)
+
+
+def test_records_is_refused_for_other_formats():
+    assert "records= is for JSON" in refusal(CorpusFile(write("a.csv", "text,label\n"), records="rows"))
+    assert "records=" in refusal({"text": CorpusFile("a.csv", records="rows")}, TEXT_ONLY)

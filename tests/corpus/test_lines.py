@@ -103,3 +103,74 @@ def test_a_fasttext_line_needs_a_label_except_to_predict():
     assert "a.txt, line 2" in refusal(name)
     assert read(name, TEXT_ONLY) == [("one", ["a"]), ("two", [])]
     assert "one text" in refusal(name, labelled(("a", "b")))
+
+
+LABEL_FIRST = "3 a warm , funny film\n0 dull and far too long\n4 the best of the year\n"
+
+
+def test_label_text():
+    name = write("a.txt", "3 a warm ,  funny film \r\n\n DESC:manner\tHow?\n0\n1\u3000良い\n")
+    file = CorpusFile(name, format="label_text")
+    assert read(file) == [("a warm ,  funny film ", "3"), ("How?", "DESC:manner"), ("", "0"), ("良い", "1")]
+    assert places(file) == ["a.txt, line 1", "a.txt, line 3", "a.txt, line 4", "a.txt, line 5"]
+    assert read(file, header=True) == read(file)[1:]
+    assert "one text" in refusal(file, PAIRS)
+
+
+@pytest.mark.filterwarnings("ignore:.*label_text")
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a"])
+@pytest.mark.parametrize("wanted", [labelled(), labelled(1, 0)], ids=["names", "positions"])
+@pytest.mark.parametrize("content", [LABEL_FIRST, "pos warm , funny\nneg dull , long\npos the best\n"])
+def test_a_label_before_each_text_names_its_format(content, wanted, name):
+    assert "format='label_text'" in refusal(write(name, content), wanted)
+
+
+def test_a_number_before_each_text_to_predict_is_reported():
+    with pytest.warns(UserWarning, match="format='label_text'"):
+        assert read(write("a.txt", LABEL_FIRST), TEXT_ONLY)[0] == ("3 a warm , funny film",)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.sgm", '<srcset setid="t">\n<doc docid="1">\n<seg id="1">good day</seg>\n</doc>\n</srcset>\n'),
+        ("a.en", '\n<doc docid="1" genre="lectures">\ngood day\n'),
+        ("a.txt", '\ufeff<?xml version="1.0"?><texts><text>good day</text></texts>\n'),
+        ("a.txt", "<texts>\n  <text>good day</text>\n</texts>\n"),
+        ("a", '<seg id="1">good day</seg>\n<seg id="2">see you</seg>\n'),
+        ("a.xml", "<texts><text>good day</text></texts>\n"),
+    ],
+)
+def test_markup_is_not_read_as_text(name, content):
+    write(name, content)
+    for split, wanted in (name, TEXT_ONLY), (name, PAIRS), ({"source": name, "target": name}, PAIRS):
+        message = refusal(split, wanted)
+        assert f"{name} is XML or SGML" in message
+        assert "format='lines'" in message
+    file = CorpusFile(name, format="lines")
+    assert len(read(file, TEXT_ONLY)) == len(read({"source": file, "target": file}, PAIRS)) == content.count("\n")
+
+
+@pytest.mark.parametrize("first", ["<2de> good day", "<s> good day </s>", "<unk>", '<a href="x">This</a> is it', "<3"])
+def test_a_text_may_begin_with_a_tag(first):
+    assert read(write("a.txt", f"{first}\nsee you\n"), TEXT_ONLY) == [(first,), ("see you",)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", "good day\n"), ("a.txt", "да\nнет\n"), ("a.csv", "text\nhi\n"), ("a.jsonl", '{"text": "hi"}\n')],
+)
+def test_text_full_of_nuls_names_the_encoding(name, content, encoding):
+    write(name, content.encode(encoding))
+    message = refusal(name, TEXT_ONLY)
+    assert message.startswith(f"{name}, line ")
+    assert "encoding=" in message
+    assert read(CorpusFile(name, encoding=encoding), TEXT_ONLY)[-1][0] in ("good day", "нет", "hi")
+
+
+def test_utf16_that_was_appended_is_refused_and_a_stray_nul_is_reported():
+    start = b"good day\n" * 1000
+    assert "line 1001" in refusal(write("a.txt", start + "see you\n".encode("utf-16-le")), TEXT_ONLY)
+    with pytest.warns(UserWarning, match="b.txt, line 1001.*encoding="):
+        assert read(write("b.txt", start + b"see\0you\n"), TEXT_ONLY)[-1] == ("see\0you",)

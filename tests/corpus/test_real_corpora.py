@@ -5,6 +5,8 @@ import pytest
 from lightning_text_buckets.corpus import CorpusFile, Wanted
 from tests.corpus.reading import PAIRS, labelled, read
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 SENTENCES = ("sentence1", "sentence2")
 E2E = {"source": Wanted(("mr",)), "target": Wanted(("ref",), required=False)}
 
