@@ -1,13 +1,15 @@
 """What a training step receives."""
 
+import copy
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 IGNORED_LABEL = -100
 
@@ -27,7 +29,7 @@ class Batch:
     """A model's inputs, and what is known about them.
 
     ``batch[key]`` and ``model(**batch)`` give exactly the inputs; the rest are attributes. Real rows
-    come first, and filler, if any, follows them.
+    come first, and filler, if any, follows them. A ``transform`` may set further attributes.
 
     It is a dataclass because DDP and Lightning's precision plugins rebuild a mapping without its attributes.
 
@@ -90,18 +92,32 @@ class Batch:
         return self.inputs.items()
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
-        """Return a copy with the inputs and ``row_mask`` on ``device``. Copies to CUDA do not block."""
+        """Return a copy with the inputs, ``row_mask`` and added tensors on ``device``. Copies to CUDA do not block."""
         if non_blocking is None:
             non_blocking = torch.device(device).type == "cuda"
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map(
+            "to",
+            lambda value: (
+                value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value.to(device)
+            ),
+        )
 
     def pin_memory(self) -> "Batch":
         """Return a copy with the tensors that :meth:`to` moves in page-locked memory."""
-        return self._map(Tensor.pin_memory)
+        return self._map("pin_memory", lambda value: value.pin_memory())
 
-    def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        inputs = {key: move(tensor) for key, tensor in self.items()}
-        return replace(self, inputs=inputs, row_mask=move(self.row_mask))
+    def _map(self, method: str, move: Callable[[Any], Any]) -> "Batch":
+        """A copy in which ``move`` is applied to all that has ``method``, also inside lists, tuples and dicts."""
+
+        def can_move(value: Any) -> bool:
+            return callable(getattr(value, method, None))
+
+        moved = copy.copy(self)
+        moved.inputs, moved.row_mask = {key: move(tensor) for key, tensor in self.items()}, move(self.row_mask)
+        for name in vars(self).keys() - Batch.__dataclass_fields__.keys():
+            added = getattr(self, name)
+            setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))
+        return moved
 
 
 def count_tokens(batch: Batch) -> tuple[int, int]:

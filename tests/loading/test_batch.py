@@ -7,7 +7,8 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch.distributed.utils import _to_kwargs
 
 from lightning_text_buckets import Batch, NamedSets, Seq2SeqDataModule
-from tests.toys import pairs
+from tests.ranks import make_trainer, on_ranks
+from tests.toys import Toy, pairs
 
 
 @pytest.fixture
@@ -49,3 +50,42 @@ def test_a_move_takes_the_inputs_and_the_mask_and_leaves_the_original(batch):
     moved = batch.to("meta")
     assert all(tensor.is_meta for tensor in (*moved.values(), moved.row_mask))
     assert not batch["input_ids"].is_meta
+
+
+def test_attributes_of_the_users_move_with_it(batch):
+    batch.note, batch.noise, batch.nested = "kept", torch.ones(2), {"pair": (torch.ones(1), range(3))}
+    batch.packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    moved = move_data_to_device(batch, "meta")
+    assert (moved.note, moved.nested["pair"][1]) == ("kept", range(3))
+    assert all(tensor.is_meta for tensor in (moved.noise, moved.nested["pair"][0], moved.packed.data))
+    assert moved.packed.batch_sizes.is_cpu
+    assert batch.noise.is_cpu
+
+
+def test_attributes_of_the_users_are_pinned_with_it(batch, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # real pinning needs a GPU
+    batch.note, batch.noise = "kept", [torch.ones(2)]
+    pinned = batch.pin_memory()
+    assert pinned.note == "kept"
+    assert pinned.noise[0].is_meta
+
+
+def with_attributes(batch):
+    batch.note, batch.first_ids = "kept", batch["input_ids"][:, 0]
+    return batch
+
+
+def train_with_attributes():
+    for precision in "32-true", "64-true", "bf16-true", "bf16-mixed":
+        model = Toy()
+        make_trainer(max_steps=1, precision=precision).fit(
+            model, Seq2SeqDataModule(pairs(9), transform=with_attributes)
+        )
+        (batch,) = model.batches
+        assert batch.note == "kept"
+        assert torch.equal(batch.first_ids, batch["input_ids"][:, 0])
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_attributes_that_a_transform_sets_reach_the_step(world_size):
+    on_ranks(world_size, train_with_attributes)
