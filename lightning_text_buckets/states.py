@@ -17,9 +17,10 @@ def check_version(state: Mapping[str, Any], newest: int, what: str) -> None:
         )
 
 
-def warn_of_other_batches(of_what: str, what_repeats: str) -> None:
+def warn_of_other_batches(of_what: str, what_repeats: str, *, text_may_differ: bool = False) -> None:
+    edited = "its text was edited, or " if text_may_differ else ""
     warnings.warn(
-        f"The batches of {of_what} are not those that the state was saved with (another release of "
+        f"The batches of {of_what} are not those that the state was saved with ({edited}another release of "
         f"lightning-text-buckets or NumPy plans differently), so {what_repeats} starts again.",
         stacklevel=3,
     )

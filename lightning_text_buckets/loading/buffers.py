@@ -48,6 +48,7 @@ class BufferStart:
     first_step: int = 0
     text_checksum: int | None = None
     digest: str | None = None
+    text_digest: str | None = None
 
 
 class Buffer(NamedTuple):
@@ -69,9 +70,9 @@ def read_buffers(stream: Stream, start: BufferStart, run: Run, *, endless: bool)
     while True:
         with run.failing_together():
             filled = next(ahead, None)
-        mine = (None, 0) if filled is None else (filled[0].text_checksum, filled[2].steps)
-        checksums, steps = zip(*run.gather(mine), strict=True)
-        if len(set(checksums)) > 1:
+        mine = (None, 0) if filled is None else (filled[0].text_digest, filled[2].steps)
+        digests, steps = zip(*run.gather(mine), strict=True)
+        if len(set(digests)) > 1:
             raise ValueError(
                 "the ranks read different training data: a stream must give the same rows in the same order "
                 "on every rank, and is sharded here"
@@ -105,7 +106,7 @@ def _fill_buffers(
         selection = stream.prepare(share)
         if not share.count:
             selection = Selection(selection.table, selection.rows[:0])
-        start = BufferStart(number, cursors, text_checksum=share.checksum)
+        start = BufferStart(number, cursors, text_checksum=share.checksum, text_digest=share.digest.hexdigest())
         yield start, selection, _planner(stream, start, selection)
 
 

@@ -87,6 +87,8 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
 
     Attributes:
         dataset: The loader's ``dataset``. Its length, where it has one, is that of an epoch in rows.
+        next: Where the next pass begins.
+        reached: The position after the last batch that its loader handed out, until another position is chosen.
     """
 
     def __init__(self, dataset: Any, run: Run, *, training: bool) -> None:
@@ -94,11 +96,12 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
         self.run = run
         self.training = training
         self.next = Position(0, 0)
+        self.reached: Position | None = None
         self.epoch_is_set = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A loader on which this is never called goes on to the next by itself."""
-        self.epoch_is_set = True
+        self.epoch_is_set, self.reached = True, None
         if self.training:
             self.run.on_epoch_start()
             if epoch != self.next.epoch:

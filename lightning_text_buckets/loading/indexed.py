@@ -63,7 +63,7 @@ class IndexedFeed(Feed):
         if not step and (self._segment is None or self._segment.epoch != epoch):
             return {"epoch": epoch, "legs": []}
         segment = self._segment_of(epoch)
-        return {"epoch": epoch, "legs": list(segment.history(step - segment.first_step))}
+        return {"epoch": epoch, "legs": list(segment.history(max(step - segment.first_step, 0)))}
 
     def restore(self, state: dict[str, Any]) -> Position:
         """Plan each saved segment of the epoch again, which tells the rows that are left."""

@@ -39,7 +39,6 @@ class TextLoader(DataLoader[Any]):
         self.transform = transform
         self.name = name
         self.seconds_waited = 0.0
-        self._position: Position | None = None
         self._recent: deque[tuple[int, Batch]] = deque(maxlen=4)
 
     def check_worker_number_rationality(self) -> None:
@@ -58,14 +57,14 @@ class TextLoader(DataLoader[Any]):
         on_next_batch = feed.run.on_next_batch if feed.training else lambda: None
         on_next_batch()
         for step, batch in enumerate(feed.batches(start), first):
-            self._position = Position(epoch, step + 1)
+            feed.reached = Position(epoch, step + 1)
             self._recent.append((step, batch))
             transformed = self.apply_transform(batch)
             self.seconds_waited += time.perf_counter() - asked
             yield transformed
             asked = time.perf_counter()
             on_next_batch()
-        self._position = Position(epoch + 1, 0)
+        feed.reached = Position(epoch + 1, 0)
 
     def apply_transform(self, batch: Batch) -> Any:
         """Return what the model is given for ``batch``."""
@@ -80,11 +79,11 @@ class TextLoader(DataLoader[Any]):
         raise LookupError(f"batch {batch_idx} is not among the last {self._recent.maxlen} of this loader")
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, for a training loop without a Trainer."""
-        return {"version": STATE_VERSION, **self.sampler.state_at(self._position or self.sampler.next)}
+        """The position after the last batch handed out, or that which ``set_epoch`` has chosen since."""
+        return {"version": STATE_VERSION, **self.sampler.state_at(self.sampler.reached or self.sampler.next)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
         check_version(state_dict, STATE_VERSION, "loader state")
-        self._position = None
+        self.sampler.reached = None
         self.sampler.next = self.sampler.restore(state_dict)

@@ -1,5 +1,6 @@
 """Reads a stream in shuffled order, and gives each rank its share of the rows before any is tokenized."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import xxhash
 
 from lightning_text_buckets.batching.arrays import stable_generator
 from lightning_text_buckets.corpus import Block, Corpus, CorpusError
+from lightning_text_buckets.corpus.memory import _layers
 from lightning_text_buckets.store.ragged import Array
 
 # A stream cannot know how many rows the earlier files have, so each file has a range of its own.
@@ -80,16 +82,21 @@ class RankShare:
 
     Attributes:
         count: The rows that it has yielded. If that ends at 0, it yields one row all the same, to copy as filler.
-        checksum: Tells one text from another at little cost, by a few rows of each block. All ranks get the same.
+        digest: A hash of all the text, which is the same on all ranks.
+        checksum: A hash of a few rows of each block, which is all that an older state knows of the text.
     """
 
     def __init__(self, blocks: Iterable[Block], rank: int, world_size: int) -> None:
         self._blocks, self._rank, self._world_size = blocks, rank, world_size
         self.count = self.checksum = 0
+        self.digest = xxhash.xxh3_64()
 
     def __iter__(self) -> Iterator[Block]:
         passed, filler = 0, None
         for block in self._blocks:
+            for array in itertools.chain(*block.fields.values()):
+                for layer in _layers(array):
+                    self.digest.update(layer)
             sample = block[np.arange(0, len(block), len(block) // 16 + 1)]
             values = [len(block), *(array.to_pylist() for arrays in sample.fields.values() for array in arrays)]
             self.checksum = xxhash.xxh32_intdigest(ascii(values).encode(), seed=self.checksum)

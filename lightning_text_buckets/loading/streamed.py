@@ -50,11 +50,16 @@ class StreamedFeed(Feed):
             return
         if self._open is None or self._open[0] > first:
             self._open = first, self._read(self._start_before(start), first)
-        step, batches = self._open
-        end = first - start.step + self._steps_per_epoch
-        for batch in itertools.islice(batches, first - step, end - step):
-            first += 1
-            self._open = first, batches
+        stream_step, batches = self._open
+        for wanted, step in enumerate(range(start.step, self._steps_per_epoch), first):
+            try:
+                batch = next(itertools.islice(batches, wanted - stream_step, None))
+            except BaseException:
+                # An error ends the generator, so the next pass opens the stream again at this very step.
+                self._open, self.next = None, Position(start.epoch, step)
+                raise
+            stream_step = wanted + 1
+            self._open = stream_step, batches
             yield batch
 
     def trial_batches(self) -> Iterator[Batch]:
@@ -72,7 +77,9 @@ class StreamedFeed(Feed):
     def state_at(self, position: Position) -> dict[str, Any]:
         start = plain(asdict(self._start_before(position)))
         start["window"] = start.pop("number")  # as the stored format calls it
-        return position._asdict() | {"settings": self._settings(), "mean_targets": self._mean_targets, "mark": start}
+        # Outside the mark, a release that does not know this key can still read the state.
+        state = {"text_digest": start.pop("text_digest"), "mean_targets": self._mean_targets, "mark": start}
+        return position._asdict() | {"settings": self._settings()} | state
 
     def restore(self, state: dict[str, Any]) -> Position:
         now, saved = self._settings(), state["settings"]
@@ -82,7 +89,7 @@ class StreamedFeed(Feed):
                 "or load the weights alone (load_from_checkpoint) and start a new run."
             )
         start = state["mark"] | {"cursors": tuple(Cursor(*cursor) for cursor in state["mark"]["cursors"])}
-        self._starts = (BufferStart(start.pop("window"), **start),)
+        self._starts = (BufferStart(start.pop("window"), **start, text_digest=state.get("text_digest")),)
         self._mean_targets = state["mean_targets"]
         self._open = None
         return Position(state["epoch"], state["step"])
@@ -112,9 +119,11 @@ class StreamedFeed(Feed):
 
     def _read(self, start: BufferStart, first_step: int) -> Iterator[Batch]:
         step, filtered = start.first_step, Counter[str]()
+        is_first = True
         for buffer in read_buffers(self._stream, start, self.run, endless=self._steps_per_epoch is not None):
-            if buffer.start.number == start.number and not _is_as_saved(buffer.start, start):
+            if is_first and not _is_as_saved(buffer.start, start):
                 step = first_step
+            is_first = False
             self._starts = (*self._starts[-_STARTS_KEPT:], replace(buffer.start, first_step=step))
             filtered += buffer.filtered
             # After buffers 1, 2, 4, 8, ...: an endless stream has no last one after which to report.
@@ -122,6 +131,8 @@ class StreamedFeed(Feed):
                 self._log(filtered)
             yield from self._gather(buffer, max(first_step - step, 0))
             step += buffer.plan.steps
+        if is_first and start.text_checksum is not None:  # the stream now ends before the saved buffer
+            raise _stream_changed()
         if filtered:
             self._log(filtered)
 
@@ -146,12 +157,16 @@ class StreamedFeed(Feed):
 
 
 def _is_as_saved(found: BufferStart, saved: BufferStart) -> bool:
-    if saved.text_checksum not in (None, found.text_checksum):
-        raise ValueError(
-            "The training stream has changed since this position in it was saved. Restore its files, or load "
-            "the weights alone (load_from_checkpoint) and start a new run."
-        )
+    if saved.text_checksum not in (None, found.text_checksum) or saved.text_digest not in (None, found.text_digest):
+        raise _stream_changed()
     if saved.digest not in (None, found.digest):
-        warn_of_other_batches("the stream", "the current buffer")
+        warn_of_other_batches("the stream", "the current buffer", text_may_differ=saved.text_digest is None)
         return False
     return True
+
+
+def _stream_changed() -> ValueError:
+    return ValueError(
+        "The training stream has changed since this position in it was saved. Restore its files, or load "
+        "the weights alone (load_from_checkpoint) and start a new run."
+    )
