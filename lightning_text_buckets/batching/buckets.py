@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from lightning_text_buckets.arguments import flag, one_of, whole_number
+from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, chunks, gather, map_lengths, sort_rows
 from .budget import Budget, fill_batches
@@ -21,6 +22,7 @@ _DEFAULT_BUCKETS = 10
 _MOST_CANDIDATES = 1024  # the search for boundaries is quadratic in the lengths that it considers
 
 
+@loggable
 @dataclass(frozen=True)
 class Buckets(BuiltInPolicy):
     """Put each row in a bucket by its length, and draw random batches from each bucket.

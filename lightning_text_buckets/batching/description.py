@@ -16,7 +16,7 @@ from .sorted_pool import SortedPool
 
 _VERSION = 1
 _MOST_ITEMS = 10_000  # a longer list is data about the rows, and too large for a checkpoint
-_BUILT_IN: dict[str, type[BatchingPolicy]] = {
+BUILT_IN: dict[str, type[BatchingPolicy]] = {
     policy.__name__: policy for policy in (MaxTokens, Buckets, SortedPool, FixedSize)
 }
 
@@ -43,8 +43,8 @@ def restore_policy(description: Mapping[str, Any], like: BatchingPolicy | None =
     if description["version"] > _VERSION or options is None:
         return None
     try:
-        if name in _BUILT_IN:
-            return _BUILT_IN[name](**options)
+        if name in BUILT_IN:
+            return BUILT_IN[name](**options)
         if dataclasses.is_dataclass(like) and name == _name_of(type(like)):
             current = describe_policy(like)["options"]
             changed = {key: value for key, value in options.items() if (key, value) not in current.items()}
@@ -55,7 +55,7 @@ def restore_policy(description: Mapping[str, Any], like: BatchingPolicy | None =
 
 
 def _name_of(policy: type) -> str:
-    return policy.__name__ if policy in _BUILT_IN.values() else f"custom:{policy.__qualname__}"
+    return policy.__name__ if policy in BUILT_IN.values() else f"custom:{policy.__qualname__}"
 
 
 def _is_plain_option(value: object) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, gather, row_numbers
 from .budget import Budget, fill_batches
@@ -12,6 +13,7 @@ from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
 
 
+@loggable
 @dataclass(frozen=True)
 class FixedSize(BuiltInPolicy):
     """Random batches of `batch_size` rows, as a plain `DataLoader` makes them; in file order if unshuffled.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_text_buckets.arguments import fraction, whole_number
+from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, gather, round_up
 from .budget import Budget, fill_batches
@@ -16,6 +17,7 @@ from .policy import BuiltInPolicy, Fitting, Grouper
 from .tuning import choose_order
 
 
+@loggable
 @dataclass(frozen=True)
 class MaxTokens(BuiltInPolicy):
     """Group rows that are alike in all fields, as many in a batch as a token budget allows.

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, gather, row_numbers, sort_rows
 from .budget import Budget, fill_batches
@@ -13,6 +14,7 @@ from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
 
 
+@loggable
 @dataclass(frozen=True)
 class SortedPool(BuiltInPolicy):
     """Shuffle the rows, sort them in pools, cut each pool into batches, and shuffle the batches.

@@ -1,17 +1,23 @@
 """Length-aware batches for any map-style dataset, without Lightning."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
+from torch.serialization import add_safe_globals
 from torch.utils.data import Sampler
 
 from lightning_text_buckets.batching import BatchingPolicy, Plan, Planner, describe_policy
+from lightning_text_buckets.batching.description import BUILT_IN
+from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.states import check_version, warn_of_other_batches
 
 STATE_VERSION = 1
+
+add_safe_globals(list(BUILT_IN.values()))  # a model may keep its sampler's policy as a hyperparameter
 
 
 class LengthBatchSampler(Sampler[list[int]]):
@@ -26,6 +32,7 @@ class LengthBatchSampler(Sampler[list[int]]):
     Args:
         lengths: ``[rows]`` or ``[rows, fields]``.
         batching: The policy, such as ``MaxTokens(4096)``. It names fields by position.
+        rank, world_size: This process, and the number that share the rows. By default, 0 and 1.
     """
 
     def __init__(
@@ -33,11 +40,13 @@ class LengthBatchSampler(Sampler[list[int]]):
         lengths: ArrayLike,
         batching: BatchingPolicy,
         *,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
+        self._not_given = [f"{name}=" for name, value in (("rank", rank), ("world_size", world_size)) if value is None]
+        rank, world_size = 0 if rank is None else rank, 1 if world_size is None else world_size
         self._lengths = np.asarray(lengths)
         self._planner = Planner(self._lengths, batching, world_size=world_size, seed=seed, shuffle=shuffle)
         if not 0 <= rank < world_size:
@@ -52,6 +61,7 @@ class LengthBatchSampler(Sampler[list[int]]):
         }
         self._planned: tuple[int, Plan] | None = None
         self._iterator = _EpochIterator(self, epoch=0, step=0)
+        self._warn_if_ranks_share_rows()
 
     @property
     def epoch(self) -> int:
@@ -78,6 +88,7 @@ class LengthBatchSampler(Sampler[list[int]]):
         return self._planner.steps
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._warn_if_ranks_share_rows()  # the process group may have started since
         if self._iterator.started:
             self._iterator = _EpochIterator(self, epoch=self.epoch, step=0)
         return self._iterator
@@ -105,6 +116,17 @@ class LengthBatchSampler(Sampler[list[int]]):
             warn_of_other_batches(f"epoch {epoch}", "that epoch")
             step = 0
         self._iterator = _EpochIterator(self, epoch=epoch, step=step)
+
+    def _warn_if_ranks_share_rows(self) -> None:
+        if self._not_given and (processes := Run().world_size) > 1:
+            warnings.warn(
+                f"LengthBatchSampler was given no {' or '.join(self._not_given)}, so all {processes} processes of the "
+                "group get the same rows. To share the rows out, pass rank=torch.distributed.get_rank(), "
+                "world_size=torch.distributed.get_world_size(). To give each process all rows, pass rank=0, "
+                "world_size=1.",
+                stacklevel=3,
+            )
+            self._not_given = []
 
     def _plan(self, epoch: int) -> Plan:
         if self._planned is None or self._planned[0] != epoch:
