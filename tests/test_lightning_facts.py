@@ -1,8 +1,11 @@
 """What the code assumes of Lightning. When one of these fails, Lightning has changed, and a workaround may go."""
 
+from dataclasses import make_dataclass
+
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.core.saving import save_hparams_to_yaml
 from torch.utils.data import DataLoader, Sampler
 
 from tests.ranks import make_trainer
@@ -119,3 +122,20 @@ def test_a_precision_cast_rebuilds_a_dict_without_its_attributes():
     batch = WithAttributes(ids=torch.ones(1))
     batch.loss_scale = 2.0
     assert not hasattr(make_trainer(precision="64-true").precision_plugin.convert_input(batch), "loss_scale")
+
+
+def test_a_second_fit_starts_a_new_epoch_with_a_new_optimizer():
+    trainer, model = make_trainer(max_steps=2), Model()
+    trainer.fit(model, DataLoader(range(5)))
+    (first,) = trainer.optimizers
+    trainer.fit_loop.epoch_loop.max_steps = 3
+    trainer.fit(model, DataLoader(range(5)))
+    assert model.seen == [(0, 0), (0, 1), (1, 0)]
+    assert trainer.optimizers[0] is not first
+
+
+def test_hyperparameters_are_not_logged_if_frozen_or_annotated_with_a_union_of_containers():
+    with pytest.raises(ValueError, match="frozen dataclass"):
+        save_hparams_to_yaml("./a.yaml", {"a": make_dataclass("Frozen", [("size", int)], frozen=True)(1)})
+    with pytest.raises(ValueError, match="Unions of containers"):
+        save_hparams_to_yaml("./a.yaml", {"a": make_dataclass("Either", [("size", int | list[int])])(1)})

@@ -13,7 +13,7 @@ import pytorch_lightning as pl
 from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.corpus.sets import NamedSets
-from lightning_text_buckets.datamodules import checkpoint, lightning_state
+from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
 from lightning_text_buckets.loading.batch import Batch
@@ -80,6 +80,7 @@ class TextDataModule(LightningDataModule):
             raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function of a batch, got {transform!r}")
+        hyperparameters.allow_logging(options.batching, options.eval_batching)
         cache = Cache(cache_dir)
         splits = Splits(given, task, header=header, streaming=streaming, downloads=cache.directory / "downloads")
         self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, holdout)
@@ -87,6 +88,7 @@ class TextDataModule(LightningDataModule):
         self._options = options
         self._found_budget: int | None = None
         self._restored: dict[str, Any] | None = None
+        self._last_fit: dict[str, Any] | None = None  # its progress, until the next fit has taken that up
         self._logged: set[SplitName] = set()
         self._forget_feeds()
 
@@ -197,15 +199,19 @@ class TextDataModule(LightningDataModule):
                 return  # a checkpoint, read after this, may bring the tokenizer and the classes
             if self._lacks("val"):
                 lightning_state.forgo_validation(trainer)
-            self._restored = None
+            self._restored, self._last_fit = None, self._progress()
             self._forget_feeds()
         for split in splits:
             self._feeds_of(split)
 
     def train_dataloader(self) -> Any:
         loaders = self._loaders("train")
-        if isinstance(loaders, TextLoader) and self._running_trainer():
+        if isinstance(loaders, TextLoader) and (trainer := self._running_trainer()):
             self._train_feed = loaders.sampler
+            # A second fit goes on where the first stopped. In `setup`, it is not yet known if a checkpoint comes.
+            last_fit, self._last_fit = self._last_fit, None
+            if last_fit and last_fit["batches"] and trainer.ckpt_path is None:
+                self._resume(last_fit)
         return loaders
 
     def val_dataloader(self) -> Any:

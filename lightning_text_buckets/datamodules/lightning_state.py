@@ -11,13 +11,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 
 from lightning_text_buckets.loading.feed import Position, Run
 
-if TYPE_CHECKING or find_spec("lightning") is None:
+
+def _has_lightning_package() -> bool:
+    """Whether ``import lightning`` would give Lightning. A user's module of that name must not even be run."""
+    folders = getattr(find_spec("lightning"), "submodule_search_locations", None) or ()
+    return any(Path(folder, "pytorch", "core", "datamodule.py").is_file() for folder in folders)
+
+
+if TYPE_CHECKING or not _has_lightning_package():
     from pytorch_lightning import Callback, LightningDataModule
 else:
     # Lightning ships under two names, and the Trainer of each rejects the other's classes.
@@ -106,11 +114,16 @@ class TrainerRun(Run):
         return position._replace(epoch=0) if trainer.overfit_batches else position
 
     def resume(self, progress: Progress) -> None:
-        """Make the Trainer, which is loading a checkpoint, go on from ``progress``."""
-        self._resumed = progress
-        _write_progress(self.trainer, progress)
+        """Make the Trainer go on from ``progress``, by the checkpoint that it is loading or else by its own loop."""
+        self._resumed, loop = progress, self.trainer.fit_loop
+        if checkpoint := loaded_checkpoint(self.trainer):
+            _write_progress(self.trainer, progress, checkpoint["loops"]["fit_loop"], checkpoint["global_step"])
+        else:
+            saved = loop.state_dict()
+            _write_progress(self.trainer, progress, saved, self.trainer.global_step)
+            loop.load_state_dict(saved)
         # Batches may have been fetched before the checkpoint was read, as by `estimated_stepping_batches` under FSDP.
-        if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
+        if (fetcher := loop._data_fetcher) is not None:
             iter(fetcher)
 
     def on_epoch_start(self) -> None:
@@ -176,13 +189,12 @@ def loaded_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint
 
 
-def _write_progress(trainer: pl.Trainer, progress: Progress) -> None:
-    """Rewrite the counters of the checkpoint being restored, before Lightning reads them.
+def _write_progress(trainer: pl.Trainer, progress: Progress, saved: dict[str, Any], global_step: int) -> None:
+    """Rewrite the counters in the saved state of a fit loop, before Lightning reads them.
 
     Lightning guesses from them which hook saved it, and for some hooks skips batches, validation or a
     whole epoch. They are reduced here to two cases that it gets right: before an epoch, or between batches.
     """
-    checkpoint = loaded_checkpoint(trainer)
     epoch, step = progress.position
     begun = epoch + bool(step)
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
@@ -201,11 +213,8 @@ def _write_progress(trainer: pl.Trainer, progress: Progress) -> None:
             "current": dict.fromkeys(epochs, 0),
             "is_last_batch": False,
         },
-        "epoch_loop.state_dict": {
-            "_batches_that_stepped": checkpoint["global_step"] if automatic else progress.batches
-        },
+        "epoch_loop.state_dict": {"_batches_that_stepped": global_step if automatic else progress.batches},
     }
-    saved = checkpoint["loops"]["fit_loop"]
     _write_state(saved, counters, trainer.fit_loop.state_dict())
     saved["state_dict"].pop("combined_loader", None)
 

@@ -1,0 +1,24 @@
+"""Lets a DataModule's arguments be hyperparameters, which are logged, and loaded with ``weights_only=True``."""
+
+from dataclasses import is_dataclass
+from typing import Any
+
+from torch.serialization import add_safe_globals
+
+from lightning_text_buckets.batching.description import BUILT_IN
+from lightning_text_buckets.corpus import CorpusFile
+from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.frozen import ignore_equal_assignments, loggable
+from lightning_text_buckets.tasks.field import Field
+from lightning_text_buckets.tokens import CharVocab, SentencePiece, TokenIds, WordVocab
+
+# Making one of these only checks its options, so a checkpoint can run nothing through them.
+_ARGUMENTS: list[Any] = [CorpusFile, Mix, NamedSets, Field, WordVocab, CharVocab, SentencePiece, TokenIds]
+add_safe_globals([*BUILT_IN.values(), *map(loggable, _ARGUMENTS)])
+add_safe_globals([(Field, "lightning_text_buckets.datamodules.fields.Field")])  # its name in older checkpoints
+
+
+def allow_logging(*policies: object) -> None:
+    """A user's own policy may be a frozen dataclass too."""
+    for policy in filter(is_dataclass, policies):
+        ignore_equal_assignments(type(policy))
