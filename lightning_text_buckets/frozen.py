@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 def loggable(cls: type[T]) -> type[T]:
     """Prepare a frozen dataclass that users pass as an argument."""
-    ignore_equal_assignments(cls)
+    ignore_equal_assignments(cls)  # type: ignore[arg-type]
     # OmegaConf writes the log, and refuses a union with a container. The signature and the fields keep their types.
     cls.__annotations__ = dict.fromkeys(cls.__annotations__, Any)
     return cls

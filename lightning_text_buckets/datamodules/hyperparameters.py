@@ -21,4 +21,4 @@ add_safe_globals([(Field, "lightning_text_buckets.datamodules.fields.Field")])  
 def allow_logging(*policies: object) -> None:
     """A user's own policy may be a frozen dataclass too."""
     for policy in filter(is_dataclass, policies):
-        ignore_equal_assignments(type(policy))
+        ignore_equal_assignments(type(policy))  # type: ignore[arg-type]
