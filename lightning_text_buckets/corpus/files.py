@@ -1,39 +1,31 @@
-"""Finding files and getting at their bytes: globs, downloads, checksums and compression."""
+"""Finding the files of a corpus, and reading one version of each."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import hashlib
 import io
 import lzma
 import os
 import re
 import shutil
+import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-import fsspec
 import pyarrow as pa
-import xxhash
-from filelock import FileLock
 
+from .archives import expand_members, has_glob, open_member
 from .block import BLOCK_BYTES
+from .compression import DECOMPRESSORS
+from .downloads import Download, checksum
+from .remote import expand_url, open_by_ranges, open_url
 from .spec import CorpusError, CorpusFile, changed_in_use
-
-# Not fsspec's table, which reads .zst only with a further package.
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda stored: pa.CompressedInputStream(stored, "zstd"),
-}
-_STALL_SECONDS = 60
+from .urls import Member, hide_secrets, is_url, join_chain, links, split_chain, without_secrets
 
 
 @dataclass(frozen=True)
@@ -51,19 +43,32 @@ class StoredFile:
     @property
     def name(self) -> str:
         """The path, or the URL without its password and query, which may hold secrets."""
-        path = os.fspath(self.options.path)
-        return re.sub(r"(?<=://)[^/]*@|[?#].*", "", path) if _is_http(path) else path
+        return without_secrets(os.fspath(self.options.path))
+
+    @property
+    def source(self) -> str:
+        """The URL or absolute path of the file or, if it lies in an archive, of that archive."""
+        return split_chain(self.location)[1]
 
     @property
     def compression(self) -> str:
         """The extension that stands for a compression, or nothing."""
-        suffix = PurePosixPath(self.name).suffix.lower()
-        return suffix if suffix in _DECOMPRESSORS else ""
+        suffix = PurePosixPath(self._inner_name).suffix
+        return suffix if suffix in DECOMPRESSORS else ""
 
     @property
     def extension(self) -> str:
         """The extension under any compression, in lower case."""
-        return PurePosixPath(self.name.lower().removesuffix(self.compression)).suffix
+        return PurePosixPath(self._inner_name.removesuffix(self.compression)).suffix
+
+    @property
+    def copy_note(self) -> str:
+        """A line for the end of an error, which says where the file was downloaded to. Empty if it was not."""
+        if not is_url(self.source) or (self.stream and "_local" not in vars(self)):
+            return ""
+        if not (copies := self._download(self.location).copies() or self._download(self.source).copies()):
+            return ""
+        return f"\nThe copy of {without_secrets(self.source)} is {copies[0]}. Delete it to download the file again."
 
     def identity(self) -> object:
         """A digest of the stored bytes, with the options that decide how they are read."""
@@ -74,9 +79,9 @@ class StoredFile:
     def chunks(self) -> Iterator[bytes]:
         """The decompressed content, in pieces of a fixed size."""
         with self._reporting(), ExitStack() as stack:
-            content = stack.enter_context(self._open_checked(self.location) if self.stream else self._open_unchanged())
+            content = stack.enter_context(self._open_streamed() if self.stream else self._open_unchanged())
             if self.compression:
-                content = stack.enter_context(_DECOMPRESSORS[self.compression](content))
+                content = stack.enter_context(DECOMPRESSORS[self.compression](content))
             while chunk := content.read(BLOCK_BYTES):
                 yield chunk
 
@@ -86,100 +91,128 @@ class StoredFile:
         if self.compression:
             raise CorpusError(f"{self.name}: this format compresses itself, so decompress the file first.")
         with self._reporting(), self._open_by_ranges() or self._open_unchanged() as stored:
-            yield stored
+            if not self._members:
+                yield stored
+                return
+            with tempfile.TemporaryFile() as unpacked:  # each seek backwards would unpack the member from its start
+                shutil.copyfileobj(stored, unpacked, BLOCK_BYTES)
+                unpacked.seek(0)
+                yield unpacked
+
+    @contextmanager
+    def naming_copy(self) -> Iterator[None]:
+        """Add `copy_note` to any `CorpusError` that names this file."""
+        try:
+            yield
+        except CorpusError as error:
+            if self.name in str(error) and (note := self.copy_note) not in str(error):
+                error.args = (f"{error}{note}",)
+            raise
+
+    @property
+    def _members(self) -> list[Member]:
+        return split_chain(self.location)[0]
+
+    @property
+    def _inner_name(self) -> str:
+        return links(self.name)[0].lower()
 
     @cached_property
     def _digest(self) -> str:
-        with self._reporting(), self._local.open("rb") as stored:
-            return _hash(stored)
+        with self._reporting(), self._local[0].open("rb") as stored:
+            return self._checksum(stored)
+
+    def _checksum(self, stored: BinaryIO) -> str:
+        with self._unpack(stored, self._local[1]) as content:
+            return checksum(content)
 
     @contextmanager
     def _open_unchanged(self) -> Iterator[BinaryIO]:
         """Open the file on this machine, and raise afterwards if it is not the one that was first read."""
         expected = None if self.stream else self._digest
+        path, members = self._local
         # A reader may close what it is given, so it gets a handle of its own to the same file.
-        with (
-            self._local.open("rb") as stored,
-            io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own,
-        ):
-            yield own
-            if expected is not None and _hash(stored) != expected:
+        with path.open("rb") as stored, io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own:
+            with self._unpack(own, members) as content:
+                yield content
+            if expected is not None and self._checksum(stored) != expected:
                 raise changed_in_use(self.name)
 
-    @cached_property
-    def _local(self) -> Path:
-        """The file on this machine, checked against its digest."""
-        if _is_url(self.location):
-            return self._download()
-        self._verify(self.location)
-        return Path(self.location)
-
-    def _download(self) -> Path:
-        key = xxhash.xxh3_128_hexdigest(f"{self.location} {(self.options.sha256 or '').lower()}".encode())
-        folder = self.download_dir / "v1"
-        target, partial = folder / key, folder / f"{key}.partial"
-        if self._is_intact(target):
-            return target
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{key}.lock"):
-            if not self._is_intact(target):  # another process may have fetched it meanwhile
-                try:
-                    with self._open_checked(self.location) as remote, partial.open("wb") as copy:
-                        shutil.copyfileobj(remote, copy, BLOCK_BYTES)
-                        copy.flush()
-                        os.fsync(copy.fileno())
-                    partial.replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
-        return target
-
-    def _is_intact(self, copy: Path) -> bool:
-        try:
-            self._verify(str(copy))
-        except (CorpusError, FileNotFoundError):
-            return False
-        return copy.exists()
-
-    def _verify(self, path: str) -> None:
-        if self.options.sha256:
-            with self._open_checked(path) as stored:
-                while stored.read(BLOCK_BYTES):
-                    pass
-
-    def _open_checked(self, location: str) -> BinaryIO:
-        remote = _is_url(location)
-        stored = (
-            _open_url(location, sequential=True) if remote else io.BufferedReader(_WatchedFile(location, self.name))
-        )
-        return io.BufferedReader(_Checked(stored, self.name, self.options.sha256))
-
-    def _open_by_ranges(self) -> BinaryIO | None:
-        if not (self.stream and _is_url(self.location)) or self.options.sha256:
-            return None
-        remote = _open_url(self.location, sequential=False)
-        try:
-            remote.seek(-1, os.SEEK_END)
-            remote.read(1)
-        except ValueError:  # the server sends whole files only
-            remote.close()
-            return None
-        remote.seek(0)
-        return remote
+    def _open_streamed(self) -> AbstractContextManager[BinaryIO]:
+        if self._members:
+            return self._open_by_ranges() or self._open_unchanged()
+        return self._open_checked()
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except CorpusError:
-            raise
-        except Exception as error:
-            damaged = isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError | pa.ArrowException)
-            # Every remote file system has exceptions of its own.
-            if not (damaged or _is_url(self.location)):
+    def _open_checked(self) -> Iterator[BinaryIO]:
+        """Open the source from its start. If it is the file itself, raise at its end unless `sha256` matches."""
+        sha256 = None if self._members else self.options.sha256
+        with (
+            open_url(self.source, allow_html=bool(sha256))
+            if is_url(self.source)
+            else io.BufferedReader(_WatchedFile(self.source, self.name))
+        ) as stored:
+            yield io.BufferedReader(_Checked(stored, self.name, sha256))
+
+    def _open_by_ranges(self) -> AbstractContextManager[BinaryIO] | None:
+        """Open a streamed URL without a download, if its server sends ranges. A tar file has no index for that."""
+        only_zip = all(member.protocol == "zip" for member in self._members)
+        if not (self.stream and is_url(self.source) and only_zip) or self.options.sha256 or "_local" in vars(self):
+            return None
+        remote = open_by_ranges(self.source)
+        return remote and self._open_remote_member(remote)
+
+    @contextmanager
+    def _open_remote_member(self, remote: BinaryIO) -> Iterator[BinaryIO]:
+        with remote, self._unpack(remote, self._members) as content:
+            yield content
+
+    def _unpack(self, stored: BinaryIO, members: list[Member]) -> AbstractContextManager[BinaryIO]:
+        return open_member(stored, without_secrets(self.source), members)
+
+    @cached_property
+    def _local(self) -> tuple[Path, list[Member]]:
+        """A file on this machine, and the members that lead from it to this one, which matches `sha256`."""
+        path, members = Path(self.source), self._members
+        if is_url(self.source):
+            if members and (unpacked := self._download(self.location).intact_copy()):
+                return unpacked, []  # version 1 of the cache kept the member, and not its archive
+            ends_on_this_machine = not is_url(links(self.source)[-1])  # such as dir://a.csv::file://folder
+            path = self._download(self.source).fetch(self._open_checked, again=ends_on_this_machine)
+            if not members:
+                return path, []
+        if self.options.sha256:
+            with path.open("rb") as stored, self._unpack(stored, members) as content:
+                checked = _Checked(content, self.name, self.options.sha256)
+                while checked.read(BLOCK_BYTES):
+                    pass
+        return path, members
+
+    def _download(self, url: str) -> Download:
+        return Download(url, self.options.sha256, self.download_dir)
+
+    @contextmanager
+    def _reporting(self, action: str = "read") -> Iterator[None]:
+        with self.naming_copy():
+            try:
+                yield
+            except CorpusError:
                 raise
-            cause = (error.__cause__ if isinstance(error, FileNotFoundError) else None) or error
-            reason = f"HTTP status {cause.status}" if hasattr(cause, "status") else str(cause) or repr(cause)
-            raise CorpusError(f"{self.name} cannot be read: {reason}") from error
+            except Exception as error:
+                damaged = isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError | pa.ArrowException)
+                # Every remote file system and archive has exceptions of its own.
+                if not (damaged or is_url(self.location)):
+                    raise
+                cause = (error.__cause__ if isinstance(error, FileNotFoundError) else None) or error
+                reason = f"HTTP status {cause.status}" if hasattr(cause, "status") else str(cause) or repr(cause)
+                message = f"{self.name} cannot be {action}: {hide_secrets(reason, self.location)}"
+                # A traceback would print the whole URL with the cause.
+                raise CorpusError(message) from (None if is_url(self.source) else error)
+
+    def _at(self, members: list[Member], source: str) -> "StoredFile":
+        """Another file with the same options."""
+        location = join_chain(members, source if is_url(source) else str(Path(source).absolute()))
+        return replace(self, options=replace(self.options, path=join_chain(members, source)), location=location)
 
 
 class _WatchedFile(io.FileIO):
@@ -187,12 +220,12 @@ class _WatchedFile(io.FileIO):
 
     def __init__(self, file: str | int, name: str) -> None:
         super().__init__(file)
-        self._name, self._opened = name, os.fstat(self.fileno())
+        self.name, self._opened = name, os.fstat(self.fileno())  # tarfile takes no number for a name
 
     def readinto(self, buffer: Any) -> int:
         count, now = super().readinto(buffer), os.fstat(self.fileno())
         if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
-            raise changed_in_use(self._name)
+            raise changed_in_use(self.name)
         return count
 
 
@@ -218,28 +251,32 @@ class _Checked(io.RawIOBase):
                 )
         return len(data)
 
-    def close(self) -> None:
-        self._stored.close()
-        super().close()
-
 
 def find_files(file: CorpusFile, download_dir: Path, stream: bool) -> list[StoredFile]:
     """The files that a path, URL or glob stands for, with numbers in their natural order."""
-    pattern = os.fspath(file.path).removeprefix("file://")
-    paths = _expand_url(pattern) if _is_url(pattern) else _expand_path(pattern)
-    if not paths:
-        raise CorpusError(f"{pattern}: no file matches this pattern.")
-    if file.sha256 and len(paths) > 1:
-        raise CorpusError(f"{pattern}: sha256= is the digest of one file, but {len(paths)} files match.")
-    return [
-        StoredFile(
-            replace(file, path=path),
-            path if _is_url(path) else str(Path(path).absolute()),
-            Path(download_dir).absolute(),
-            stream,
-        )
-        for path in sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(20), path), path))
-    ]
+    members, source = split_chain(os.fspath(file.path))
+    pattern = StoredFile(file, join_chain(members, source), Path(download_dir).absolute(), stream)
+    with pattern._reporting("listed"):
+        sources = expand_url(source) if is_url(source) else _expand_path(source)
+    files = [found for each in sources for found in _expand_archive(pattern, members, each)]
+    if not files:
+        raise CorpusError(f"{pattern.name}: no file matches this pattern.")
+    if file.sha256 and len(files) > 1:
+        raise CorpusError(f"{pattern.name}: sha256= is the digest of one file, but {len(files)} files match.")
+    return sorted(files, key=lambda found: _natural_order(os.fspath(found.options.path)))
+
+
+def _natural_order(path: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path), path
+
+
+def _expand_archive(pattern: StoredFile, members: list[Member], source: str) -> list[StoredFile]:
+    file = pattern._at(members, source)
+    if not has_glob(members):
+        return [file]
+    archive = replace(file, options=replace(file.options, sha256=None))._at([], source)
+    with file._reporting("listed"), archive._open_by_ranges() or archive._local[0].open("rb") as stored:
+        return [file._at(found, source) for found in expand_members(stored, archive.name, members)]
 
 
 def _expand_path(pattern: str) -> list[str]:
@@ -253,46 +290,7 @@ def _expand_path(pattern: str) -> list[str]:
         raise CorpusError(f"{pattern} is a pipe or a device, but a corpus is read more than once.")
     if not glob.has_magic(path):
         raise CorpusError(
-            f"{pattern}: no such file (the working folder is {Path.cwd()}). A string is always a path; "
-            "texts in memory go in a list of dicts or tuples."
+            f"{without_secrets(pattern)}: no such file (the working folder is {Path.cwd()}). "
+            "A string is always a path; texts in memory go in a list of dicts or tuples."
         )
     return [match for match in glob.glob(path, recursive=True) if Path(match).is_file()]  # noqa: PTH207
-
-
-def _expand_url(pattern: str) -> list[str]:
-    if _is_http(pattern) or not glob.has_magic(pattern):
-        return [pattern]
-    try:
-        system, path = fsspec.url_to_fs(pattern)
-        matches = system.glob(path, detail=True)
-    except (ImportError, OSError, ValueError) as error:
-        raise CorpusError(f"{pattern} cannot be listed: {error}") from error
-    return [system.unstrip_protocol(match) for match, info in matches.items() if info["type"] == "file"]
-
-
-def _open_url(url: str, *, sequential: bool) -> BinaryIO:
-    if not _is_http(url):
-        system, path = fsspec.url_to_fs(url)
-        return system.open(path, "rb")
-    import aiohttp  # slow to import, and most runs need no download
-
-    # aiohttp's default gives up five minutes after the start, however well the transfer goes.
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=_STALL_SECONDS, sock_read=_STALL_SECONDS)
-    system = fsspec.filesystem("http", client_kwargs={"timeout": timeout, "trust_env": True})
-    return system.open(url, "rb", block_size=0 if sequential else BLOCK_BYTES)
-
-
-def _is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
-
-
-def _is_http(path: str) -> bool:
-    return path.startswith(("http://", "https://"))
-
-
-def _hash(stored: BinaryIO) -> str:
-    stored.seek(0)
-    digest = xxhash.xxh3_128()
-    while chunk := stored.read(BLOCK_BYTES):
-        digest.update(chunk)
-    return digest.hexdigest()

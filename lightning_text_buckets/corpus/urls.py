@@ -1,0 +1,81 @@
+"""Taking a URL apart, and keeping its secrets out of messages."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+# fsspec's caches are left out of a chain, since downloads are kept here, with a checksum.
+_LINK = re.compile(r"(zip|tar|libarchive)://(.*?)::|(?:simplecache|filecache|blockcache|cached)(?:://)?::")
+# The optional part is a password with a slash that was not escaped, which is told from a port.
+_LOGIN = re.compile(r"(?<=://)(?:[^/:\[]*:(?!\d*/|:)[^@]*(?=@))?[^/]*@")
+_HTTP_QUERY = re.compile(r"[?#].*", re.DOTALL)
+_OTHER_QUERY = re.compile(r"\?[^/?=]*=.*", re.DOTALL)  # a question mark alone is part of a glob
+_SHORTEST_TOKEN = 8  # to hide a value such as the 1 of `?download=1` would garble a message
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file in an archive, with the fsspec protocol that opens the archive."""
+
+    protocol: str
+    path: str
+
+
+def split_chain(url: str) -> tuple[list[Member], str]:
+    """The members that a chained URL names, innermost first, and the path or URL of the file that holds them."""
+    members = []
+    while link := _LINK.match(url):
+        if link[1]:
+            members.append(Member(link[1], link[2]))
+        url = url[link.end() :]
+    return members, url.removeprefix("file://")
+
+
+def join_chain(members: list[Member], source: str) -> str:
+    """The reverse of `split_chain`."""
+    return "".join(f"{member.protocol}://{member.path}::" for member in members) + source
+
+
+def links(url: str) -> list[str]:
+    """The parts of a chained URL of any protocols. The colons of an IPv6 address or an HTTP URL part nothing."""
+    if is_http(url) or not is_url(url):
+        return [url]
+    return [link.removeprefix("file://") for link in re.split(r"::(?![^\[]*\])", url)]
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+
+
+def is_http(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def without_secrets(url: str) -> str:
+    """A URL without its user, password and query. A path stays as it is."""
+    members, source = split_chain(url)
+    if "://" in source:
+        source = _LOGIN.sub("", source)
+        source = source.removesuffix(_query(source))
+    return join_chain(members, source)
+
+
+def hide_secrets(text: str, url: str) -> str:
+    """What a library said about a URL, without the secrets of that URL or of any that it led to."""
+    source = split_chain(url)[1]
+    if "://" not in source:
+        return text
+    query = _query(_LOGIN.sub("", source))
+    secrets = {query[1:], *(value for value in re.split("[?#&=]", query) if len(value) >= _SHORTEST_TOKEN)}
+    for login in _LOGIN.findall(source):
+        password = login[:-1].split(":", 1)[-1]  # a user without a password may be a token
+        secrets |= {password, *re.split("[/?#@:]", password)}  # a parser quotes the piece at which it gave up
+    text = re.sub(r"\w+://\S+", lambda found: without_secrets(found[0]), text)
+    for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return text
+
+
+def _query(url: str) -> str:
+    found = (_HTTP_QUERY if re.search("https?://", url, re.IGNORECASE) else _OTHER_QUERY).search(url)
+    return found[0] if found else ""

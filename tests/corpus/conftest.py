@@ -1,0 +1,1 @@
+from tests.corpus.serving import server  # noqa: F401
