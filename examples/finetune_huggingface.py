@@ -16,9 +16,10 @@ ROWS = [
 
 
 class FineTuner(pl.LightningModule):
-    def __init__(self, num_classes):
+    def __init__(self, classes):
         super().__init__()
-        self.net = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=num_classes).train()
+        names = {"id2label": dict(enumerate(classes)), "label2id": {name: at for at, name in enumerate(classes)}}
+        self.net = AutoModelForSequenceClassification.from_pretrained(NAME, **names).train()
 
     def training_step(self, batch, batch_idx):
         loss = self.net(**batch).loss
@@ -32,5 +33,5 @@ class FineTuner(pl.LightningModule):
 if __name__ == "__main__":
     data = ClassificationDataModule(ROWS, text=["premise", "claim"], tokenizer=NAME, batching=MaxTokens(256))
     trainer = pl.Trainer(max_epochs=2, logger=False, enable_checkpointing=False)
-    trainer.fit(FineTuner(data.num_classes), data)
+    trainer.fit(FineTuner(data.classes), data)
     print(f"loss {trainer.callback_metrics['loss']:.3f} after {trainer.global_step} steps")

@@ -5,6 +5,7 @@ layers: 1
 heads: 4
 dropout: 0.1
 max_new_tokens: 200
+bleu_tokenizer: null # sacreBLEU's: zh for Chinese, char for any script without spaces
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
 max_suggested_lr: null # the most that LRFinder may suggest

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import pytorch_lightning as pl
+import sacrebleu
 import torch
 from torch import Tensor
 
@@ -24,6 +25,10 @@ class ReferenceModel(pl.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
+
+    def setup(self, stage: str) -> None:
+        if stage != "predict" and (name := self.hparams.get("bleu_tokenizer")):
+            sacrebleu.BLEU(tokenize=name)  # some need a further package, which is better missed before training
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The loss, added up over the targets of the real rows."""
@@ -63,7 +68,7 @@ class ReferenceModel(pl.LightningModule):
             name = loader.name or (index if len(loaders) > 1 else None)
             prefix = stage if name is None else f"{stage}/{name}"
             if outcomes := [outcome for rank in ranks for outcome in rank[index]]:
-                found = score(self.hparams.get("task", "seq2seq"), outcomes)
+                found = score(self.hparams.get("task", "seq2seq"), outcomes, self.hparams.get("bleu_tokenizer"))
                 metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
 

@@ -1,18 +1,26 @@
 """A classifier's loss and predictions, and the metrics of all the reference models."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import sacrebleu
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics.functional import accuracy, f1_score, pearson_corrcoef
 
+from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.tasks.labels import LabelKind
+from lightning_text_buckets.tokens.splitters import UNSPACED
+
+_NOTABLE_SHARE = 0.25  # of the references' characters, in scripts without spaces
+_LONGEST_MEAN_WORD = 3  # characters; Chinese or Japanese that has been cut into words stays below it
 
 
 class Outcome(NamedTuple):
@@ -48,7 +56,9 @@ def class_outcome(task: LabelKind, logits: Tensor, batch: Batch) -> Outcome:
     return Outcome(class_loss(task, logits, batch).item(), batch.num_targets, predicted, labels.to(predicted.dtype))
 
 
-def score(task: LabelKind | Literal["seq2seq"], outcomes: Sequence[Outcome]) -> dict[str, float]:
+def score(
+    task: LabelKind | Literal["seq2seq"], outcomes: Sequence[Outcome], bleu_tokenizer: str | None = None
+) -> dict[str, float]:
     """The metrics of a whole split. They are computed once, so neither batches nor ranks can change them."""
     losses, targets, predicted, expected = zip(*outcomes, strict=True)
     metrics: dict[str, Any] = {"loss": sum(losses) / max(sum(targets), 1)}
@@ -56,8 +66,28 @@ def score(task: LabelKind | Literal["seq2seq"], outcomes: Sequence[Outcome]) -> 
         metrics |= _class_metrics(task, torch.cat(predicted), torch.cat(expected))
     elif texts := [text for batch in predicted for text in batch]:
         references: Any = list(zip_longest(*(row for batch in expected for row in batch)))  # None where a row has fewer
-        metrics["bleu"] = sacrebleu.corpus_bleu(texts, references, force=True).score
+        if bleu_tokenizer is None and _lack_spaces(references[0]):
+            warnings.warn(
+                "BLEU finds words by their spaces, and the references are in a script that has none, so the score is "
+                "far too low. Give the model bleu_tokenizer='zh' for Chinese, 'ja-mecab' for Japanese, or 'char' for "
+                "any script. '13a' keeps this score.",
+                stacklevel=2,
+            )
+        metrics["bleu"] = sacrebleu.corpus_bleu(texts, references, force=True, tokenize=bleu_tokenizer).score
     return {name: float(value) for name, value in metrics.items()}
+
+
+def check_bleu_tokenizer(name: str | None) -> None:
+    one_of("bleu_tokenizer", name, (None, *sacrebleu.BLEU.TOKENIZERS))
+
+
+def _lack_spaces(texts: Sequence[str]) -> bool:
+    column = pa.array(texts, pa.string())
+    characters, unspaced, runs = (
+        pc.sum(pc.count_substring_regex(column, pattern)).as_py()
+        for pattern in (r"\S", f"[{UNSPACED}]", f"[{UNSPACED}]\\S*")
+    )
+    return unspaced > _NOTABLE_SHARE * characters and unspaced > _LONGEST_MEAN_WORD * runs
 
 
 def _class_metrics(task: LabelKind, predicted: Tensor, labels: Tensor) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
+from lightning_text_buckets.models.metrics import check_bleu_tokenizer
 
 
 class TransformerSeq2Seq(ReferenceModel):
@@ -23,6 +24,7 @@ class TransformerSeq2Seq(ReferenceModel):
         start_id, eos_id: The decoder's first input, and the token at which it stops.
         source_vocab_size: None where the source has the target's vocabulary; the two then share their vectors.
         max_new_tokens: The most tokens to generate for a row.
+        bleu_tokenizer: How sacreBLEU finds words, such as ``"zh"`` or ``"char"``. By default, as ``"13a"`` does.
     """
 
     def __init__(
@@ -37,10 +39,12 @@ class TransformerSeq2Seq(ReferenceModel):
         heads: int = 4,
         dropout: float = 0.1,
         max_new_tokens: int = 200,
+        bleu_tokenizer: str | None = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__()
+        check_bleu_tokenizer(bleu_tokenizer)
         self.save_hyperparameters()
         self.encoder = Encoder(source_vocab_size or vocab_size, width, layers, heads, dropout)
         self.embedding = Embedding(vocab_size, width, dropout) if source_vocab_size else self.encoder.embedding

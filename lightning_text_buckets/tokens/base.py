@@ -61,6 +61,7 @@ class Tokenizer(ABC):
     _has_type_ids = False
     _truncation_side: Side = "right"
     _content_has_specials = False
+    _lacks_languages = False  # it marks each text with its language, as mBART's does, and was not told the two
     _nonce: str | None = None  # keeps a tokenizer that `fingerprint` cannot describe from hitting the cache
 
     @property

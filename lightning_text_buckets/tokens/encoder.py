@@ -14,6 +14,12 @@ from lightning_text_buckets.tokens.base import BadRow, Slot, Tokenizer, holds_id
 
 Tokens = str | int | Sequence[str | int]
 
+LACKS_LANGUAGES = (
+    "This tokenizer marks each text with its language, and does not know those of the source and the target. Pass "
+    "tokenizer=AutoTokenizer.from_pretrained(name, src_lang=..., tgt_lang=...) or, with Hydra, tokenizer=huggingface "
+    "tokenizer.src_lang=... tokenizer.tgt_lang=... Both need the hf extra."
+)
+
 
 class FieldEncoder:
     """Encodes blocks of one field, with no Python per row beyond what the tokenizer's library runs.
@@ -56,7 +62,18 @@ class FieldEncoder:
             "start": self._start,
             "end": self._end,
             "reverse": self._reverse,
-        }
+        } | ({"lacks_languages": True} if self.lacks_languages else {})
+
+    @property
+    def lacks_languages(self) -> bool:
+        """Whether a target would be marked with the source's language. `start` or `end` may name its own."""
+        return self._target and self.tokenizer._lacks_languages and self._start is None and self._end is None
+
+    @property
+    def outer_ids(self) -> tuple[int | None, int | None]:
+        """The first id of every row and the last, or None where the text decides it."""
+        slots = self._slots(1, self.tokenizer._content_has_specials)
+        return slots[0].id, slots[-1].id
 
     @property
     def has_type_ids(self) -> bool:
@@ -75,6 +92,8 @@ class FieldEncoder:
             found = ", ".join(f"{len(column)} rows of {column.type}" for column in columns)
             raise ValueError(f"A field is one column, or two of the same length and kind, but got: {found}")
         has_specials = holds_ids(columns[0]) or self.tokenizer._content_has_specials
+        if self.lacks_languages and not has_specials:
+            raise ValueError(LACKS_LANGUAGES)
         slots = self._slots(len(columns), has_specials)
         specials = len(slots) - len(columns)
         texts = [self._read(column, has_specials) for column in columns]

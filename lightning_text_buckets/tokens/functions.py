@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -244,7 +244,11 @@ class PythonHuggingFace(Tokenizer):
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _token_id(self, token: str) -> int | None:
-        return self._tokenizer.get_vocab().get(token)
+        return self._vocabulary.get(token)
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
 
     def _state(self) -> dict[str, Any]:
         return {"code": self._code.digest}

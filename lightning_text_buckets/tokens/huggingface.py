@@ -28,8 +28,9 @@ class HuggingFace(Tokenizer):
 
     _kind = "huggingface"
 
-    def __init__(self, definition: str, settings: Json) -> None:
+    def __init__(self, definition: str, settings: Json, lacks_languages: bool = False) -> None:
         self._definition = definition
+        self._lacks_languages = lacks_languages  # not among the settings, since it changes no id
         self._settings = settings
         pad_id, self.bos_id, self.eos_id, self.unk_id = (settings[f"{role}_id"] for role in SPECIAL_ROLES)
         self.pad_id = next(id_ for id_ in (pad_id, self.eos_id, self.unk_id, 0) if id_ is not None)
@@ -41,8 +42,8 @@ class HuggingFace(Tokenizer):
     def restore(cls, state: Mapping[str, Any]) -> "HuggingFace":
         return cls(zlib.decompress(base64.b64decode(state["definition"])).decode(), state["settings"])
 
-    def __reduce__(self) -> tuple[type["HuggingFace"], tuple[str, Json]]:
-        return HuggingFace, (self._definition, self._settings)
+    def __reduce__(self) -> tuple[type["HuggingFace"], tuple[str, Json, bool]]:
+        return HuggingFace, (self._definition, self._settings, self._lacks_languages)
 
     @property
     def vocab_size(self) -> int:

@@ -81,6 +81,7 @@ _FAMILIES = {
     for name in names
 }
 _GENERIC = _Family(lambda definition, config: {})
+_MARK_LANGUAGES = ("mbart", "nllb", "m2m", "plbart", "seamless")
 
 
 def from_definition(text: str, definition: Json) -> Tokenizer:
@@ -102,8 +103,25 @@ def from_tokenizers(tokenizer: Any) -> Tokenizer:
 
 
 def from_transformers(tokenizer: Any) -> Tokenizer:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return PythonHuggingFace(copy.deepcopy(tokenizer))
+    has_backend = hasattr(tokenizer, "backend_tokenizer")
+    lacks_languages = _lacks_languages(tokenizer)
+    found = _from_backend(tokenizer) if has_backend else PythonHuggingFace(copy.deepcopy(tokenizer))
+    found._lacks_languages = lacks_languages
+    return found
+
+
+def _lacks_languages(tokenizer: Any) -> bool:
+    """Raises for a code that is none of the tokenizer's, which would become the unknown token."""
+    if getattr(tokenizer, "tgt_lang", None) is None:
+        return hasattr(tokenizer, "tgt_lang")
+    codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab()
+    for option in "src_lang", "tgt_lang":
+        if (code := getattr(tokenizer, option)) not in codes and code not in tokenizer.get_vocab():
+            raise ValueError(f"{option}={code!r} is no language of the tokenizer, which has {', '.join(codes):.200}")
+    return False
+
+
+def _from_backend(tokenizer: Any) -> Tokenizer:
     target_post_processor = None
     if hasattr(tokenizer, "_switch_to_target_mode"):
         tokenizer = copy.deepcopy(tokenizer)
@@ -171,7 +189,8 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
         truncation_side=config.get("truncation_side") or _direction(definition.get("truncation")),
         split_special_tokens=config.get("split_special_tokens", False),
     )
-    return HuggingFace(text, settings)
+    # Only `transformers` knows how to mark a target with its language.
+    return HuggingFace(text, settings, lacks_languages=(kind or "").lower().startswith(_MARK_LANGUAGES))
 
 
 def _read_json(path: Path) -> tuple[str, Json]:
@@ -189,7 +208,11 @@ def transformers_runs() -> bool:
 def _through_transformers(name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    return from_transformers(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    found = from_transformers(tokenizer)
+    if hasattr(tokenizer, "tgt_lang") and tokenizer.init_kwargs.get("src_lang") is None:
+        found._lacks_languages = True  # it would take any source for English
+    return found
 
 
 def _adds_tokens(config: Json, definition: Json) -> bool:

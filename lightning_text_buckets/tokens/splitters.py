@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from lightning_text_buckets.store.ragged import Ragged, distinct
 
 # These patterns are part of the stored format: a saved vocabulary fits only the rule that made it.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _JOINERS = r"\x{200C}\x{200D}"
-_WORD = rf"(?:[^\PL{_UNSPACED}]|[^\PN{_UNSPACED}]|[\pM{_JOINERS}])+"
-_CHARACTER = rf"[{_UNSPACED}]\pM*"
-_SIGN = rf"[^ \pL\pN\pM{_JOINERS}{_UNSPACED}]\pM*"
+_WORD = rf"(?:[^\PL{UNSPACED}]|[^\PN{UNSPACED}]|[\pM{_JOINERS}])+"
+_CHARACTER = rf"[{UNSPACED}]\pM*"
+_SIGN = rf"[^ \pL\pN\pM{_JOINERS}{UNSPACED}]\pM*"
 _TOKEN = rf"{_CHARACTER}|{_WORD}| ?{_SIGN} ?| "  # no groups: capturing is four times slower
 _ASCII_TOKEN = r"[[:alnum:]]+| ?[^ [:alnum:]] ?| "  # the same rule, without 10 ms to compile it
 _SPACES = r"[\s\pZ\v\x1c-\x1f\x{85}]+"
@@ -54,7 +54,7 @@ class Words(Splitter):
 
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
         is_ascii = pc.all(pc.string_is_ascii(texts)).as_py()
-        if not is_ascii and pc.any(pc.match_substring_regex(texts, f"[{_UNSPACED}]")).as_py():
+        if not is_ascii and pc.any(pc.match_substring_regex(texts, f"[{UNSPACED}]")).as_py():
             texts = pc.utf8_trim_whitespace(texts)
             texts = pc.replace_substring_regex(texts, f"({_CHARACTER}){_SPACES}", rf"\1{_KEPT_SPACE}")
             texts = pc.replace_substring_regex(texts, f"{_SPACES}({_CHARACTER})", rf"{_KEPT_SPACE}\1")

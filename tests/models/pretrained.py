@@ -2,24 +2,54 @@
 
 import pytest
 import tokenizers
+import torch
 
 VOCABULARY = ["<pad>", "</s>", "<unk>", "<s>", *(f"w{word}" for word in range(40))]
+ENCODER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+BOTH_SIDES = {"d_model": 8, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3, "decoder_start_token_id": 1} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 8}.items()
+}
 SIZES = {
-    "bert": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8},
+    "bert": ENCODER,
+    "roberta": ENCODER | {"pad_token_id": 0},
+    "llama": ENCODER,
+    "distilbert": {"dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8},
+    "xlnet": {"d_model": 8, "n_layer": 1, "n_head": 2, "d_inner": 8, "pad_token_id": 0},
+    "bart": BOTH_SIDES,
+    "mbart": BOTH_SIDES,
+    "m2m_100": BOTH_SIDES,
     "gpt2": {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 3, "eos_token_id": 1},
     "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
 }
 
 
-def save_tiny(family):
+def tiny_tokenizer(vocabulary=VOCABULARY, **options):
     transformers = pytest.importorskip("transformers")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "<unk>"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     words.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     specials = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **specials | options)
+
+
+def save_tiny(family, *, head=None, tokenizer=None, **options):
+    """`head` names the classes of a trained classifier. With `tokenizer=False` the model comes without one."""
+    transformers = pytest.importorskip("transformers")
     folder = f"./tiny-{family}"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **specials).save_pretrained(folder)
-    config = transformers.AutoConfig.for_model(family, vocab_size=len(VOCABULARY), **SIZES[family])
-    auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModel
-    auto.from_config(config).save_pretrained(folder)
+    if tokenizer is not False:
+        (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    auto = transformers.AutoModel
+    if head:
+        auto, options = transformers.AutoModelForSequenceClassification, options | {"id2label": dict(enumerate(head))}
+    elif "decoder_start_token_id" in SIZES[family]:
+        auto = transformers.AutoModelForSeq2SeqLM
+    config = transformers.AutoConfig.for_model(family, **{"vocab_size": len(VOCABULARY)} | SIZES[family] | options)
+    torch.manual_seed(0)
+    net = auto.from_config(config)
+    for weights in net.parameters():  # larger than a new model's, so that every token and position tells
+        if weights.requires_grad and weights.ndim > 1:
+            weights.data.normal_(std=0.5)
+    net.save_pretrained(folder)
     return folder

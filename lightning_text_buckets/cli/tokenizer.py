@@ -1,0 +1,23 @@
+"""What ``tokenizer=huggingface`` builds."""
+
+from typing import Any
+
+from lightning_text_buckets.cli.build import pretrained_name
+
+
+def pretrained(name: str | None, src_lang: str | None = None, tgt_lang: str | None = None) -> Any:
+    """The name, which a DataModule takes as it is or, given languages, the tokenizer that marks texts with them."""
+    name = pretrained_name(name)
+    if src_lang is None and tgt_lang is None:
+        return name
+    if src_lang is None:
+        raise ValueError(f"tokenizer.tgt_lang={tgt_lang} needs tokenizer.src_lang too")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, src_lang=src_lang, tgt_lang=tgt_lang, trust_remote_code=False)
+    except KeyError as error:
+        raise ValueError(f"tokenizer.src_lang={src_lang} is no language of {name}") from error
+    if not hasattr(tokenizer, "set_src_lang_special_tokens"):
+        raise ValueError(f"{name} marks no languages, so leave out tokenizer.src_lang and tokenizer.tgt_lang")
+    return tokenizer

@@ -1,0 +1,89 @@
+"""Gives a pretrained model each row at the positions that it would have alone, and no more of them than it has."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_text_buckets.loading.batch import IGNORED_LABEL
+
+_SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask")
+_TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+
+
+class Positions(NamedTuple):
+    """How many tokens a model was trained on. Without a table of positions, it can still compute on more."""
+
+    count: int
+    has_table: bool
+
+    @classmethod
+    def of(cls, part: Any, role: str) -> "Positions | None":
+        """Those of a classifier, an ``"encoder"`` or a ``"decoder"``. None where there is no limit, as in T5."""
+        config = getattr(part, "config", None)
+        count = getattr(config, f"max_{role}_position_embeddings", getattr(config, "max_position_embeddings", None))
+        if count is None or count < 1:
+            return None
+        for name, table in (*part.named_parameters(), *part.named_buffers()):
+            if re.search("position|pos_enc|wpe", name) and table.ndim == 2 and count <= len(table) <= count + 2:
+                # RoBERTa and its kin count from one past the pad id.
+                pad_id = getattr(part.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
+                return cls(count if pad_id is None else min(count, len(table) - pad_id - 1), True)
+        return cls(count, False)
+
+    def refuse(self, field: str, length: int, place: str) -> None:
+        """Raise for a row that is too long or, where the model can compute on it, warn."""
+        message = (
+            f"{place}: the {field} has {length} tokens, but the model has {self.count} positions. "
+            f"Give the DataModule max_length={self.count} or less."
+        )
+        if self.has_table:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def positions_by_field(net: Any, generates: bool) -> dict[str, Positions]:
+    if generates:
+        found = {"source": Positions.of(net.get_encoder(), "encoder")}
+        found["target"] = Positions.of(net.get_decoder(), "decoder")
+    else:
+        found = {"text": Positions.of(net, "encoder")}
+    return {field: positions for field, positions in found.items() if positions}
+
+
+def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[int] = ()) -> None:
+    """Refuse a row that is too long. ``numbers`` are those of the rows in their split."""
+    for field, positions in limits.items():
+        values = inputs.get("labels" if field == "target" else "attention_mask")
+        if positions.has_table and values is not None and values.shape[1] > positions.count:
+            length, row = map(int, (values != (IGNORED_LABEL if field == "target" else 0)).sum(1).max(0))
+            if length > positions.count:
+                place = f"Row {numbers[row] + 1} of the split" if row < len(numbers) else "In this batch"
+                positions.refuse(field, length, place)
+
+
+def as_if_alone(inputs: Mapping[str, Tensor], config: Any, limits: Mapping[str, Positions]) -> dict[str, Tensor]:
+    """Move the padding to the right, and fill it with the model's pad id.
+
+    Unlike ``position_ids``, that also serves models that take none, or that read their first token.
+    """
+    inputs = dict(inputs)
+    if "attention_mask" in inputs and "input_ids" in inputs:
+        reads_last = getattr(config, "summary_type", None) == "last"  # XLNet, whose padding belongs on the left
+        order = inputs["attention_mask"].argsort(dim=1, descending=not reads_last, stable=True)
+        inputs |= {key: inputs[key].expand_as(order).gather(1, order) for key in _SOURCE_KEYS if key in inputs}
+        if has_pad_id(config):
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, config.pad_token_id)
+        inputs["attention_mask"][:, -1 if reads_last else 0] = 1  # or an empty row would attend to all its padding
+    for field, positions in limits.items():
+        if positions.has_table:  # padding alone may reach past it, as with static shapes
+            keys = _TARGET_KEYS if field == "target" else _SOURCE_KEYS
+            inputs |= {key: inputs[key][:, : positions.count].contiguous() for key in keys if key in inputs}
+    return inputs
+
+
+def has_pad_id(config: Any) -> bool:
+    """Some configs have none, and some one that is no token, such as -1."""
+    return config.pad_token_id is not None and 0 <= config.pad_token_id < config.get_text_config().vocab_size

@@ -1,0 +1,73 @@
+"""Makes sure that the data's token ids mean to a pretrained model what they meant in its training."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
+from lightning_text_buckets.tokens.functions import ExternalIds
+from lightning_text_buckets.tokens.vocabulary import Vocabulary
+
+_SAMPLE_SIZE = 200
+_MOST_MISSING = 0.1  # T5's SentencePiece file lacks its sentinels, and users rename BERT's unused tokens
+_START_FROM_LAST_LABEL = ("mbart", "plbart")
+_MULTILINGUAL = (*_START_FROM_LAST_LABEL, "m2m_100", "nllb-moe")
+
+
+def own_vocabulary(name: str) -> dict[str, int]:
+    """The id of each token of the tokenizer that comes with a model. It is empty where none does."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError):  # each class fails in its own way without its files
+        return {}
+    vocabulary = tokenizer.get_vocab()
+    # Other classes make up a tokenizer of special tokens, and at most a space.
+    return vocabulary if len(vocabulary.keys() - tokenizer.get_added_vocab().keys()) > 1 else {}
+
+
+def sample(vocabulary: Mapping[str, int]) -> dict[str, int]:
+    """Enough tokens for a checkpoint to know their tokenizer again."""
+    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+    return {token: vocabulary[token] for token in tokens[:: max(1, len(tokens) // _SAMPLE_SIZE)]}
+
+
+def difference(tokenizer: Tokenizer, own: Mapping[str, int], embeddings: int) -> str | None:
+    """What shows that a tokenizer is not the model's, if anything does. It may have further tokens."""
+    if isinstance(tokenizer, ExternalIds):
+        return None
+    if isinstance(tokenizer, Vocabulary) and (own or tokenizer.vocab_size != embeddings):
+        return "it is a vocabulary counted from the data"
+    ids = {token: tokenizer._token_id(token) for token in own}
+    if moved := [token for token, id_ in ids.items() if id_ not in (None, own[token])]:
+        token = min(moved, key=own.__getitem__)
+        return f"it gives {token!r} the id {ids[token]}, and the model's gives it {own[token]}"
+    missing = [token for token, id_ in ids.items() if id_ is None]
+    return f"it lacks tokens such as {missing[0]!r}" if len(missing) > _MOST_MISSING * len(own) else None
+
+
+def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> None:
+    """Give the tokens that were added to a tokenizer their vectors. ``is_own`` says that the others were compared."""
+    size = (tokenizer._size or 0) if isinstance(tokenizer, ExternalIds) else tokenizer.vocab_size
+    if size > (embeddings := count_embeddings(net)):
+        if not is_own or isinstance(tokenizer, ExternalIds):
+            warnings.warn(
+                f"The tokenizer has {size} ids and the model {embeddings}, so the rest get new embeddings. Make sure "
+                "that tokenizer= is the model's own with tokens added, which cannot be checked here.",
+                stacklevel=2,
+            )
+        net.resize_token_embeddings(size)
+
+
+def count_embeddings(net: Any) -> int:
+    return net.get_input_embeddings().num_embeddings
+
+
+def start_in_language(net: Any, target: FieldEncoder, decoder_start_id: int | None) -> None:
+    """Make a multilingual model begin to generate as its labels begin: with the token of the target's language."""
+    first, last = target.outer_ids
+    if net.config.model_type in _MULTILINGUAL and first not in (None, target.tokenizer.bos_id):
+        net.generation_config.forced_bos_token_id = first
+    if net.config.model_type in _START_FROM_LAST_LABEL and last is not None:
+        net.generation_config.decoder_start_token_id = last if decoder_start_id is None else decoder_start_id
