@@ -110,7 +110,7 @@ class HuggingFaceModel(ReferenceModel):
         """Refuse a row of these splits that is longer than the model's positions."""
         for split in filter(data.has_split, splits if self._positions else ()):
             for field, (length, locate) in data.longest_rows(split).items():
-                if field in self._positions and length > self._positions[field].count:
+                if field in self._positions and length > self._positions[field].size:
                     self._positions[field].refuse(field, length, locate())
 
     def setup(self, stage: str) -> None:
@@ -118,7 +118,8 @@ class HuggingFaceModel(ReferenceModel):
         # Training needs the final weights for its optimizer. Other runs wait for the checkpoint, which may bring
         # the tokenizer and the classes.
         if stage == "fit":
-            self._start_run("train", *(["val"] if self.trainer.limit_val_batches else []))
+            splits: list[SplitName] = ["train", "val"] if self.trainer.limit_val_batches else ["train"]
+            self._start_run(*splits)
             self._forget_unmatched_classes()
 
     def on_validation_start(self) -> None:
@@ -173,7 +174,7 @@ class HuggingFaceModel(ReferenceModel):
             return class_predictions(self.hparams.task, self._logits(batch))[: batch.num_rows]
         most, target = self.hparams.max_new_tokens, self._positions.get("target")
         greedy = transformers.GenerationConfig(
-            max_new_tokens=min(most, target.count) if target and target.has_table else most,
+            max_new_tokens=min(most, target.size) if target and target.has_table else most,
             num_beams=1,
             do_sample=False,
             pad_token_id=self.hparams.pad_id,
@@ -205,7 +206,7 @@ class HuggingFaceModel(ReferenceModel):
         """Refuse a tokenizer that is not the model's, and take its added tokens, its pad id and its language."""
         tokenizers = {field: data.tokenizers[field] for field in _fields_of(data)}
         if self._vocabulary is not None:
-            embeddings = token_ids.count_embeddings(self.net)
+            embeddings = token_ids.count_embeddings(self.net.config)
             found = {
                 field: token_ids.difference(each, self._vocabulary, embeddings) for field, each in tokenizers.items()
             }

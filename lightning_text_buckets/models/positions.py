@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.models.token_ids import count_embeddings
 
 _SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask")
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
@@ -16,7 +17,7 @@ _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 class Positions(NamedTuple):
     """How many tokens a model was trained on. Without a table of positions, it can still compute on more."""
 
-    count: int
+    size: int
     has_table: bool
 
     @classmethod
@@ -36,8 +37,8 @@ class Positions(NamedTuple):
     def refuse(self, field: str, length: int, place: str) -> None:
         """Raise for a row that is too long or, where the model can compute on it, warn."""
         message = (
-            f"{place}: the {field} has {length} tokens, but the model has {self.count} positions. "
-            f"Give the DataModule max_length={self.count} or less."
+            f"{place}: the {field} has {length} tokens, but the model has {self.size} positions. "
+            f"Give the DataModule max_length={self.size} or less."
         )
         if self.has_table:
             raise ValueError(message)
@@ -57,9 +58,9 @@ def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[
     """Refuse a row that is too long. ``numbers`` are those of the rows in their split."""
     for field, positions in limits.items():
         values = inputs.get("labels" if field == "target" else "attention_mask")
-        if positions.has_table and values is not None and values.shape[1] > positions.count:
+        if positions.has_table and values is not None and values.shape[1] > positions.size:
             length, row = map(int, (values != (IGNORED_LABEL if field == "target" else 0)).sum(1).max(0))
-            if length > positions.count:
+            if length > positions.size:
                 place = f"Row {numbers[row] + 1} of the split" if row < len(numbers) else "In this batch"
                 positions.refuse(field, length, place)
 
@@ -80,10 +81,10 @@ def as_if_alone(inputs: Mapping[str, Tensor], config: Any, limits: Mapping[str, 
     for field, positions in limits.items():
         if positions.has_table:  # padding alone may reach past it, as with static shapes
             keys = _TARGET_KEYS if field == "target" else _SOURCE_KEYS
-            inputs |= {key: inputs[key][:, : positions.count].contiguous() for key in keys if key in inputs}
+            inputs |= {key: inputs[key][:, : positions.size].contiguous() for key in keys if key in inputs}
     return inputs
 
 
 def has_pad_id(config: Any) -> bool:
     """Some configs have none, and some one that is no token, such as -1."""
-    return config.pad_token_id is not None and 0 <= config.pad_token_id < config.get_text_config().vocab_size
+    return config.pad_token_id is not None and 0 <= config.pad_token_id < count_embeddings(config)

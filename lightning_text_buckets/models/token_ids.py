@@ -50,7 +50,7 @@ def difference(tokenizer: Tokenizer, own: Mapping[str, int], embeddings: int) ->
 def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> None:
     """Give the tokens that were added to a tokenizer their vectors. ``is_own`` says that the others were compared."""
     size = (tokenizer._size or 0) if isinstance(tokenizer, ExternalIds) else tokenizer.vocab_size
-    if size > (embeddings := count_embeddings(net)):
+    if size > (embeddings := count_embeddings(net.config)):
         if not is_own or isinstance(tokenizer, ExternalIds):
             warnings.warn(
                 f"The tokenizer has {size} ids and the model {embeddings}, so the rest get new embeddings. Make sure "
@@ -60,8 +60,8 @@ def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> None:
         net.resize_token_embeddings(size)
 
 
-def count_embeddings(net: Any) -> int:
-    return net.get_input_embeddings().num_embeddings
+def count_embeddings(config: Any) -> int:
+    return getattr(config.get_text_config(), "vocab_size", ExternalIds.LIMIT)  # CANINE takes any id
 
 
 def start_in_language(net: Any, target: FieldEncoder, decoder_start_id: int | None) -> None:
