@@ -41,6 +41,7 @@ from lightning_text_buckets import (
 from lightning_text_buckets.callbacks.curve import RULES
 from lightning_text_buckets.cli.docstrings import docstrings
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
+from lightning_text_buckets.models.metrics import Outcome
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -48,8 +49,8 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 class ScoredByLoss(TransformerSeq2Seq):
     """Decoding for BLEU would take longer than training."""
 
-    def totals(self, batch: Any) -> dict[str, Any]:
-        return {"loss": self.summed_loss(batch).item(), "targets": batch.num_targets}
+    def outcome(self, batch: Any) -> Outcome:
+        return Outcome(self.summed_loss(batch).item(), batch.num_targets, [], [])
 
 
 @dataclass(frozen=True)

@@ -93,12 +93,12 @@ class _BucketGrouper(Grouper):
 
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         shuffler = rng if self._fitting.shuffle else None
-        rows, segments = self._by_bucket(columns, shuffler)
+        rows, bounds = self._by_bucket(columns, shuffler)
         return fill_batches(
             self.budget,
             rows,
             gather(columns, rows),
-            segments=segments.tolist(),
+            segments=bounds.tolist(),
             drop_last=self._fitting.drop_last,
             rng=None,
         )
@@ -120,11 +120,11 @@ class _StaticGrouper(_BucketGrouper):
     def __init__(self, policy: Buckets, fitting: Fitting) -> None:
         super().__init__(policy, fitting)
         self.count_varies = False
-        rows, segments = self._by_bucket(fitting.columns, None)
-        members = np.diff(segments)
+        rows, bounds = self._by_bucket(fitting.columns, None)
+        members = np.diff(bounds)
         used = members > 0
         longest = np.zeros((len(members), len(fitting.fields)), np.int64)
-        longest[used] = Groups(rows, gather(fitting.columns, rows), np.unique(segments)).longest()
+        longest[used] = Groups(rows, gather(fitting.columns, rows), np.unique(bounds)).longest()
         if policy.boundaries is not None:
             # Given boundaries are the widths, so that all splits and buffers compile to the same shapes.
             widest = policy.max_tokens or policy.boundaries[-1]
@@ -141,13 +141,13 @@ class _StaticGrouper(_BucketGrouper):
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         # The lengths that fixed the shapes pick the bucket: a row that has shrunk in one field might not fit
         # a lower bucket in another.
-        rows, segments = self._by_bucket(self._fitting.columns, rng if self._fitting.shuffle else None)
+        rows, bounds = self._by_bucket(self._fitting.columns, rng if self._fitting.shuffle else None)
         groups = fill_batches(
             self.budget,
             rows,
             gather(columns, rows),
-            segments=segments.tolist(),
-            capacities=np.repeat(self._shapes[:, 0].astype(np.int32), np.diff(segments)),
+            segments=bounds.tolist(),
+            capacities=np.repeat(self._shapes[:, 0].astype(np.int32), np.diff(bounds)),
             drop_last=self._fitting.drop_last,
             rng=None,
         )

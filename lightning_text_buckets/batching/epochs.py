@@ -59,7 +59,7 @@ class EpochPlanner:
     """
 
     def __init__(self, rows: EpochRows, policy: BatchingPolicy, *, seed: int, world_size: int, training: bool) -> None:
-        self._rows, self._seed = rows, seed
+        self._epoch_rows, self._seed = rows, seed
         self.settings = {"policy": describe_policy(policy), "seed": seed, "world_size": world_size}
         self._new_planner = partial(
             Planner, policy=policy, world_size=world_size, seed=seed, shuffle=training, fields=rows.fields
@@ -69,13 +69,15 @@ class EpochPlanner:
 
     def plan(self, epoch: int) -> Segment:
         """Plan a whole epoch."""
-        return self._plan_all(epoch, self._rows.rows(epoch, self._seed))
+        return self._plan_all(epoch, self._epoch_rows.of_epoch(epoch, self._seed))
 
     def plan_rest(self, last: Segment, steps_done: int) -> Segment:
         """Plan what `last` has left after `steps_done` of its steps, to end on the same step as a whole epoch."""
         earlier, slots = last.history(steps_done), np.sort(last.plan.rows_from(steps_done))
-        cycle_starts = np.searchsorted(slots, self._rows.cycle_starts).tolist()
-        rest = _Rounds(self._rows.lengths_of(last.rows[slots]), cycle_starts, partial(self._new_planner, keep_all=True))
+        cycle_starts = np.searchsorted(slots, self._epoch_rows.cycle_starts).tolist()
+        rest = _Rounds(
+            self._epoch_rows.lengths_of(last.rows[slots]), cycle_starts, partial(self._new_planner, keep_all=True)
+        )
         if rest.steps <= self.steps:
             plan, digest = rest.plan(last.epoch)
             first_step = self.steps - rest.steps
@@ -85,7 +87,7 @@ class EpochPlanner:
         return replace(whole, plan=whole.plan.keep(np.isin(np.arange(len(last.rows)), slots)), earlier=earlier)
 
     def _plan_all(self, epoch: int, rows: Ints) -> Segment:
-        plan, digest = self._rounds.plan(epoch, self._rows.lengths_of(rows) if self._rows.varies else None)
+        plan, digest = self._rounds.plan(epoch, self._epoch_rows.lengths_of(rows) if self._epoch_rows.varies else None)
         return Segment(epoch, plan, rows, self.settings, digest)
 
 

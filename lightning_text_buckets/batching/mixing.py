@@ -30,7 +30,7 @@ class EpochRows:
     def __len__(self) -> int:
         return len(self.longest)
 
-    def rows(self, epoch: int, seed: int) -> Ints:
+    def of_epoch(self, epoch: int, seed: int) -> Ints:
         """The row in each slot."""
         return self._rows
 
@@ -62,7 +62,7 @@ class MixedRows(EpochRows):
         cycles = max(quota / len(rows) for rows, quota in zip(corpora, quotas, strict=True))
         self.cycle_starts = np.searchsorted(progress[self._order], np.arange(1, cycles) / cycles).tolist()
 
-    def rows(self, epoch: int, seed: int) -> Ints:
+    def of_epoch(self, epoch: int, seed: int) -> Ints:
         return np.concatenate([np.tile(each.draw(epoch, seed), each.copies) for each in self._samples])[self._order]
 
 

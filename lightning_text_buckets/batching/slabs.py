@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from .arrays import Ints, map_lengths, sort_rows
 
 _KNOTS = 24
-_FINENESS = 1.2  # slabs per ideal side; padding barely changes from 1 to 1.5, on any corpus tried
+# This many times as many slabs as would make a batch span the same range of lengths in each field. Padding barely
+# changes from 1 to 1.5, on any corpus tried.
+_FINENESS = 1.2
 _GOLDEN_SECTION = (3 - math.sqrt(5)) / 2  # steps of this size stay furthest from all earlier ones
 
 

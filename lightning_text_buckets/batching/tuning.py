@@ -24,7 +24,7 @@ def choose_order(columns: Ints, budget: Budget, noise: float | None, rng: np.ran
     order = SlabOrder.fit(budget.in_width_units(sample), count / batch_size)
     if noise is not None:
         return replace(order, noise=noise)
-    if count <= 2 * batch_size:  # no jitter could part most mates
+    if count <= 2 * batch_size:  # in two batches, half of all pairs of rows meet again however they are drawn
         return order
     sample = _sample(sample, int(_TRIAL_BATCHES * batch_size), rng)
     # The corpus is denser than the sample, so its batches span fewer lengths, and less jitter mixes them.

@@ -20,7 +20,7 @@ def refuse_overwriting(output: Path, data: object, *others: Any) -> None:
     target = output.resolve()
     if not target.is_file():
         return
-    splits = data._pipeline.splits.given if isinstance(data, TextDataModule) else None
+    splits = data.given_splits() if isinstance(data, TextDataModule) else None
     for name in {name for given in (splits, *others) for name in _names_in(given)}:
         for file in _local_files(name):
             if file.samefile(target):
@@ -54,7 +54,7 @@ def _local_files(name: str) -> Iterator[Path]:
         if "://" in path:
             continue
         with suppress(CorpusError):  # what cannot be found cannot be overwritten
-            yield from (Path(file.location) for file in find_files(CorpusFile(path), Path(), stream=False))
+            yield from (Path(file.source) for file in find_files(CorpusFile(path), Path(), stream=False))
         folder = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib raises for an unknown user
         if folder.name == "tokenizer.json" and folder.with_name("tokenizer_config.json").is_file():
             folder = folder.parent

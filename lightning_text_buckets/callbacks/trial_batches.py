@@ -23,8 +23,9 @@ class TrialBatch(NamedTuple):
 
 
 def transformed(loader: TextLoader, batch: Batch) -> TrialBatch:
-    """Transform a copy, so that the batch can be used again."""
-    return TrialBatch(loader.apply_transform(replace(batch, inputs=dict(batch.inputs))), batch)
+    """The model gets a copy, which it may change, as the batch is used again."""
+    given = loader.apply_transform(batch) if loader.transform else replace(batch, inputs=dict(batch.inputs))
+    return TrialBatch(given, batch)
 
 
 def training_batches(trainer: pl.Trainer) -> Generator[TrialBatch, None, None]:

@@ -44,12 +44,14 @@ def train(config: DictConfig) -> None:
     resolved(config)
     parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
     check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
-    if config.ckpt_path is not None and Path(str(config.ckpt_path)).is_file():
-        saved_config.read_checkpoint(str(config.ckpt_path))  # one that a config file names has not been read yet
+    is_local = config.ckpt_path is not None and Path(str(config.ckpt_path)).is_file()
+    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path)) if is_local else {}
     whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
     _require_split(data, "train")
+    if state := checkpoint.get(type(data).__qualname__):
+        data.adopt(state)
     validated = _LastValidation()
     trainer = _trainer_to_fit(config, data, validated)
     if not launched_rank():
@@ -57,6 +59,8 @@ def train(config: DictConfig) -> None:
         _set_aside(run_folder() / "metrics.csv")
     prepare(data, "fit", "test")
     model = build_model(config, data)
+    if hasattr(model, "check_lengths") and config.ckpt_path is None:
+        model.check_lengths(data, "test")  # which would otherwise fail only after training
     untested = data.has_split("test") and not is_overridden("test_step", model)
     note = f"data.test is not evaluated, since {type(model).__name__} has no test_step. Add one, or set data.test=null."
     if untested and not launched_rank():

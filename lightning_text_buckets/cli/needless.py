@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from lightning_text_buckets.cli.build import pretrained_name, resolved
 from lightning_text_buckets.cli.overrides import leaves, typed_values, was_typed
 from lightning_text_buckets.cli.saved_config import saved_run
+from lightning_text_buckets.cli.tokenizer import pretrained
 
 
 def needless_options(config: DictConfig, checkpoint: Mapping[str, Any]) -> Iterator[str]:
@@ -30,7 +31,7 @@ def needless_options(config: DictConfig, checkpoint: Mapping[str, Any]) -> Itera
 def _builds(node: Any) -> bool:
     """Whether a config stands for more than names and other plain values."""
     targets = (str(value) for key, value in leaves(resolved(node)) if key.endswith("_target_"))
-    return any(not target.endswith(f".{pretrained_name.__name__}") for target in targets)
+    return any(not target.endswith((f".{pretrained_name.__name__}", f".{pretrained.__name__}")) for target in targets)
 
 
 def _holds_tokenizers(state: Mapping[str, Any]) -> bool:

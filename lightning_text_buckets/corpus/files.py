@@ -99,6 +99,12 @@ class StoredFile:
                 unpacked.seek(0)
                 yield unpacked
 
+    def refuse_if_changed(self) -> None:
+        """Raise if the file is no longer what was first read."""
+        if "_digest" in vars(self):
+            with self._reporting(), self._open_unchanged():
+                pass
+
     @contextmanager
     def naming_copy(self) -> Iterator[None]:
         """Add `copy_note` to any `CorpusError` that names this file."""

@@ -33,7 +33,9 @@ _BY_EXTENSION = {
     ".xlsm": "xlsx",
 }
 _UNREADABLE = {
-    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".rar"], "an archive: unpack it first"),
+    ".zip": "an archive: name the file in it, as in zip://train.csv::data.zip",
+    **dict.fromkeys([".tar", ".tgz"], "an archive: name the file in it, as in tar://train.csv::data.tgz"),
+    **dict.fromkeys([".7z", ".rar"], "an archive: unpack it first"),
     **dict.fromkeys([".xls", ".xlsb", ".ods"], "a spreadsheet of another kind: save it as CSV or .xlsx first"),
 }
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -64,8 +66,17 @@ class FilePart:
         return self.file.name
 
     @property
+    def stored_files(self) -> list[StoredFile]:
+        return [self.file]
+
+    @property
+    def in_columns(self) -> bool:
+        """Whether the file has a schema, which may name the classes."""
+        return self._format in ("parquet", "arrow")
+
+    @property
     def text_files(self) -> list[StoredFile]:
-        return [] if self._format in ("parquet", "arrow", "xlsx") else [self.file]
+        return [] if self.in_columns or self._format == "xlsx" else [self.file]
 
     def identity(self) -> object:
         options = self.file.options

@@ -120,8 +120,11 @@ class AlignedPart:
         return " + ".join(file.name for _, file in self.files)
 
     @property
-    def text_files(self) -> list[StoredFile]:
+    def stored_files(self) -> list[StoredFile]:
         return [file for _, file in self.files]
+
+    text_files = stored_files
+    in_columns = False
 
     def identity(self) -> object:
         return [(field, file.identity()) for field, file in self.files]

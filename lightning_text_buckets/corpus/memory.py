@@ -24,6 +24,9 @@ _FIRST_OBJECTS, _MOST_OBJECTS = 64, 4096
 class MemoryPart:
     """A table, a dataset, or anything else that gives its rows each time that it is iterated."""
 
+    stored_files = text_files = ()
+    in_columns = True
+
     def __init__(self, rows: Any, wanted: WantedColumns) -> None:
         if isinstance(rows, Iterator | pa.RecordBatchReader):
             raise CorpusError(
@@ -61,7 +64,7 @@ class MemoryPart:
         for block in self._read():
             for field, arrays in block.fields.items():
                 for column, array in enumerate(arrays):
-                    for layer, content in enumerate(_layers(array)):
+                    for layer, content in enumerate(layers(array)):
                         digests.setdefault((field, column, layer), xxhash.xxh3_128()).update(content)
             yield block
         found = sorted((key, digest.hexdigest()) for key, digest in digests.items())
@@ -141,12 +144,12 @@ def _series_values(series: Any) -> Values:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
-def _layers(array: pa.Array) -> Iterator[Any]:
+def layers(array: pa.Array) -> Iterator[Any]:
     """Buffers that together spell out an array: the kinds and lengths at each level, then the values."""
     yield bytes([pa.types.is_list(array.type)]) * len(array)
     if pa.types.is_list(array.type):
         yield pc.list_value_length(array).to_numpy()
-        yield from _layers(array.flatten())
+        yield from layers(array.flatten())
     elif pa.types.is_string(array.type):
         yield pc.binary_length(array).to_numpy()
         if len(array):

@@ -11,8 +11,9 @@ from .records import Dialect, Mask, Records, RecordSplitter
 from .spec import CorpusError
 from .text import Lines
 
-# Raw text looks like CSV quoting now and then by chance, whereas a CSV writer never leaves a stray quote.
-_STRAYS_TO_OUTWEIGH_A_PROOF = 5
+# A CSV writer never leaves a stray quote, whereas raw text may look like CSV quoting by chance. So a file is taken
+# as raw text once it has this many stray quotes for each field that looks quoted.
+_STRAYS_PER_QUOTED_FIELD = 5
 # Some writers, such as R's, quote every text.
 _NEARLY_ALL_QUOTED = 0.9
 
@@ -76,7 +77,7 @@ class _Evidence:
             return proofs.count > 0 or (self._wrapped.count > 0 and self._wraps_commas)
         if self._needed and not self._broken.count:
             return True
-        if strays >= _STRAYS_TO_OUTWEIGH_A_PROOF * proofs.count:
+        if strays >= _STRAYS_PER_QUOTED_FIELD * proofs.count:
             return False
         raise CorpusError(
             f"{self._file.name}, line {self._broken.first_line or self._bare.first_line}: a quote here "

@@ -113,8 +113,8 @@ def too_large(where: str, limit: int, advice: str = "") -> CorpusError:
 def changed_in_use(name: str) -> CorpusError:
     """The error for a corpus of which two versions were seen."""
     return CorpusError(
-        f"{name} has changed while it was in use, so its labels, vocabulary and tokens might not belong together. "
-        "Make a new DataModule once it no longer changes. Rows in memory must be the same each time they are iterated."
+        f"{name} has changed while it was in use, so the rows that were read might come from two versions of it. "
+        "Start again, with a new DataModule, once nothing writes to it."
     )
 
 

@@ -2,7 +2,8 @@
 
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,10 +49,7 @@ class Corpus:
         """What the labels 0, 1, ... stand for, if the first part says so. Only a table in columns can."""
         part = self.parts[0]
         has_labels = any(want.kind == "label" and want.required for want in self.wanted.values())
-        in_columns = isinstance(part, MemoryPart) or (
-            isinstance(part, FilePart) and part._format in ("parquet", "arrow")
-        )
-        return next((block.class_names for block in part.blocks()), None) if has_labels and in_columns else None
+        return next((block.class_names for block in part.blocks()), None) if has_labels and part.in_columns else None
 
     def fingerprint(self) -> str:
         """A digest of the content and of each option that affects the rows, but not of paths or times.
@@ -69,7 +67,7 @@ class Corpus:
         """All the rows in order. Each block has the same fields, and there is at least one block."""
         first: tuple[str, list[str]] | None = None
         for part in self.parts:
-            for block in part.blocks():
+            for block in _blocks_of(part):
                 first = first or (part.name, sorted(block.fields))
                 if sorted(block.fields) != first[1]:
                     raise CorpusError(
@@ -83,8 +81,22 @@ class Corpus:
     def _report_empty_shards(self) -> None:
         """Opening a text warns if it is empty. With a warm cache nothing else would open it."""
         for part in self.parts:
-            for file in [] if isinstance(part, MemoryPart) else part.text_files:
+            for file in part.text_files:
                 next(read_utf8(file), None)
+
+
+@contextmanager
+def naming_copies(parts: Iterable[Part]) -> Iterator[None]:
+    """Make an error about a downloaded file of these parts say where its copy is."""
+    with ExitStack() as stack:
+        for file in (file for part in parts for file in part.stored_files):
+            stack.enter_context(file.naming_copy())
+        yield
+
+
+def _blocks_of(part: Part) -> Iterator[Block]:
+    with naming_copies([part]):
+        yield from part.blocks()
 
 
 def open_corpus(

@@ -28,7 +28,7 @@ from lightning_text_buckets.states import check_version
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.table import describe_counts
 from lightning_text_buckets.tasks.base import SplitName, Task
-from lightning_text_buckets.tokens import Tokenizer
+from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +126,20 @@ class TextDataModule(LightningDataModule):
     def has_split(self, name: SplitName) -> bool:
         """Whether the split was given or, for ``"val"``, is held out of ``train``."""
         return self._pipeline.has(name)
+
+    def given_splits(self) -> Mapping[SplitName, Any]:
+        """What was passed as each split."""
+        return self._pipeline.splits.given
+
+    def encoder(self, field: str) -> FieldEncoder:
+        """What makes the ids of a field, and knows its special tokens."""
+        return self._text_task.encoders("train", self.tokenizers)[field]
+
+    def adopt(self, state: dict[str, Any]) -> None:
+        """Before a resume, read the corpus as the run that saved ``state`` did, so that a model made now fits it."""
+        check_version(state, checkpoint.VERSION, "DataModule state")
+        if self._pipeline.resume(state):
+            self._feeds.clear()
 
     def longest_rows(self, name: SplitName) -> dict[str, tuple[int, Callable[[], str]]]:
         """For each field, its greatest length in a split, and a function that gives that row's file and line.
@@ -245,8 +259,8 @@ class TextDataModule(LightningDataModule):
         if not resuming:
             self._pipeline.load_state(state_dict)
             self._feeds.clear()
-        elif self._pipeline.resume(state_dict):
-            self._feeds.clear()
+        else:
+            self.adopt(state_dict)
         checkpoint.refuse_changes(state_dict, self._pipeline, training=resuming)
         found = state_dict["found_budget"]
         if found and found["for"] == describe_policy(self._options.policy("train")):

@@ -31,13 +31,8 @@ def describe_training(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def describe_progress(progress: Progress, feed_state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "loader": feed_state,
-        "step": progress.position.step,
-        "batches": progress.batches,
-        "validation_pending": progress.validation_pending,
-        "is_last_batch": progress.is_last_batch,
-    }
+    counters = {name: getattr(progress, name) for name in ("batches", "validation_pending", "is_last_batch")}
+    return plain({"loader": feed_state, "step": progress.position.step, **counters})
 
 
 def restore_progress(saved: Mapping[str, Any], position: Position) -> Progress:

@@ -142,14 +142,16 @@ class TrainerRun(Run):
         """At the first batch after a resume, check that Lightning has taken the counters that it was given."""
         if self._resumed is None or self._counters_checked or not self._epoch_started:
             return
+        if loaded_checkpoint(self.trainer):  # a callback, such as Lightning's own finder, trains before the restore
+            return
         self._counters_checked = True
         loop: Any = self.trainer.fit_loop
         (epoch, step), batches = self._resumed.position, loop.epoch_loop.batch_progress
-        found = Position(loop.epoch_progress.current.processed, batches.current.ready)
+        found = Position(loop.epoch_progress.current.processed, batches.current.processed)
         may_be_over = self._resumed.is_last_batch or not step < self.trainer.num_training_batches < math.inf
         is_next = found == (epoch, step) or (may_be_over and found.epoch == epoch + 1)
-        if not is_next or batches.total.ready != self._resumed.batches:
-            raise _unsupported(f"resumes at {found} after {batches.total.ready} batches, not at {self._resumed}")
+        if not is_next or batches.total.processed != self._resumed.batches:
+            raise _unsupported(f"resumes at {found} after {batches.total.processed} batches, not at {self._resumed}")
 
 
 def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> Progress:

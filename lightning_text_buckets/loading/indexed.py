@@ -30,7 +30,7 @@ class IndexedFeed(Feed):
         training: bool,
     ) -> None:
         super().__init__(rows, run, training=training)
-        self._table, self._rows, self._collator = table, rows, collator
+        self._table, self._epoch_rows, self._collator = table, rows, collator
         self._policy, self._seed = policy, seed
         self._planners: dict[int, EpochPlanner] = {}
         self._segment: Segment | None = None
@@ -97,7 +97,7 @@ class IndexedFeed(Feed):
         return self._planner if is_current else self._new_planner(policy, saved["seed"], saved["world_size"])
 
     def _new_planner(self, policy: BatchingPolicy, seed: int, world_size: int) -> EpochPlanner:
-        return EpochPlanner(self._rows, policy, seed=seed, world_size=world_size, training=self.training)
+        return EpochPlanner(self._epoch_rows, policy, seed=seed, world_size=world_size, training=self.training)
 
     def _segment_of(self, epoch: int) -> Segment:
         segment = self._segment

@@ -10,7 +10,7 @@ import xxhash
 
 from lightning_text_buckets.batching.arrays import stable_generator
 from lightning_text_buckets.corpus import Block, Corpus, CorpusError
-from lightning_text_buckets.corpus.memory import _layers
+from lightning_text_buckets.corpus.memory import layers
 from lightning_text_buckets.store.ragged import Array
 
 # A stream cannot know how many rows the earlier files have, so each file has a range of its own.
@@ -81,7 +81,7 @@ class RankShare:
     """Yields every ``world_size``-th row of some blocks, and keeps none of them.
 
     Attributes:
-        count: The rows that it has yielded. If that ends at 0, it yields one row all the same, to copy as filler.
+        count: The rows of this rank so far. A rank with none is given another rank's row, to copy as filler.
         digest: A hash of all the text, which is the same on all ranks.
         checksum: A hash of a few rows of each block, which is all that an older state knows of the text.
     """
@@ -95,7 +95,7 @@ class RankShare:
         passed, filler = 0, None
         for block in self._blocks:
             for array in itertools.chain(*block.fields.values()):
-                for layer in _layers(array):
+                for layer in layers(array):
                     self.digest.update(layer)
             sample = block[np.arange(0, len(block), len(block) // 16 + 1)]
             values = [len(block), *(array.to_pylist() for arrays in sample.fields.values() for array in arrays)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Run
-from lightning_text_buckets.models.metrics import Outcome, score
+from lightning_text_buckets.models.metrics import Outcome, mean_loss, text_metrics
 
 WARM_UP_SHARE = 0.1
 ENDLESS_WARM_UP_STEPS = 100
@@ -41,6 +41,10 @@ class ReferenceModel(pl.LightningModule):
             texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
         return Outcome(self.summed_loss(batch).item(), batch.num_targets, texts, batch.references)
 
+    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+        """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
+        return text_metrics(outcomes, self.hparams.get("bleu_tokenizer"))
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.summed_loss(batch) / max(batch.num_targets, 1)
         self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
@@ -68,7 +72,7 @@ class ReferenceModel(pl.LightningModule):
             name = loader.name or (index if len(loaders) > 1 else None)
             prefix = stage if name is None else f"{stage}/{name}"
             if outcomes := [outcome for rank in ranks for outcome in rank[index]]:
-                found = score(self.hparams.get("task", "seq2seq"), outcomes, self.hparams.get("bleu_tokenizer"))
+                found = {"loss": mean_loss(outcomes), **self.metrics(outcomes)}
                 metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
 

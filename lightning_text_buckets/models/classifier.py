@@ -10,7 +10,7 @@ from lightning_text_buckets.datamodules.classification import ClassificationData
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import Encoder
-from lightning_text_buckets.models.metrics import Outcome, class_loss, class_outcome, class_predictions
+from lightning_text_buckets.models.metrics import Outcome, class_loss, class_metrics, class_outcome, class_predictions
 from lightning_text_buckets.tasks.labels import LabelKind
 
 
@@ -57,6 +57,9 @@ class TransformerClassifier(ReferenceModel):
 
     def outcome(self, batch: Batch) -> Outcome:
         return class_outcome(self.hparams.task, self(**batch), batch)
+
+    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+        return class_metrics(self.hparams.task, outcomes)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return class_predictions(self.hparams.task, self(**batch))[: batch.num_rows]

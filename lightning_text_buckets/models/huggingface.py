@@ -23,12 +23,13 @@ from lightning_text_buckets.models.metrics import (
     Outcome,
     check_bleu_tokenizer,
     class_loss,
+    class_metrics,
     class_outcome,
     class_predictions,
 )
 from lightning_text_buckets.tasks.base import SplitName
 from lightning_text_buckets.tasks.labels import LabelKind
-from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES, FieldEncoder
+from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
 Data = ClassificationDataModule | Seq2SeqDataModule
 
@@ -169,6 +170,10 @@ class HuggingFaceModel(ReferenceModel):
             return class_outcome(self.hparams.task, self._logits(batch), batch)
         return super().outcome(batch)
 
+    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+        generates = self.hparams.task == "seq2seq"
+        return super().metrics(outcomes) if generates else class_metrics(self.hparams.task, outcomes)
+
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         if self.hparams.task != "seq2seq":
             return class_predictions(self.hparams.task, self._logits(batch))[: batch.num_rows]
@@ -196,7 +201,7 @@ class HuggingFaceModel(ReferenceModel):
             self._match(data)
             if isinstance(data, ClassificationDataModule):
                 self._match_classes(data, splits[0])
-        if isinstance(data, Seq2SeqDataModule) and "predict" in splits and _target_of(data).lacks_languages:
+        if isinstance(data, Seq2SeqDataModule) and "predict" in splits and data.encoder("target").lacks_languages:
             if self.net.generation_config.forced_bos_token_id is None:
                 raise ValueError(LACKS_LANGUAGES)
             warnings.warn(LACKS_LANGUAGES, stacklevel=2)
@@ -223,12 +228,12 @@ class HuggingFaceModel(ReferenceModel):
         self.hparams.pad_id = data.pad_id
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = data.pad_id
-        if isinstance(data, Seq2SeqDataModule) and not (target := _target_of(data)).lacks_languages:
+        if isinstance(data, Seq2SeqDataModule) and not (target := data.encoder("target")).lacks_languages:
             token_ids.start_in_language(self.net, target, data.decoder_start_id)
         self._describe_architecture()
 
     def _match_classes(self, data: ClassificationDataModule, split: SplitName) -> None:
-        if split == "predict" and data._text_task.labels.lacks_classes and not data.has_split("train"):
+        if split == "predict" and not data.can_know_classes():
             return  # predictions are then the model's own numbers
         if not (classes := data.classes):
             return
@@ -265,7 +270,3 @@ class HuggingFaceModel(ReferenceModel):
 
 def _fields_of(data: Data) -> tuple[str, ...]:
     return ("source", "target") if isinstance(data, Seq2SeqDataModule) else ("text",)
-
-
-def _target_of(data: Seq2SeqDataModule) -> FieldEncoder:
-    return data._text_task.encoders("train", data.tokenizers)["target"]

@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from itertools import zip_longest
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +11,7 @@ import sacrebleu
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchmetrics.functional import accuracy, f1_score, pearson_corrcoef
+from torchmetrics.functional import accuracy, pearson_corrcoef
 
 from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.loading.batch import Batch
@@ -32,49 +31,64 @@ class Outcome(NamedTuple):
     expected: Any
 
 
-def class_loss(task: LabelKind, logits: Tensor, batch: Batch) -> Tensor:
+def class_loss(kind: LabelKind, logits: Tensor, batch: Batch) -> Tensor:
     """The loss, added up over the real rows."""
     labels = batch["labels"]
-    if task == "multiclass":
+    if kind == "multiclass":
         losses = F.cross_entropy(logits, labels, reduction="none")
-    elif task == "multilabel":
+    elif kind == "multilabel":
         losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none").mean(1)
     else:
         losses = (logits[:, 0] - labels).square()
     return (losses * batch.row_mask).sum()
 
 
-def class_predictions(task: LabelKind, logits: Tensor) -> Tensor:
+def class_predictions(kind: LabelKind, logits: Tensor) -> Tensor:
     """For each row its class number, a truth value for each class, or its score."""
-    if task == "multiclass":
+    if kind == "multiclass":
         return logits.argmax(1)
-    return logits > 0 if task == "multilabel" else logits[:, 0].float()
+    return logits > 0 if kind == "multilabel" else logits[:, 0].float()
 
 
-def class_outcome(task: LabelKind, logits: Tensor, batch: Batch) -> Outcome:
-    predicted, labels = (each[batch.row_mask].cpu() for each in (class_predictions(task, logits), batch["labels"]))
-    return Outcome(class_loss(task, logits, batch).item(), batch.num_targets, predicted, labels.to(predicted.dtype))
+def class_outcome(kind: LabelKind, logits: Tensor, batch: Batch) -> Outcome:
+    predicted, labels = (each[batch.row_mask].cpu() for each in (class_predictions(kind, logits), batch["labels"]))
+    loss = class_loss(kind, logits, batch).item()
+    if kind == "multilabel":  # counts by class, since rows times classes could fill the memory
+        labels = labels.bool()
+        return Outcome(loss, batch.num_targets, torch.stack([predicted & labels, predicted, labels]).sum(1), None)
+    return Outcome(loss, batch.num_targets, predicted, labels.to(predicted.dtype))
 
 
-def score(
-    task: LabelKind | Literal["seq2seq"], outcomes: Sequence[Outcome], bleu_tokenizer: str | None = None
-) -> dict[str, float]:
-    """The metrics of a whole split. They are computed once, so neither batches nor ranks can change them."""
-    losses, targets, predicted, expected = zip(*outcomes, strict=True)
-    metrics: dict[str, Any] = {"loss": sum(losses) / max(sum(targets), 1)}
-    if task != "seq2seq":
-        metrics |= _class_metrics(task, torch.cat(predicted), torch.cat(expected))
-    elif texts := [text for batch in predicted for text in batch]:
-        references: Any = list(zip_longest(*(row for batch in expected for row in batch)))  # None where a row has fewer
-        if bleu_tokenizer is None and _lack_spaces(references[0]):
-            warnings.warn(
-                "BLEU finds words by their spaces, and the references are in a script that has none, so the score is "
-                "far too low. Give the model bleu_tokenizer='zh' for Chinese, 'ja-mecab' for Japanese, or 'char' for "
-                "any script. '13a' keeps this score.",
-                stacklevel=2,
-            )
-        metrics["bleu"] = sacrebleu.corpus_bleu(texts, references, force=True, tokenize=bleu_tokenizer).score
-    return {name: float(value) for name, value in metrics.items()}
+def mean_loss(outcomes: Sequence[Outcome]) -> float:
+    return sum(each.loss for each in outcomes) / max(sum(each.targets for each in outcomes), 1)
+
+
+def class_metrics(kind: LabelKind, outcomes: Sequence[Outcome]) -> dict[str, float]:
+    if kind == "multilabel":
+        hits, chosen, true = torch.stack([each.predicted for each in outcomes]).sum(0).double()
+        micro, by_class = 2 * hits.sum() / (chosen + true).sum().clamp(min=1), 2 * hits / (chosen + true).clamp(min=1)
+        return {"micro_f1": micro.item(), "macro_f1": by_class.mean().item()}
+    predicted, labels = (torch.cat(parts) for parts in zip(*(each[2:] for each in outcomes), strict=True))
+    if kind == "multiclass":
+        classes = int(max(predicted.max(), labels.max())) + 1
+        return {"accuracy": accuracy(predicted, labels, kind, num_classes=classes, validate_args=False).item()}
+    varies = predicted.max() > predicted.min() and labels.max() > labels.min()
+    return {"pearson": pearson_corrcoef(predicted.double(), labels.double()).item() if varies else 0.0}
+
+
+def text_metrics(outcomes: Sequence[Outcome], bleu_tokenizer: str | None) -> dict[str, float]:
+    if not (texts := [text for each in outcomes for text in each.predicted]):
+        return {}
+    # None stands in where a row has fewer references than others.
+    references: Any = list(zip_longest(*(row for each in outcomes for row in each.expected)))
+    if bleu_tokenizer is None and _lack_spaces(references[0]):
+        warnings.warn(
+            "BLEU finds words by their spaces, and the references are in a script that has none, so the score is "
+            "far too low. Give the model bleu_tokenizer='zh' for Chinese, 'ja-mecab' for Japanese, or 'char' for "
+            "any script. '13a' keeps this score.",
+            stacklevel=2,
+        )
+    return {"bleu": sacrebleu.corpus_bleu(texts, references, force=True, tokenize=bleu_tokenizer).score}
 
 
 def check_bleu_tokenizer(name: str | None) -> None:
@@ -88,14 +102,3 @@ def _lack_spaces(texts: Sequence[str]) -> bool:
         for pattern in (r"\S", f"[{UNSPACED}]", f"[{UNSPACED}]\\S*")
     )
     return unspaced > _NOTABLE_SHARE * characters and unspaced > _LONGEST_MEAN_WORD * runs
-
-
-def _class_metrics(task: LabelKind, predicted: Tensor, labels: Tensor) -> dict[str, Any]:
-    if task == "multiclass":
-        classes = int(max(predicted.max(), labels.max())) + 1
-        return {"accuracy": accuracy(predicted, labels, task, num_classes=classes, validate_args=False)}
-    if task == "multilabel":
-        f1 = partial(f1_score, predicted, labels, task, num_labels=labels.shape[1], validate_args=False)
-        return {"micro_f1": f1(average="micro"), "macro_f1": f1(average="macro")}
-    varies = predicted.max() > predicted.min() and labels.max() > labels.min()
-    return {"pearson": pearson_corrcoef(predicted.double(), labels.double()) if varies else 0.0}

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import pyarrow as pa
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
 from lightning_text_buckets.corpus.sets import Mix
+from lightning_text_buckets.corpus.splits import naming_copies
 from lightning_text_buckets.corpus.text import peek
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.holdout import Holdout
@@ -74,14 +76,16 @@ class Pipeline:
                 "that they are numbered as the model numbers them.",
                 stacklevel=2,
             )
-        labels.learn_classes([self._read_labels(labels, split) for split in splits], _listed_classes(splits))
+        with _reporting(*splits):
+            labels.learn_classes([self._read_labels(labels, split) for split in splits], _listed_classes(splits))
 
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
         """One prepared split for each loader, tokenized now or taken from the cache."""
         if name not in self._prepared:
             is_held_out = name == "val" and self.holdout is not None
             splits = [replace(self.splits["train"][0], title=name)] if is_held_out else self.splits[name]
-            self._prepared[name] = [self._prepare(name, split) for split in splits]
+            with _reporting(*splits):
+                self._prepared[name] = [self._prepare(name, split) for split in splits]
         return self._prepared[name]
 
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
@@ -198,6 +202,19 @@ class Pipeline:
         key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
         key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
         return self._cache.entry(key, build, description=f"{split.title}: {what}")
+
+
+@contextmanager
+def _reporting(*splits: Split) -> Iterator[None]:
+    """Trace an error about a row to its file: to a change in it, or to its downloaded copy."""
+    parts = [part for split in splits for corpus in split.corpora for part in corpus.parts]
+    with naming_copies(parts):
+        try:
+            yield
+        except CorpusError:
+            for file in (file for part in parts for file in part.stored_files):
+                file.refuse_if_changed()
+            raise
 
 
 def _class_names(split: Split) -> list[tuple[str, ...] | None]:

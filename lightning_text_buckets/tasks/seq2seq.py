@@ -124,8 +124,10 @@ class Seq2SeqTask(Task):
             yield [text for cell in cells for text in cell if text.strip()] or [""]
 
     def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
-        references = {"grouped": self._group_references} if split_name in _SCORED_SPLITS else None
-        return super().encoding_key(split_name, tokenizers) | {"references": references}
+        key = super().encoding_key(split_name, tokenizers)
+        if split_name in _SCORED_SPLITS:
+            key["references"] = {"grouped": self._group_references, "decoding": tokenizers["target"].decoding_key}
+        return key
 
     def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
         if split_name != "train":

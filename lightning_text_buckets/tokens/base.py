@@ -31,7 +31,7 @@ class BadRow(ValueError):
         return self.args[0]
 
 
-class Slot(NamedTuple):
+class RowItem(NamedTuple):
     """One item of a row: the special token `id`, or else the content of column number `text`."""
 
     id: int | None = None
@@ -74,10 +74,15 @@ class Tokenizer(ABC):
         """A digest of everything that decides the ids, the same in every process."""
         return digest(self.state())
 
+    @property
+    def decoding_key(self) -> Any:
+        """Plain values that, with `fingerprint`, decide what `decode` returns."""
+        return None
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, special tokens included."""
         content = self._content(pa.array([text], pa.string()), target=False).values.tolist()
-        return [id_ for slot in self._slots(1, target=False) for id_ in (content if slot.id is None else [slot.id])]
+        return [id_ for item in self._row_items(1, target=False) for id_ in (content if item.id is None else [item.id])]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of one sequence (a list, an array or a tensor), without special tokens and -100."""
@@ -108,14 +113,14 @@ class Tokenizer(ABC):
     def _special_ids(self) -> set[int | None]:
         return {self.pad_id, self.bos_id, self.eos_id, self.unk_id}
 
-    def _slots(self, texts: int, target: bool) -> list[Slot]:
+    def _row_items(self, texts: int, target: bool) -> list[RowItem]:
         """Where the special tokens go in a row of one text, or of two."""
-        end = [] if self.eos_id is None else [Slot(id=self.eos_id)]
-        return [slot for text in range(texts) for slot in (Slot(text=text), *end)]
+        end = [] if self.eos_id is None else [RowItem(id=self.eos_id)]
+        return [item for text in range(texts) for item in (RowItem(text=text), *end)]
 
     @abstractmethod
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
-        """The ids of each text, whole, before `_slots` adds its special tokens."""
+        """The ids of each text, whole, before `_row_items` adds its special tokens."""
 
     @abstractmethod
     def _text(self, ids: list[int]) -> str: ...
@@ -155,9 +160,9 @@ def holds_ids(column: pa.Array) -> bool:
     return pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
 
 
-def probed_slots(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[Slot]:
-    """Read the slots from a row that a library made of one-token texts, whose ids are `markers`."""
+def probed_items(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[RowItem]:
+    """Read the items from a row that a library made of one-token texts, whose ids are `markers`."""
     return [
-        Slot(text=markers.index(id_), type_id=type_id) if id_ in markers else Slot(id=id_, type_id=type_id)
+        RowItem(text=markers.index(id_), type_id=type_id) if id_ in markers else RowItem(id=id_, type_id=type_id)
         for id_, type_id in zip(ids, type_ids, strict=True)
     ]

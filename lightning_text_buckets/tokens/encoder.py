@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths, spans
-from lightning_text_buckets.tokens.base import BadRow, Slot, Tokenizer, holds_ids
+from lightning_text_buckets.tokens.base import BadRow, RowItem, Tokenizer, holds_ids
 
 Tokens = str | int | Sequence[str | int]
 
@@ -72,8 +72,8 @@ class FieldEncoder:
     @property
     def outer_ids(self) -> tuple[int | None, int | None]:
         """The first id of every row and the last, or None where the text decides it."""
-        slots = self._slots(1, self.tokenizer._content_has_specials)
-        return slots[0].id, slots[-1].id
+        row_items = self._row_items(1, self.tokenizer._content_has_specials)
+        return row_items[0].id, row_items[-1].id
 
     @property
     def has_type_ids(self) -> bool:
@@ -94,29 +94,29 @@ class FieldEncoder:
         has_specials = holds_ids(columns[0]) or self.tokenizer._content_has_specials
         if self.lacks_languages and not has_specials:
             raise ValueError(LACKS_LANGUAGES)
-        slots = self._slots(len(columns), has_specials)
-        specials = len(slots) - len(columns)
+        row_items = self._row_items(len(columns), has_specials)
+        specials = len(row_items) - len(columns)
         texts = [self._read(column, has_specials) for column in columns]
         kept = self._kept_lengths([text.lengths for text in texts], specials)
 
         lengths = np.sum(kept, axis=0) + specials
         ids = np.empty(lengths.sum(), self.dtype)
-        typed = self.has_type_ids and any(slot.type_id for slot in slots)
+        typed = self.has_type_ids and any(item.type_id for item in row_items)
         type_ids = np.empty(len(ids), np.uint8) if typed else None
         starts = ends = np.cumsum(lengths) - lengths
         empty = np.ones(len(lengths), np.bool_)
-        for slot in slots:
-            if slot.text is None:
+        for item in row_items:
+            if item.text is None:
                 places, ends = ends, ends + 1
-                ids[places] = slot.id
+                ids[places] = item.id
             else:
-                text, length = texts[slot.text], kept[slot.text]
+                text, length = texts[item.text], kept[item.text]
                 head, tail = self._own_specials(text) if has_specials else (np.zeros_like(length),) * 2
                 places, ends = spans(ends, length), ends + length
                 ids[places] = self._cut(text, length, head, tail)
                 empty &= text.lengths == head + tail
             if type_ids is not None:
-                type_ids[places] = slot.type_id
+                type_ids[places] = item.type_id
         full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
         return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, type_ids)
 
@@ -126,17 +126,17 @@ class FieldEncoder:
         (kept,) = self._kept_lengths([text.lengths], specials=0)
         return self._cut(Ragged.from_arrow(values), kept, *self._own_specials(text))
 
-    def _slots(self, texts: int, has_specials: bool) -> list[Slot]:
-        slots = self.tokenizer._slots(texts, self._target)
+    def _row_items(self, texts: int, has_specials: bool) -> list[RowItem]:
+        row_items = self.tokenizer._row_items(texts, self._target)
         if has_specials:
-            slots = [slot for slot in slots if slot.id is None]
-        content = [at for at, slot in enumerate(slots) if slot.id is None]
+            row_items = [item for item in row_items if item.id is None]
+        content = [at for at, item in enumerate(row_items) if item.id is None]
         first, last = content[0], content[-1]
-        before, inside, after = slots[:first], slots[first : last + 1], slots[last + 1 :]
+        before, inside, after = row_items[:first], row_items[first : last + 1], row_items[last + 1 :]
         if self._start is not None:
-            before = [Slot(id=id_, type_id=inside[0].type_id) for id_ in self._start]
+            before = [RowItem(id=id_, type_id=inside[0].type_id) for id_ in self._start]
         if self._end is not None:
-            after = [Slot(id=id_, type_id=inside[-1].type_id) for id_ in self._end]
+            after = [RowItem(id=id_, type_id=inside[-1].type_id) for id_ in self._end]
         return before + inside + after
 
     def _read(self, column: pa.Array, has_specials: bool) -> Ragged:
@@ -173,9 +173,9 @@ class FieldEncoder:
 
     def _own_specials(self, text: Ragged) -> tuple[Array, Array]:
         """For ids made elsewhere: 1 where a row opens with a start token; 1 where it has an end token."""
-        slots = self.tokenizer._slots(1, self._target)
-        opening = [id_ for id_ in (self.tokenizer.bos_id, slots[0].id) if id_ is not None]
-        closing = [id_ for id_ in (self.tokenizer.eos_id, slots[-1].id) if id_ is not None]
+        row_items = self.tokenizer._row_items(1, self._target)
+        opening = [id_ for id_ in (self.tokenizer.bos_id, row_items[0].id) if id_ is not None]
+        closing = [id_ for id_ in (self.tokenizer.eos_id, row_items[-1].id) if id_ is not None]
         values = np.append(text.values, -1)  # so that empty rows have something to point at
         tail = np.isin(values[text.starts + text.lengths - 1], closing) & (text.lengths > 0)
         head = np.isin(values[text.starts], opening) & (text.lengths > tail)

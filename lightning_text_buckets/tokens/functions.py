@@ -17,10 +17,10 @@ from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.ragged import Ragged, distinct
 from lightning_text_buckets.tokens.base import (
     BadRow,
-    Slot,
+    RowItem,
     Tokenizer,
     Trainable,
-    probed_slots,
+    probed_items,
     training_text,
 )
 from lightning_text_buckets.tokens.code_digest import Code
@@ -95,12 +95,17 @@ class ExternalIds(Tokenizer):
             )
         return self._size
 
+    @cached_property
+    def decoding_key(self) -> Any:
+        code = Code.of(self._decode) if self._decode else None
+        return code and [code.digest, code.nonce]
+
     @property
     def _id_limit(self) -> int:
         return self._size or self.LIMIT
 
-    def _slots(self, texts: int, target: bool) -> list[Slot]:
-        return [Slot(text=text) for text in range(texts)]
+    def _row_items(self, texts: int, target: bool) -> list[RowItem]:
+        return [RowItem(text=text) for text in range(texts)]
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         if self._encode is None:
@@ -219,7 +224,7 @@ class PythonHuggingFace(Tokenizer):
     def vocab_size(self) -> int:
         return self._size
 
-    def _slots(self, texts: int, target: bool) -> list[Slot]:
+    def _row_items(self, texts: int, target: bool) -> list[RowItem]:
         markers = [-1, -2][:texts]
         contents = [[marker] for marker in markers]
         self._switch_to(target)
@@ -227,7 +232,7 @@ class PythonHuggingFace(Tokenizer):
         types = (
             self._tokenizer.create_token_type_ids_from_sequences(*contents) if self._has_type_ids else [0] * len(ids)
         )
-        return probed_slots(ids, types, markers)
+        return probed_items(ids, types, markers)
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         self._switch_to(target)

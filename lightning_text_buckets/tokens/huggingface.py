@@ -13,7 +13,7 @@ import xxhash
 from lightning_text_buckets.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.backend import Backend
-from lightning_text_buckets.tokens.base import Side, Slot, Tokenizer, probed_slots
+from lightning_text_buckets.tokens.base import RowItem, Side, Tokenizer, probed_items
 from lightning_text_buckets.tokens.memo import WordMemo, encodes_words_apart
 
 Json = dict[str, Any]
@@ -70,9 +70,9 @@ class HuggingFace(Tokenizer):
         # Not `pad_id`: where nothing is special, that is an ordinary token.
         return {self._settings[f"{role}_id"] for role in SPECIAL_ROLES}
 
-    def _slots(self, texts: int, target: bool) -> list[Slot]:
-        slots = self._settings["layouts"]["target" if target else "source"][texts - 1]
-        return [Slot(*slot) for slot in slots]
+    def _row_items(self, texts: int, target: bool) -> list[RowItem]:
+        row_items = self._settings["layouts"]["target" if target else "source"][texts - 1]
+        return [RowItem(*item) for item in row_items]
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         if self._memo is not None:
@@ -132,7 +132,7 @@ def vocabulary(definition: Json) -> dict[str | None, int]:
 
 
 def _probe_slots(definition: Json) -> list[list[list[int | None]]]:
-    """The slots of one text and of a pair, learnt by running the post-processor on two made-up words."""
+    """The row_items of one text and of a pair, learnt by running the post-processor on two made-up words."""
 
     def probe(markers: list[int]) -> Backend:
         model = {"type": "WordLevel", "vocab": dict(zip("ab", markers, strict=True)), "unk_token": "a"}
@@ -144,4 +144,4 @@ def _probe_slots(definition: Json) -> list[list[list[int | None]]]:
     markers = sorted(set(range(len(taken) + 2)) - taken)[:2]
     backend = probe(markers)
     rows = backend.row("a"), backend.row(("a", "b"))
-    return [[list(slot) for slot in probed_slots(*row, markers)] for row in rows]
+    return [[list(item) for item in probed_items(*row, markers)] for row in rows]

@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_text_buckets.tokens.base import BadRow
@@ -55,7 +56,7 @@ def _apply(function: Callable[[str], Any], texts: list[str], rows: range) -> lis
 
 def _in_forks(function: Callable[[str], Any], texts: list[str], shares: list[range]) -> list[Any]:
     pool = ProcessPoolExecutor(len(shares) - 1, multiprocessing.get_context("fork"), _start_worker, (function, texts))
-    with pool:
+    with pool, _killing_new_children_on_error():
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
             futures = [pool.submit(_apply_in_worker, rows) for rows in shares[1:]]
@@ -64,6 +65,18 @@ def _in_forks(function: Callable[[str], Any], texts: list[str], shares: list[ran
             # A share that failed is run again here, which gives its error with the real traceback.
             results += _apply(function, texts, rows) if future.exception() else future.result()
     return results
+
+
+@contextmanager
+def _killing_new_children_on_error() -> Iterator[None]:
+    """A pool waits for its workers' shares, which would hold up an error or Ctrl-C for as long."""
+    before = set(multiprocessing.active_children())
+    try:
+        yield
+    except BaseException:
+        for child in set(multiprocessing.active_children()) - before:
+            child.kill()
+        raise
 
 
 def _start_worker(function: Callable[[str], Any], texts: list[str]) -> None:

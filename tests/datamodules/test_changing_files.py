@@ -141,3 +141,12 @@ def test_rows_that_come_in_a_new_order_each_time_are_read_once():
             return iter(random.sample(ROWS, len(ROWS)))
 
     assert sorted(rows_read(ClassificationDataModule(Shuffling())), key=str) == sorted(ROWS, key=str)
+
+
+def test_a_label_that_came_with_a_change_is_blamed_on_the_change():
+    write_csv("train.csv", labelled(9))
+    data = ClassificationDataModule("train.csv")
+    assert (data.num_classes, data.vocab_size > 3) == (3, True)
+    write_csv("train.csv", [*labelled(9), {"text": "w1", "label": "new"}])
+    with pytest.raises(ValueError, match=r"train\.csv has changed while it was in use"):
+        data.train_dataloader()

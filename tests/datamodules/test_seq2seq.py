@@ -209,3 +209,12 @@ def test_the_order_of_further_fields_does_not_come_from_the_cache():
     Seq2SeqDataModule(rows, fields={"short": "short", "long": "long"}).setup()
     data = Seq2SeqDataModule(rows, fields={"long": "long", "short": "short"}, batching=MaxTokens(60, field=2))
     assert {batch["long_ids"].numel() for batch in data.train_dataloader()} == {60}
+
+
+def test_references_follow_a_changed_decode_function():
+    def references(decode):
+        data = Seq2SeqDataModule(val=[{"source": [1], "target": [2, 3]}], tokenizer=TokenIds(9, decode=decode))
+        return next(iter(data.val_dataloader())).references
+
+    assert references(lambda ids: "-".join(map(str, ids))) == [["2-3"]]
+    assert references(lambda ids: "+".join(map(str, ids))) == [["2+3"]]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from lightning_text_buckets import (
     Seq2SeqDataModule,
     models,
 )
+from tests.cli.commands import classification, ltb
 from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer
 from tests.toys import labelled, pairs, write_csv
@@ -115,3 +118,12 @@ def test_a_model_that_can_compute_on_longer_rows_does():
     folder = save_tiny("t5", n_positions=12)
     data = Seq2SeqDataModule(pairs(9), tokenizer=folder)
     make_trainer(max_steps=1).fit(models.HuggingFaceModel.from_data(data, folder), data)
+
+
+def test_the_command_refuses_a_long_test_row_before_it_trains():
+    folder = save_tiny("bert", max_position_embeddings=32)
+    overrides = classification()
+    write_csv("test.csv", [{"text": words(40), "label": "a"}])
+    with pytest.raises(SystemExit, match=r"test\.csv, line 2"):
+        ltb("train", *overrides, "model=huggingface", f"model.name={folder}", "trainer=cpu", "hydra.run.dir=run")
+    assert not Path("run/last.ckpt").exists()

@@ -1,6 +1,7 @@
 import os
 import sqlite3
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_text_buckets.tokens import BadRow, Cache, FieldEncoder, TokenIds, resolve_tokenizer, restore_tokenizer
+from lightning_text_buckets.tokens import (
+    BadRow,
+    Cache,
+    FieldEncoder,
+    TokenIds,
+    processes,
+    resolve_tokenizer,
+    restore_tokenizer,
+)
 from tests.tokens.helpers import encode, python, rows, trained
 
 NUMERALS = [str(number) for number in range(80)]
@@ -180,3 +189,13 @@ def test_a_function_that_cannot_be_read_never_hits_the_cache():
     assert recipes[0].fingerprint != recipes[1].fingerprint
     assert first.fingerprint == second.fingerprint  # so a checkpoint still resumes
     assert FieldEncoder(first, max_length=9).key != FieldEncoder(second, max_length=9).key
+
+
+def test_an_error_in_one_share_does_not_wait_for_the_workers():
+    def fail_here_and_hang_there(text):
+        if text == "mine":
+            raise KeyError(text)
+        threading.Event().wait()
+
+    with pytest.raises(BadRow, match="KeyError"):
+        processes._in_forks(fail_here_and_hang_there, ["mine", "theirs"], [range(1), range(1, 2)])

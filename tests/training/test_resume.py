@@ -286,3 +286,34 @@ def test_a_loader_resumes_without_a_trainer():
         resumed = larger().train_dataloader()
         resumed.load_state_dict(loader.state_dict())
         assert [batch.indices.tolist() for _ in range(2) for batch in resumed] == unbroken[done:]
+
+
+class TakesAnIterator(Toy):
+    def training_step(self, dataloader_iter):
+        batch, batch_idx, _ = next(dataloader_iter)
+        return super().training_step(batch, batch_idx)
+
+
+def stop_early(model, **options):
+    trainer = make_trainer(max_steps=2, **options)
+    trainer.fit(model, small_without_validation())
+    trainer.save_checkpoint("early.ckpt", weights_only=False)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+def test_a_step_that_takes_the_iterator_resumes():
+    first = stop_early(TakesAnIterator())
+    second = fit(small_without_validation(), "early.ckpt", TakesAnIterator(), max_epochs=1)
+    assert rows_in([rows for *_, rows in first.seen + second.seen]) == list(range(28))
+
+
+def test_a_resume_survives_lightnings_own_finder():
+    stop_early(Toy())
+    finder = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)
+    assert fit(small_without_validation(), "early.ckpt", Toy(), max_epochs=2, callbacks=[finder]).seen[-1][0] == 1
+
+
+def test_a_numpy_number_of_accumulated_batches_stays_out_of_the_checkpoint():
+    stop_early(Toy(), accumulate_grad_batches=np.int64(2))
+    assert torch.load("early.ckpt", weights_only=True)["ClassificationDataModule"]["progress"]["step"] == 4
