@@ -59,8 +59,8 @@ def train(config: DictConfig) -> None:
         _set_aside(run_folder() / "metrics.csv")
     prepare(data, "fit", "test")
     model = build_model(config, data)
-    if hasattr(model, "check_lengths") and config.ckpt_path is None:
-        model.check_lengths(data, "test")  # which would otherwise fail only after training
+    if config.ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
+        check_lengths(data, "test")  # which would otherwise fail only after training
     untested = data.has_split("test") and not is_overridden("test_step", model)
     note = f"data.test is not evaluated, since {type(model).__name__} has no test_step. Add one, or set data.test=null."
     if untested and not launched_rank():

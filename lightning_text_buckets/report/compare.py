@@ -32,7 +32,7 @@ class Comparison:
     def __init__(self, pipeline: Pipeline, policy: BatchingPolicy, seed: int, world_size: int) -> None:
         self._pipeline, self._seed, self._world_size = pipeline, seed, whole_number("world_size", world_size)
         ((_, self._selection, self._rows),) = pipeline.prepare("train")
-        self._lengths = self._rows.lengths_of(self._rows.rows(0, seed))
+        self._lengths = self._rows.lengths_of(self._rows.of_epoch(0, seed))
         self._chosen = self._summarize(policy)
         self._rows_per_batch = math.ceil(len(self._rows) / (max(self._chosen.steps, 1) * world_size))
         self._random = self._summarize(FixedSize(self._rows_per_batch))
