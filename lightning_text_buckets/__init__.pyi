@@ -9,12 +9,20 @@ from .callbacks.budget_finder import BudgetFinder as BudgetFinder
 from .callbacks.lr_finder import LRFinder as LRFinder
 from .callbacks.ordered_predictions import OrderedPredictions as OrderedPredictions
 from .callbacks.padding_monitor import PaddingMonitor as PaddingMonitor
-from .corpus import CorpusFile as CorpusFile
+from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
 from .datamodules.classification import ClassificationDataModule as ClassificationDataModule
 from .datamodules.seq2seq import Seq2SeqDataModule as Seq2SeqDataModule
 from .loading.batch import Batch as Batch
 from .loading.padding import PadCollate as PadCollate
 from .loading.sampler import LengthBatchSampler as LengthBatchSampler
+from .report.report import Report as Report
 from .tasks.field import Field as Field
-from .tokens import CharVocab as CharVocab, SentencePiece as SentencePiece, TokenIds as TokenIds, WordVocab as WordVocab
+from .tasks.template import Template as Template
+from .tokens import (
+    CharVocab as CharVocab,
+    SentencePiece as SentencePiece,
+    TokenIds as TokenIds,
+    Tokenizer as Tokenizer,
+    WordVocab as WordVocab,
+)

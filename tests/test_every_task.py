@@ -39,7 +39,7 @@ pytestmark = pytest.mark.parametrize("task", TASKS)
 @pytest.fixture(autouse=True)
 def _files(task):
     sides = zip(labelled(LARGE + SMALL), pairs(LARGE + SMALL), strict=True)
-    rows = [text | pair | TASKS[task][1](row) for row, (text, pair) in enumerate(sides)]
+    rows = [text | pair | TASKS[task][1](row) | {"weight": row % 3 + 1} for row, (text, pair) in enumerate(sides)]
     write_csv("large.csv", rows[:LARGE])
     write_csv("small.csv", rows[LARGE:])
     ClassificationDataModule(rows).tokenizers["text"].save("words.json")
@@ -47,6 +47,7 @@ def _files(task):
 
 def make_data(task, mode, batching=None):
     module, _, options = TASKS[task]
+    options = options | {"extras": {"weight": "float"}, "weight": "weight"}
     return module(**MODES[mode](), **options, tokenizer="words.json", batching=batching or MaxTokens(64))
 
 
@@ -64,6 +65,8 @@ class Recorder(OneWeight):
         inputs = [{key: value[row].tolist() for key, value in batch.items()} for row in range(batch.num_rows)]
         step = {"epoch": self.current_epoch, "rows": row_numbers(batch), "inputs": inputs}
         self.steps.append(step | {"targets": batch.num_targets, "scale": batch.loss_scale})
+        weights = [row % 3 + 1 for row in step["rows"]]
+        assert batch.extras["weight"].tolist()[: batch.num_rows] == batch.weights.tolist()[: batch.num_rows] == weights
         return super().training_step(batch, batch_idx)
 
 
@@ -100,7 +103,7 @@ def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
                     assert torch.tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)
         for epoch in range(2):
             taken = [step for step in steps if step["epoch"] == epoch and step["rows"]]
-            weights = [step["scale"] / step["targets"] for step in taken]
+            weights = [step["scale"] / sum((n % 3 + 1) * alone[n].num_targets for n in step["rows"]) for step in taken]
             assert weights == pytest.approx([weights[0]] * len(taken)), mode
             seen = Counter(row for step in taken for row in step["rows"])
             if "mix" in mode:

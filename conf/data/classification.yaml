@@ -8,7 +8,7 @@ val: null
 test: null
 predict: null
 
-text: text # a name or a position, or a list of two for pairs
+text: text # a name or a position, or {template: "{title} {body}"}; or a list of two for pairs
 label: label # or, for multilabel, a list with a column of 0 and 1 for each class
 task: multiclass # or multilabel, regression
 classes: null # those of train, sorted
@@ -16,7 +16,13 @@ label_separator: ","
 multi_hot: false # true where a row has a 0 or 1 for each class
 decimal_comma: false
 unlabelled: null # labels whose rows are dropped, such as [-1]
+class_weights: null # balanced, or a mapping by class
+
+extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
+weight: null # the column of each row's weight
 val_fraction: null
+fold: null # [0, 5] validates on the first of five folds
+train_fraction: null
 
 tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field
 batching: ${batching}
@@ -24,6 +30,7 @@ eval_batching: null # as for training; choose another with +batching@data.eval_b
 max_length: 512 # or a mapping by field, as is min_length
 min_length: 0
 overlong: truncate # or drop, error
+truncation_side: null # left keeps the end of a long text
 header: null # files have one, unless the columns are positions
 seed: ${seed}
 cache_dir: null

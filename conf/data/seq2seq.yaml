@@ -12,12 +12,18 @@ test: null
 predict: null
 
 source: null # a name or a position; by default the columns source and target, or the two of a file with no header
-target: null
+target: null # either may be {template: "summarize: {article}"}
 references: null # a column or a list of them; by default the target
 group_references: false # whether rows of val and test with one source are one example
 fields: null
 decoder_start_id: null
 max_length_ratio: null
+
+extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
+weight: null # the column of each row's weight
+val_fraction: null
+fold: null # [0, 5] validates on the first of five folds
+train_fraction: null
 
 tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field
 batching: ${batching}
@@ -25,6 +31,7 @@ eval_batching: null # as for training; choose another with +batching@data.eval_b
 max_length: 512 # or a mapping by field, as is min_length
 min_length: 0
 overlong: truncate # or drop, error
+truncation_side: null # left keeps the end of a long text
 header: null # files have one, unless the columns are positions
 seed: ${seed}
 cache_dir: null

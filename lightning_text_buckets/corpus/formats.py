@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .block import Block
 from .columnar import read_arrow, read_parquet
@@ -14,6 +14,7 @@ from .json_files import read_json
 from .layout import DELIMITERS
 from .lines import LABEL_PREFIX, read_fasttext, read_label_text, read_lines
 from .markup import refuse_markup
+from .row_filter import RowFilter
 from .spec import CorpusError, WantedColumns, warn
 from .text import first_lines, peek
 from .workbooks import read_workbook
@@ -81,11 +82,32 @@ class FilePart:
     def identity(self) -> object:
         options = self.file.options
         # Checkpoints hold this, so an option enters only where it is used.
-        newer = {"records": options.records, "sheet": options.sheet, "keep_blank": self.keep_blank or None}
+        newer: dict[str, object] = {
+            "records": options.records,
+            "sheet": options.sheet,
+            "keep_blank": self.keep_blank or None,
+        }
+        newer["where"] = self._filter and self._filter.identity()
         used = [(option, value) for option, value in newer.items() if value is not None]
         return self.file.identity(), self._format, self._header, *used
 
     def blocks(self) -> Iterator[Block]:
+        return self._filter.apply(self._unfiltered_blocks(self._filter)) if self._filter else self._all_blocks()
+
+    def describe_lack_of_rows(self) -> str:
+        """Why the file gives no row, if that is not plain."""
+        if self._filter and (block := next(self._unfiltered_blocks(self._filter), None)):
+            return self._filter.describe_miss(block)
+        return ""
+
+    @property
+    def _filter(self) -> RowFilter | None:
+        return RowFilter.of(self.file.options.where) if self.file.options.where else None
+
+    def _unfiltered_blocks(self, row_filter: RowFilter) -> Iterator[Block]:
+        return replace(self, wanted=row_filter.wanted(self.wanted))._all_blocks()
+
+    def _all_blocks(self) -> Iterator[Block]:
         file, wanted = self.file, self.wanted
         if self._format == "parquet":
             yield from read_parquet(file, wanted)

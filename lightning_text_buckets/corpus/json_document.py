@@ -8,6 +8,7 @@ from typing import Any
 from .columns import listing
 from .files import StoredFile
 from .spec import CorpusError, too_large
+from .values import WrittenNumber
 
 RECORDS_ADVICE = "If a key holds the rows, name it with CorpusFile(..., records=)."
 
@@ -17,11 +18,7 @@ _MAX_KEY_DEPTH = 32
 _MAX_LISTS_NAMED = 30
 
 
-class _Number(str):
-    """A number with a fraction or an exponent, as it was written."""
-
-
-DECODER = json.JSONDecoder(parse_float=_Number)
+DECODER = json.JSONDecoder(parse_float=WrittenNumber)
 
 
 class DocumentReader:

@@ -67,7 +67,8 @@ def read_fasttext(
 def _text_and_label(wanted: WantedColumns, name: str, kind_of_line: str) -> tuple[str, str | None]:
     """The two fields that a line with its own label can fill."""
     field_of = {want.kind: field for field, want in wanted.items()}
-    if len(wanted) > len(field_of) or "text" not in field_of or any(len(want.columns) > 1 for want in wanted.values()):
+    has_more = len(wanted) > len(field_of.keys() - {"value"}) or any(len(want.columns) > 1 for want in wanted.values())
+    if has_more or "text" not in field_of:
         raise CorpusError(
             f"{name}: {kind_of_line} lines give one text and its labels, and no other column. "
             "If the file is something else, say so with CorpusFile(..., format=)."
@@ -108,11 +109,11 @@ class AlignedPart:
     def __post_init__(self) -> None:
         for field, file in self.files:
             options = file.options
-            of_tables = options.delimiter or options.quoting or options.records or options.sheet is not None
-            if options.format not in (None, "lines") or of_tables:
+            of_tables = options.delimiter or options.quoting or options.records or options.where
+            if options.format not in (None, "lines") or of_tables or options.sheet is not None:
                 raise CorpusError(
                     f"{file.name}: the file for `{field}` is read as one value a line, "
-                    "so it takes no format=, delimiter=, quoting=, records= or sheet=."
+                    "so it takes no format=, delimiter=, quoting=, records=, sheet= or where=."
                 )
 
     @property

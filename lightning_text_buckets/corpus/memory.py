@@ -150,7 +150,7 @@ def layers(array: pa.Array) -> Iterator[Any]:
     if pa.types.is_list(array.type):
         yield pc.list_value_length(array).to_numpy()
         yield from layers(array.flatten())
-    elif pa.types.is_string(array.type):
+    elif pa.types.is_string(array.type) or pa.types.is_binary(array.type):
         yield pc.binary_length(array).to_numpy()
         if len(array):
             offsets = np.frombuffer(array.buffers()[1], np.int32)

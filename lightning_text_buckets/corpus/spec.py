@@ -4,12 +4,12 @@ import codecs
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
 
 Column = str | int
-Kind = Literal["text", "label"]
+Kind = Literal["text", "label", "value"]
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "fasttext", "label_text", "lines"]
 
 MAX_RECORD_BYTES = 16 << 20
@@ -33,6 +33,8 @@ class CorpusFile:
         header: Whether the first row names the columns.
         records: The key that holds the rows of a JSON file. A nested key is named with dots.
         sheet: The sheet of a workbook, by its name or its position from 0.
+        where: Keeps only the rows that have this value, or one of these values, in each of these columns, as in
+            ``{"split": "train"}``.
         sha256: The digest of the file as it is stored, before any decompression.
         max_record_bytes: The size past which one row is refused.
     """
@@ -46,6 +48,7 @@ class CorpusFile:
     header: bool | None = None
     records: str | None = None
     sheet: str | int | None = None
+    where: Mapping[Column, Any] | None = field(default=None, hash=False)
     sha256: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
 
@@ -66,6 +69,10 @@ class CorpusFile:
                 _is_none_or_matches(self.sheet, ".+") or (type(self.sheet) is int and self.sheet >= 0),
                 "the name of a sheet, or its position from 0",
             ),
+            "where": (
+                self.where is None or _is_filter(self.where),
+                "a mapping from a column to a value or a list of values, such as {'split': 'train'}",
+            ),
             "sha256": (_is_none_or_matches(self.sha256, "[0-9a-fA-F]{64}"), "64 hexadecimal digits"),
             "max_record_bytes": (
                 type(limit) is int and 0 < limit <= LARGEST_LIMIT,
@@ -83,7 +90,8 @@ class Wanted:
 
     Attributes:
         columns: Names or positions. Empty for a field that only a mapping of files can give.
-        kind: Labels are trimmed and always text; a text may also be a list of token ids.
+        kind: Labels are trimmed and always text; a text may also be a list of token ids. A value is text where its
+            file has no types, and is otherwise JSON in a column of bytes.
         required: If False, a corpus that lacks the field is read without it.
         position: Where the field is in a table without a header, if its name is only a default.
     """
@@ -115,6 +123,24 @@ def changed_in_use(name: str) -> CorpusError:
     return CorpusError(
         f"{name} has changed while it was in use, so the rows that were read might come from two versions of it. "
         "Start again, with a new DataModule, once nothing writes to it."
+    )
+
+
+def allowed_values(given: Any) -> list[Any]:
+    """The values that `where` gives for one column."""
+    return list(given) if isinstance(given, Collection) and not isinstance(given, str | bytes) else [given]
+
+
+def _is_filter(where: object) -> bool:
+    def is_plain(value: object) -> bool:
+        return value is None or isinstance(value, str | int | float) or getattr(value, "shape", None) == ()
+
+    return isinstance(where, Mapping) and all(
+        (isinstance(column, str) or (type(column) is int and column >= 0))
+        and not isinstance(given, Mapping)
+        and allowed_values(given)
+        and all(map(is_plain, allowed_values(given)))
+        for column, given in where.items()
     )
 
 

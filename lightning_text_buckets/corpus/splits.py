@@ -76,7 +76,12 @@ class Corpus:
                     )
                 yield block
         if first is None:
-            raise CorpusError(f"{self.name} holds no rows.")
+            raise self.no_rows()
+
+    def no_rows(self) -> CorpusError:
+        """The error for a corpus that gives no row."""
+        reason = self.parts[0].describe_lack_of_rows() if isinstance(self.parts[0], FilePart) else ""
+        return CorpusError(f"{self.name} holds no rows.{reason}")
 
     def _report_empty_shards(self) -> None:
         """Opening a text warns if it is empty. With a warm cache nothing else would open it."""

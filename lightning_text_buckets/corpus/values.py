@@ -1,9 +1,10 @@
 """Bringing values of any type to the few types that a block holds."""
 
 import datetime
+import json
 import numbers
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -16,6 +17,15 @@ from .spec import LARGEST_LIMIT, CorpusError, Kind, WantedColumns, too_large
 Values: TypeAlias = pa.Array | Sequence[Any]
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+class WrittenNumber(str):
+    """A number of a JSON file that has a fraction or an exponent, as it was written."""
+
+
+def value_of(cell: str | bytes) -> Any:
+    """What a cell of the kind `"value"` stands for."""
+    return cell if isinstance(cell, str) else json.loads(cell)
 
 
 def trim_labels(strings: pa.Array, kind: Kind) -> pa.Array:
@@ -51,11 +61,13 @@ def _narrow(array: pa.Array) -> pa.Array:
     array = pa.concat_arrays([array])
     if pa.types.is_large_list(array.type):
         return array.cast(pa.list_(pa.int64() if array.type.value_type == pa.int64() else pa.string()))
-    return array.cast(pa.string())
+    return array.cast(pa.binary() if pa.types.is_large_binary(array.type) else pa.string())
 
 
 def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array:
     """Large strings, or large lists of strings or of token ids: nothing can overflow before it is split."""
+    if kind == "value":
+        return _as_json(values, field, places)
     if isinstance(values, pa.Array):
         try:
             return _from_arrow(values, kind)
@@ -72,6 +84,37 @@ def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array
             f"{places(row)}: `{field}` must be valid Unicode text, a number, {allowed}, "
             f"but is {reprlib.repr(values[row])}."
         ) from error
+
+
+def _as_json(values: Values, field: str, places: Places) -> pa.Array:
+    if isinstance(values, pa.Array):
+        if pa.types.is_integer(values.type):
+            return values.cast(pa.large_string()).fill_null("null").cast(pa.large_binary())
+        values = values.to_pylist()
+    cells = []
+    for row, value in enumerate(values):
+        try:
+            cells.append(json.dumps(_json_value(value), ensure_ascii=False).encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise CorpusError(
+                f"{places(row)}: `{field}` must be Unicode text, a number, a date, or lists and dicts of those, "
+                f"but is {reprlib.repr(value)}."
+            ) from error
+    return pa.array(cells, pa.large_binary())
+
+
+def _json_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy and torch
+        value = value.tolist()
+    if isinstance(value, WrittenNumber | Decimal):
+        return float(value)
+    if isinstance(value, Mapping):
+        return {as_text(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [item if isinstance(item, float) else _json_value(item) for item in value]
+    if isinstance(value, str | int | float):
+        return value if value == value else None  # NaN is how pandas spells a missing value
+    return as_text(value) or None
 
 
 def _from_arrow(array: pa.Array, kind: Kind) -> pa.Array:
@@ -108,9 +151,9 @@ def _cell(value: Any, kind: Kind) -> str | list[str] | list[int]:
     if hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-        return _as_text(value)
+        return as_text(value)
     if kind == "label" or all(item is None or type(item) is str for item in value):
-        return [_as_text(item) for item in value]
+        return [as_text(item) for item in value]
     if set(map(type, value)) == {int}:
         return list(value)
     items = [item.tolist() if hasattr(item, "tolist") else item for item in value]
@@ -119,7 +162,7 @@ def _cell(value: Any, kind: Kind) -> str | list[str] | list[int]:
     return items
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str):

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.arguments import one_of, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
@@ -19,10 +19,13 @@ from lightning_text_buckets.datamodules.lightning_state import LightningDataModu
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.plain import plain
+from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.splits import Splits
+from lightning_text_buckets.prepare.subsets import Subsets
 from lightning_text_buckets.report.compare import Comparison
+from lightning_text_buckets.report.preview import preview
 from lightning_text_buckets.report.report import Report
 from lightning_text_buckets.states import check_version
 from lightning_text_buckets.store.cache import Cache
@@ -57,16 +60,24 @@ class TextDataModule(LightningDataModule):
         cache_dir: str | os.PathLike[str] | None,
         transform: Callable[[Batch], Any] | None,
         streaming: bool,
-        holdout: Holdout | None = None,
+        extras: Extras | None = None,
+        subsets: Subsets | None = None,
     ) -> None:
         """Nothing is read until something needs it. Every DataModule takes these arguments, beside its own.
 
         Args:
+            extras: Further columns to carry into ``batch.extras`` and out beside the predictions. A mapping declares
+                their types, as in ``{"price": "float"}``, for a file that has none.
+            weight: The column that says how much each row weighs in the loss.
+            val_fraction: The share of ``train`` to validate on instead, drawn by ``seed`` from each class.
+            fold: ``(i, k)`` validates on fold ``i`` of ``k``, from 0, and trains on the others.
+            train_fraction: The share of ``train`` to use, drawn by ``seed`` from each class.
             tokenizer: One for all fields, or a mapping by field. By default, a word vocabulary built from ``train``.
             batching: The policy for training; ``MaxTokens(4096)`` by default.
             eval_batching: The policy for the other splits; ``batching`` by default.
             max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
             overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
+            truncation_side: ``"left"`` keeps the end of a long text, and ``"right"`` its start; or a mapping by field.
             header: Whether files begin with column names. By default they do, unless columns are positions.
             seed: Decides the order of the batches, with the epoch.
             cache_dir: Where tokens are kept: by default ``$LTB_CACHE_DIR``, or else the user's cache folder.
@@ -80,10 +91,15 @@ class TextDataModule(LightningDataModule):
             raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function of a batch, got {transform!r}")
+        extras, subsets = extras or Extras(), Subsets() if subsets is None else subsets
+        if (option := subsets.holdout_option) and (given["val"] is not None or given["train"] is None or streaming):
+            raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
         hyperparameters.allow_logging(options.batching, options.eval_batching)
         cache = Cache(cache_dir)
-        splits = Splits(given, task, header=header, streaming=streaming, downloads=cache.directory / "downloads")
-        self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, holdout)
+        splits = Splits(
+            given, task, extras, header=header, streaming=streaming, downloads=cache.directory / "downloads"
+        )
+        self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, extras, subsets)
         self.transform = transform
         self._options = options
         self._found_budget: int | None = None
@@ -107,9 +123,32 @@ class TextDataModule(LightningDataModule):
         """The padding id of the text, or of the target."""
         return self.tokenizers[self._text_task.output_field].pad_id
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Turn one row of ids of the text, or of the target, into text without special tokens."""
-        return self.tokenizers[self._text_task.output_field].decode(ids)
+    def decode(self, ids: Any) -> Any:
+        """Turn ids of the text, or of the target, into text without special tokens.
+
+        One row gives one string. Several rows, or the real rows of a ``Batch``, give a list of strings.
+        """
+        field = self._text_task.output_field
+        if isinstance(ids, Batch):
+            paddings = self._text_task.collator(cast(SplitName, ids.split), self.tokenizers).paddings
+            field = field if field in paddings else next(iter(paddings))  # prediction has no target
+            rows = zip(ids[paddings[field].ids_key][: ids.num_rows], paddings[field].real(ids.inputs), strict=False)
+            return [self.tokenizers[field].decode(row[real]) for row, real in rows]
+        values = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if getattr(ids, "ndim", 1) > 1 or (values and isinstance(plain(values[0]), list)):
+            return [self.tokenizers[field].decode(row) for row in values]
+        return self.tokenizers[field].decode(values)
+
+    def preview(self, rows: int = 3, *, split: SplitName | None = None) -> None:
+        """Print a few rows as the model gets them, from ``split`` or else the first split that there is."""
+        names = _SPLITS_OF_STAGE[None]
+        name: SplitName = one_of("split", split, names) if split else next(filter(self.has_split, names), names[0])
+        if not self.has_split(name):
+            raise ValueError(f"there is no {name} split to preview")
+        feed = make_feeds(self._pipeline, name, self._feed_options(), Run())[0]
+        loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
+        paddings = self._text_task.collator(name, self.tokenizers).paddings
+        print(preview(loader, whole_number("rows", rows), partial(self._text_task.show, paddings=paddings, data=self)))
 
     @property
     def batching(self) -> BatchingPolicy:

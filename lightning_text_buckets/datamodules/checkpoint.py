@@ -19,6 +19,8 @@ _IMPLIED_SETTING = "drop_empty"
 def describe_encoding(pipeline: Pipeline) -> dict[str, Any]:
     """All that evaluation needs to encode rows as training did."""
     pipeline.learn_classes()
+    if pipeline.has("train"):
+        pipeline.class_weights()
     return {"tokenizers": pipeline.tokenizers.state(), **plain(pipeline.task.state())}
 
 

@@ -4,16 +4,27 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.class_weights import GivenWeights
 from lightning_text_buckets.tasks.classification import ClassificationTask
-from lightning_text_buckets.tasks.field import as_columns
+from lightning_text_buckets.tasks.field import TextColumn, as_columns
 from lightning_text_buckets.tasks.labels import DEFAULT_KIND, LabelKind, Labels
-from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, MaxLength, MinLength, Overlong
+from lightning_text_buckets.tasks.limits import (
+    DEFAULT_MAX_LENGTH,
+    GivenLimits,
+    MaxLength,
+    MinLength,
+    Overlong,
+    TruncationSide,
+)
 
 
 class ClassificationDataModule(TextDataModule):
@@ -29,7 +40,7 @@ class ClassificationDataModule(TextDataModule):
     Args:
         train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from ``text`` and ``label``
             to line-aligned files; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
-        text: The column of the text, or two for a pair: names, or positions from 0.
+        text: The column of the text, or two for a pair: names, positions from 0, or ``Template``s.
         label: The column of the label or, for ``multilabel``, a column of 0 and 1 for each class.
         task: ``labels`` are class numbers for ``multiclass``, rows of 0 and 1 for ``multilabel``, and
             floats for ``regression``.
@@ -39,7 +50,7 @@ class ClassificationDataModule(TextDataModule):
         multi_hot: Whether a ``multilabel`` row has a 0 or 1 for each class, in place of the classes that apply.
         decimal_comma: Whether a comma in a score is a decimal mark, even where it could separate thousands.
         unlabelled: Labels such as ``-1`` or ``""`` whose rows are dropped and counted.
-        val_fraction: The share of ``train`` to validate on instead, drawn by ``seed`` from each class.
+        class_weights: ``"balanced"`` gives each class the same share of the loss. A mapping gives weights by class.
 
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
@@ -53,7 +64,7 @@ class ClassificationDataModule(TextDataModule):
         test: Any = None,
         predict: Any = None,
         *,
-        text: Column | Sequence[Column] = "text",
+        text: TextColumn | Sequence[TextColumn] = "text",
         label: Column | Sequence[Column] = "label",
         task: LabelKind = DEFAULT_KIND,
         classes: Sequence[Any] | None = None,
@@ -61,13 +72,19 @@ class ClassificationDataModule(TextDataModule):
         multi_hot: bool = False,
         decimal_comma: bool = False,
         unlabelled: Sequence[Any] | None = None,
+        class_weights: GivenWeights = None,
+        extras: ExtraColumns = None,
+        weight: Column | None = None,
         val_fraction: float | None = None,
+        fold: Sequence[int] | None = None,
+        train_fraction: float | None = None,
         tokenizer: Any = None,
         batching: BatchingPolicy | None = None,
         eval_batching: BatchingPolicy | None = None,
         max_length: MaxLength = DEFAULT_MAX_LENGTH,
         min_length: MinLength = 0,
         overlong: Overlong = "truncate",
+        truncation_side: TruncationSide = None,
         header: bool | None = None,
         seed: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -76,9 +93,6 @@ class ClassificationDataModule(TextDataModule):
         buffer_size: int = 16_384,
         steps_per_epoch: int | None = None,
     ) -> None:
-        holdout = None if val_fraction is None else Holdout(val_fraction, seed)
-        if holdout and (val is not None or train is None or streaming):
-            raise ValueError("val_fraction takes a pass over train, and goes with neither val= nor streaming")
         labels = Labels(
             task,
             as_columns("label", label),
@@ -89,7 +103,9 @@ class ClassificationDataModule(TextDataModule):
             decimal_comma=decimal_comma,
         )
         super().__init__(
-            ClassificationTask(text, labels, (min_length, max_length, overlong)),
+            ClassificationTask(
+                text, labels, GivenLimits(min_length, max_length, overlong, truncation_side), class_weights
+            ),
             {"train": train, "val": val, "test": test, "predict": predict},
             FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
             tokenizer=tokenizer,
@@ -97,7 +113,8 @@ class ClassificationDataModule(TextDataModule):
             cache_dir=cache_dir,
             transform=transform,
             streaming=streaming,
-            holdout=holdout,
+            extras=Extras(extras, weight),
+            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
         )
 
     @property
@@ -119,6 +136,11 @@ class ClassificationDataModule(TextDataModule):
     def num_classes(self) -> int:
         """The width of the model's output: 1 for regression."""
         return 1 if self.classes is None else len(self.classes)
+
+    @property
+    def class_weights(self) -> torch.Tensor | None:
+        """The weight of each class number, or None without ``class_weights=``. It is on the CPU."""
+        return None if (weights := self._pipeline.class_weights()) is None else torch.from_numpy(weights)
 
     @property
     def class_counts(self) -> dict[str, int]:

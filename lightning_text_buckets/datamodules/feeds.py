@@ -105,7 +105,8 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     if isinstance(given, Mix) and options.steps_per_epoch is None:
         raise ValueError("a streamed Mix cycles its corpora without end, so it needs steps_per_epoch")
     shares = given.shares(None) if isinstance(given, Mix) else [1.0]
-    pipeline.learn_classes()  # classes that were not given are reported now, not at the first batch
+    pipeline.learn_classes()  # classes and weights that were not given are reported now, not at the first batch
+    pipeline.class_weights()
     (split,) = pipeline.splits["train"]
     stream = Stream(
         split.corpora, shares, pipeline.prepare_buffer, options.policy("train"), options.seed, options.buffer_size

@@ -10,10 +10,11 @@ from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.frozen import ignore_equal_assignments, loggable
 from lightning_text_buckets.tasks.field import Field
+from lightning_text_buckets.tasks.template import Template
 from lightning_text_buckets.tokens import CharVocab, SentencePiece, TokenIds, WordVocab
 
 # Making one of these only checks its options, so a checkpoint can run nothing through them.
-_ARGUMENTS: list[Any] = [CorpusFile, Mix, NamedSets, Field, WordVocab, CharVocab, SentencePiece, TokenIds]
+_ARGUMENTS: list[Any] = [CorpusFile, Mix, NamedSets, Field, Template, WordVocab, CharVocab, SentencePiece, TokenIds]
 add_safe_globals([*BUILT_IN.values(), *map(loggable, _ARGUMENTS)])
 add_safe_globals([(Field, "lightning_text_buckets.datamodules.fields.Field")])  # its name in older checkpoints
 

@@ -9,8 +9,17 @@ from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.tasks.field import Field
-from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, MaxLength, MinLength, Overlong
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.field import Field, TextColumn
+from lightning_text_buckets.tasks.limits import (
+    DEFAULT_MAX_LENGTH,
+    GivenLimits,
+    MaxLength,
+    MinLength,
+    Overlong,
+    TruncationSide,
+)
 from lightning_text_buckets.tasks.seq2seq import Seq2SeqTask
 
 
@@ -27,8 +36,8 @@ class Seq2SeqDataModule(TextDataModule):
     Args:
         train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from field to line-aligned
             file; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
-        source, target: A column name, a position from 0, or a ``Field``. By default the columns of these
-            names, or the two columns of a file with no header.
+        source, target: A column name, a position from 0, a ``Template`` or a ``Field``. By default the
+            columns of these names, or the two columns of a file with no header.
         references: The columns of the references. By default, the target as it is written.
         group_references: Whether validation and test rows with the same source are one example.
         fields: Further fields by name, which appear as ``<name>_ids`` and ``<name>_mask``.
@@ -48,19 +57,25 @@ class Seq2SeqDataModule(TextDataModule):
         test: Any = None,
         predict: Any = None,
         *,
-        source: Column | Field | None = None,
-        target: Column | Field | None = None,
-        references: Column | Sequence[Column] | None = None,
+        source: TextColumn | Field | None = None,
+        target: TextColumn | Field | None = None,
+        references: TextColumn | Sequence[TextColumn] | None = None,
         group_references: bool = False,
-        fields: Mapping[str, Column | Field | None] | None = None,
+        fields: Mapping[str, TextColumn | Field | None] | None = None,
         decoder_start_id: int | None = None,
         max_length_ratio: float | None = None,
+        extras: ExtraColumns = None,
+        weight: Column | None = None,
+        val_fraction: float | None = None,
+        fold: Sequence[int] | None = None,
+        train_fraction: float | None = None,
         tokenizer: Any = None,
         batching: BatchingPolicy | None = None,
         eval_batching: BatchingPolicy | None = None,
         max_length: MaxLength = DEFAULT_MAX_LENGTH,
         min_length: MinLength = 0,
         overlong: Overlong = "truncate",
+        truncation_side: TruncationSide = None,
         header: bool | None = None,
         seed: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -73,7 +88,7 @@ class Seq2SeqDataModule(TextDataModule):
             source,
             target,
             fields,
-            (min_length, max_length, overlong),
+            GivenLimits(min_length, max_length, overlong, truncation_side),
             references=references,
             group_references=group_references,
             decoder_start_id=decoder_start_id,
@@ -88,6 +103,8 @@ class Seq2SeqDataModule(TextDataModule):
             cache_dir=cache_dir,
             transform=transform,
             streaming=streaming,
+            extras=Extras(extras, weight),
+            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
         )
 
     @property

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -17,14 +17,44 @@ IGNORED_LABEL = -100
 class RowFacts:
     """What a batch knows of its rows. It is no dataclass, so that Lightning neither casts nor moves its arrays.
 
-    ``width`` is the padded width of a row, all fields added.
+    Attributes:
+        width: The padded width of a row, all fields added.
+        weight: That of all real targets, or 1 if they have none. As an array, it is an input to ``torch.compile``.
+        extras: The real rows' values exactly as they were read, where a tensor would round them.
     """
 
-    def __init__(self, numbers: NDArray[np.int64], lengths: dict[str, NDArray[np.int32]], width: int) -> None:
-        self.numbers, self.lengths, self.width = numbers, lengths, width
+    def __init__(
+        self,
+        numbers: NDArray[np.int64],
+        lengths: dict[str, NDArray[np.int32]],
+        width: int,
+        weight: float,
+        extras: dict[Any, list[Any]],
+    ) -> None:
+        self.numbers, self.lengths, self.width, self.extras = numbers, lengths, width, extras
+        self.weight = np.array(weight or 1, np.float32)
 
 
-@dataclass(eq=False, kw_only=True)
+class RowWeights:
+    """Keeps weights from the cast to half precision that Lightning gives a dataclass's tensors."""
+
+    def __init__(self, values: Tensor | None) -> None:
+        self.values = values
+
+
+class _LossScale:
+    """A float that ``torch.compile`` sees as a tensor, since it would compile again for each value of a float."""
+
+    def __get__(self, batch: Any, owner: type | None = None) -> float:
+        if batch is None:
+            return 1.0  # the dataclass asks the class for a default
+        return cast(float, torch.from_numpy(batch._scale_array)) if torch.compiler.is_compiling() else batch._scale
+
+    def __set__(self, batch: Any, value: float) -> None:
+        batch._scale, batch._scale_array = value, np.array(float(value), np.float32)
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
 class Batch:
     """A model's inputs, and what is known about them.
 
@@ -34,23 +64,28 @@ class Batch:
     It is a dataclass because DDP and Lightning's precision plugins rebuild a mapping without its attributes.
 
     Attributes:
-        loss_scale: ``num_targets`` over the epoch's mean per batch. Multiply a mean loss by it, and every
-            target weighs the same whichever batch it fell into.
+        loss_scale: ``num_targets``, or the sum of their weights, over the epoch's mean per batch. Multiply a mean
+            loss by it, and every target has its own weight whichever batch it fell into.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
         num_rows: Real rows.
         num_targets: Real rows for classification, their label tokens for seq2seq.
         references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
         row_mask: True for real rows, false for filler.
+        extras: For each column of ``extras=``, a tensor of numbers, filler included, or else a list for the real rows.
     """
 
     # Plain values come first: `self.log` infers a batch size from the fields in order, and warns
     # of anything after the first tensor that has another size.
-    loss_scale: float
+    loss_scale: _LossScale = _LossScale()
+    split: str
     num_rows: int
     num_targets: int
     references: list[list[str]] | None = None
     corpus: list[str] | None = None
     _facts: RowFacts
+    _weights: RowWeights
+    extras: dict[Any, Any]
     inputs: dict[str, Tensor]
     row_mask: Tensor
 
@@ -66,6 +101,43 @@ class Batch:
     def lengths(self) -> dict[str, Tensor]:
         """For each field, every row's length before padding. Stays on the CPU."""
         return {name: torch.from_numpy(lengths).long() for name, lengths in self._facts.lengths.items()}
+
+    @property
+    def weights(self) -> Tensor:
+        """Each row's weight: its column's times its class's, or 1 without either. It is 0 for filler."""
+        return self.row_mask.float() if self._weights.values is None else self._weights.values
+
+    def reduce(self, losses: Tensor) -> Tensor:
+        """Turn unreduced losses into the scalar to step on: filler is left out, and weights and scale are applied.
+
+        Example::
+
+            return batch.reduce(F.cross_entropy(self(**batch), batch["labels"], reduction="none"))
+
+        Args:
+            losses: One for each row, which is the mean over its labels; or one for each label, flat or not.
+        """
+        return self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.weight))
+
+    def weighted_sum(self, losses: Tensor) -> Tensor:
+        """The loss of every real target times its weight, added up in at least single precision."""
+        labels, weights = self.inputs.get("labels"), self.weights[:, None]
+        per_token = labels is not None and labels.ndim == 2 and not labels.is_floating_point()
+        if not losses.ndim or losses.numel() not in (len(weights), labels is None or labels.numel()):
+            shapes = f"[{len(weights)}]" + ("" if labels is None or labels.ndim < 2 else f" or {list(labels.shape)}")
+            raise ValueError(f"reduce takes losses of shape {shapes}, from reduction='none', got {list(losses.shape)}")
+        losses = losses.reshape(len(weights), -1).to(torch.promote_types(losses.dtype, torch.float32))
+        if labels is not None and per_token:
+            weights = weights * (labels != IGNORED_LABEL)
+        else:
+            losses = losses.mean(1, keepdim=True)
+        return (torch.where(weights > 0, losses, 0) * weights).sum()
+
+    def __repr__(self) -> str:
+        filler = f" + {count} filler" if (count := len(self.row_mask) - self.num_rows) else ""
+        shapes = [f"{key}={list(value.shape)}" for key, value in self.items() if hasattr(value, "shape")]
+        parts = [f"{self.split}", f"{self.num_rows} rows{filler}", *shapes, f"loss_scale={self.loss_scale:.3g}"]
+        return f"Batch({', '.join(parts + [f'extras={list(self.extras)}'] * bool(self.extras))})"
 
     def __getitem__(self, key: str) -> Tensor:
         return self.inputs[key]
@@ -92,8 +164,8 @@ class Batch:
         return self.inputs.items()
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
-        """Return a copy with the inputs, ``row_mask`` and added tensors on ``device``. Copies to CUDA do not block."""
-        if non_blocking is None:
+        """Return a copy with all its tensors, but for those of ``indices`` and ``lengths``, on ``device``."""
+        if non_blocking is None:  # copies to CUDA need not block
             non_blocking = torch.device(device).type == "cuda"
         return self._map(
             "to",
@@ -114,7 +186,10 @@ class Batch:
 
         moved = copy.copy(self)
         moved.inputs, moved.row_mask = {key: move(tensor) for key, tensor in self.items()}, move(self.row_mask)
-        for name in vars(self).keys() - Batch.__dataclass_fields__.keys():
+        moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
+        if self._weights.values is not None:
+            moved._weights = RowWeights(move(self._weights.values))
+        for name in vars(self).keys() - {*Batch.__dataclass_fields__, "_scale", "_scale_array"}:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))
         return moved
@@ -124,3 +199,8 @@ def count_tokens(batch: Batch) -> tuple[int, int]:
     """The real tokens of a batch and all its tokens, found without waiting for its device."""
     real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch._facts.lengths.values())
     return real, len(batch.row_mask) * batch._facts.width
+
+
+def exact_extras(batch: Batch) -> dict[Any, list[Any]]:
+    """The real rows' extras as their file has them, to write beside predictions."""
+    return batch._facts.extras

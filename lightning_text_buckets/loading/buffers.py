@@ -52,12 +52,12 @@ class BufferStart:
 
 
 class Buffer(NamedTuple):
-    """This rank's rows and batches. ``targets``, and the rows that were dropped or truncated, count over all ranks."""
+    """This rank's rows and batches. ``weight``, and the rows that were dropped or truncated, count over all ranks."""
 
     start: BufferStart
     table: ExampleTable
     plan: Plan
-    targets: int
+    weight: float
     filtered: Counter[str]
 
 
@@ -148,12 +148,12 @@ def _plan_together(
     np.add.at(
         by_corpus, (np.repeat(np.arange(steps), plan.counts[:, 0]), table.columns["corpus"][plan.rows_from(0)]), 1
     )
-    mine = own.digest, table.count_targets(rows), selection.counts, by_corpus
-    digests, targets, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
+    mine = own.digest, table.total_weight(rows), selection.counts, by_corpus
+    digests, weights, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
     if len(stream.corpora) > 1:
         plan = plan.reorder(_even_order(np.sum(all_by_corpus, axis=0)))
     start = replace(start, digest=xxhash.xxh3_64_hexdigest("".join(digests).encode()))
-    return Buffer(start, table, plan, sum(targets), sum(filtered, Counter()))
+    return Buffer(start, table, plan, sum(weights), sum(filtered, Counter()))
 
 
 def _even_order(counts: Array, choices: int = 8) -> list[int]:

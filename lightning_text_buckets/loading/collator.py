@@ -1,16 +1,18 @@
 """Turns some rows of a table into a padded batch, with one vectorised gather for each column."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, RowWeights
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
+from lightning_text_buckets.store.values import Values
 from lightning_text_buckets.tokens import FieldEncoder
 
 
@@ -29,6 +31,10 @@ class Padding:
         """That of a model's main input, under Hugging Face's names."""
         left = encoder.tokenizer.padding_side == "left"
         return cls("input_ids", "attention_mask", encoder.tokenizer.pad_id, left, encoder.has_type_ids)
+
+    def real(self, inputs: Mapping[str, Any]) -> Any:
+        """Which places of a batch's inputs hold tokens of this field."""
+        return inputs[self.ids_key] != self.pad_id if self.mask_key is None else inputs[self.mask_key] != 0
 
     def gather(self, column: TokenColumn, rows: Array, lengths: Array, width: int) -> dict[str, Array]:
         """Pad ``rows`` to ``width``. The mask comes from the lengths, so a real token may equal the pad."""
@@ -69,21 +75,25 @@ def _slices(flat: Array, starts: Array, width: int) -> Array:
 class Collator:
     """Makes the batches of one split.
 
-    Two names have a meaning here, as they do in ``Batch``. An input called ``labels`` is set to -100 for filler, if it
-    holds integers. A column called ``references`` becomes the batch's attribute of that name.
+    Some names have a meaning here, as they do in ``Batch``. An input called ``labels`` is set to -100 for filler, if it
+    holds integers. Columns called ``references`` and ``weights`` become the batch's attributes of those names.
 
     Attributes:
         paddings: How to show each field of the table.
         more_inputs: Given the table, a batch's rows and its padded fields, returns the model's other inputs.
+        split: The name of the split.
+        extras: The table's column for each of the user's extras.
         corpus_names: The names of the corpora, for a ``Mix`` or ``NamedSets``.
     """
 
     paddings: Mapping[str, Padding]
     more_inputs: Callable[[ExampleTable, Array, Mapping[str, Array]], dict[str, Array]] | None = None
+    split: str = "train"
+    extras: Mapping[Any, str] = field(default_factory=dict)
     corpus_names: Array | None = None
 
-    def collate(self, table: ExampleTable, planned: PlannedBatch, mean_targets: float) -> Batch:
-        """Gather one batch, with filler up to its planned size."""
+    def collate(self, table: ExampleTable, planned: PlannedBatch, mean_weight: float) -> Batch:
+        """Gather one batch, with filler up to its planned size. ``mean_weight`` is that of the epoch's batches."""
         real = rows = planned.rows.astype(np.int64, copy=False)
         if len(real) < planned.size:
             # Copying the last row keeps sorted rows sorted. A batch with no real row copies one that has a label.
@@ -103,13 +113,28 @@ class Collator:
 
         targets, columns, names = table.count_targets(real), table.columns, self.corpus_names
         row_numbers = columns["row_numbers"][real] if "row_numbers" in columns else real
+        row_mask, weights, weight = np.arange(len(rows)) < len(real), None, float(targets)
+        if "weights" in columns:
+            weights, weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
+        extras = {name: columns[key] for name, key in self.extras.items()}
+        exact = {name: values.take(real) for name, values in extras.items()}
         return Batch(
-            loss_scale=targets / mean_targets if targets else 0.0,
+            loss_scale=weight / mean_weight if weight else 0.0,
+            split=self.split,
             num_rows=len(real),
             num_targets=targets,
             references=columns["references"].take(real) if "references" in columns else None,
             corpus=None if names is None else names[columns["corpus"][real]].tolist(),
             inputs={key: torch.from_numpy(array) for key, array in inputs.items()},
-            row_mask=torch.from_numpy(np.arange(len(rows)) < len(real)),
-            _facts=RowFacts(row_numbers, lengths, sum(planned.widths)),
+            row_mask=torch.from_numpy(row_mask),
+            extras=_gather_extras(extras, exact, rows),
+            _facts=RowFacts(row_numbers, lengths, sum(planned.widths), weight, exact),
+            _weights=RowWeights(weights),
         )
+
+
+def _gather_extras(extras: Mapping[Any, Values], exact: Mapping[Any, list[Any]], rows: Array) -> dict[Any, Any]:
+    """Lists come first, as ``self.log`` warns of one after a tensor when it looks for the batch size."""
+    numbers = {name: values.take_numbers(rows) for name, values in extras.items()}
+    lists = {name: list(exact[name]) for name, found in numbers.items() if found is None}
+    return lists | {name: torch.from_numpy(found) for name, found in numbers.items() if found is not None}

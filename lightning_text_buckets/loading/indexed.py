@@ -47,9 +47,9 @@ class IndexedFeed(Feed):
 
     def worst_batches(self) -> list[Batch]:
         segment = self._planner.plan(0)
-        mean_targets = self._mean_targets(segment)
+        mean_weight = self._mean_weight(segment)
         planned = (segment.batch(step, rank) for step, rank in worst_batches(segment.plan))
-        return [self._collator.collate(self._table, batch, mean_targets) for batch in planned]
+        return [self._collator.collate(self._table, batch, mean_weight) for batch in planned]
 
     def digest(self) -> str:
         """Identifies the first epoch's plan, which all ranks must share."""
@@ -107,13 +107,13 @@ class IndexedFeed(Feed):
         return segment
 
     def _gather(self, segment: Segment, first_step: int) -> Iterator[Batch]:
-        rank, mean_targets = self.run.rank, self._mean_targets(segment)
+        rank, mean_weight = self.run.rank, self._mean_weight(segment)
         steps = range(max(first_step, segment.first_step), len(self))
-        batches = (self._collator.collate(self._table, segment.batch(step, rank), mean_targets) for step in steps)
+        batches = (self._collator.collate(self._table, segment.batch(step, rank), mean_weight) for step in steps)
         return prefetch_batches(batches, pin=self.run.pins)
 
-    def _mean_targets(self, segment: Segment) -> float:
-        """The targets in an average batch of the whole epoch, which leaves out the rows that ``drop_last`` does."""
+    def _mean_weight(self, segment: Segment) -> float:
+        """The weight of an average batch of the whole epoch, which leaves out the rows that ``drop_last`` does."""
         drops = segment.plan.dropped and not segment.earlier
         rows = segment.rows[segment.plan.rows_from(0)] if drops else segment.rows
-        return self._table.count_targets(rows) / (len(self) * segment.plan.world_size)
+        return self._table.total_weight(rows) / (len(self) * segment.plan.world_size)

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from lightning_text_buckets.batching.arrays import stable_generator
-from lightning_text_buckets.corpus import Block, Corpus, CorpusError
+from lightning_text_buckets.corpus import Block, Corpus
 from lightning_text_buckets.corpus.memory import layers
 from lightning_text_buckets.store.ragged import Array
 
@@ -45,7 +45,7 @@ class StreamReader:
             block = self._unread or next(self._blocks, None)
             if block is None:
                 if not self.cursor.rows_read:
-                    raise CorpusError(f"{self._corpus.name} has no rows")
+                    raise self._corpus.no_rows()
                 if not wrap:
                     return
                 self.next_cycle()

@@ -30,7 +30,7 @@ class StreamedFeed(Feed):
     def __init__(self, stream: Stream, collator: Collator, run: Run, *, steps_per_epoch: int | None) -> None:
         super().__init__(stream, run, training=True)
         self._stream, self._collator, self._steps_per_epoch = stream, collator, steps_per_epoch
-        self._mean_targets: float | None = None
+        self._mean_weight: float | None = None
         self._starts: tuple[BufferStart, ...] = ()
         # An endless stream stays open between epochs: the next step, and the batches from there on.
         self._open: tuple[int, Iterator[Batch]] | None = None
@@ -71,14 +71,14 @@ class StreamedFeed(Feed):
         buffer = next(read_buffers(self._stream, self._start_of_cycle(0), self.run, endless=True))
         # Every rank takes the worst steps of all, since a model may make the ranks wait for each other.
         steps = set().union(*self.run.gather({step for step, _ in worst_batches(buffer.plan)}))
-        mean_targets = self._first_mean_targets(buffer)
-        return [self._collator.collate(buffer.table, buffer.plan.batch(at, 0), mean_targets) for at in sorted(steps)]
+        mean_weight = self._first_mean_weight(buffer)
+        return [self._collator.collate(buffer.table, buffer.plan.batch(at, 0), mean_weight) for at in sorted(steps)]
 
     def state_at(self, position: Position) -> dict[str, Any]:
         start = plain(asdict(self._start_before(position)))
         start["window"] = start.pop("number")  # as the stored format calls it
         # Outside the mark, a release that does not know this key can still read the state.
-        state = {"text_digest": start.pop("text_digest"), "mean_targets": self._mean_targets, "mark": start}
+        state = {"text_digest": start.pop("text_digest"), "mean_targets": self._mean_weight, "mark": start}
         return position._asdict() | {"settings": self._settings()} | state
 
     def restore(self, state: dict[str, Any]) -> Position:
@@ -90,7 +90,7 @@ class StreamedFeed(Feed):
             )
         start = state["mark"] | {"cursors": tuple(Cursor(*cursor) for cursor in state["mark"]["cursors"])}
         self._starts = (BufferStart(start.pop("window"), **start, text_digest=state.get("text_digest")),)
-        self._mean_targets = state["mean_targets"]
+        self._mean_weight = state["mean_targets"]
         self._open = None
         return Position(state["epoch"], state["step"])
 
@@ -137,19 +137,18 @@ class StreamedFeed(Feed):
             self._log(filtered)
 
     def _gather(self, buffer: Buffer, first_step: int) -> Iterator[Batch]:
-        mean_targets, steps = self._first_mean_targets(buffer), range(first_step, buffer.plan.steps)
-        batches = (self._collator.collate(buffer.table, buffer.plan.batch(step, 0), mean_targets) for step in steps)
+        mean_weight, steps = self._first_mean_weight(buffer), range(first_step, buffer.plan.steps)
+        batches = (self._collator.collate(buffer.table, buffer.plan.batch(step, 0), mean_weight) for step in steps)
         return prefetch_batches(batches, pin=self.run.pins)
 
-    def _first_mean_targets(self, buffer: Buffer) -> float:
-        """The targets in an average batch of the first buffer. It never changes, so that all rows weigh the same."""
-        if self._mean_targets is None:
-            if not buffer.targets:
-                raise ValueError(
-                    f"the filters leave none of the stream's first rows: {describe_counts(buffer.filtered)}"
-                )
-            self._mean_targets = buffer.targets / (buffer.plan.steps * self.run.world_size)
-        return self._mean_targets
+    def _first_mean_weight(self, buffer: Buffer) -> float:
+        """The weight of an average batch of the first buffer. It never changes, so that all rows weigh the same."""
+        if self._mean_weight is None:
+            if not buffer.weight:
+                reasons = describe_counts(buffer.filtered) or "train_fraction or weight= took all; raise buffer_size"
+                raise ValueError(f"the filters leave none of the stream's first rows: {reasons}")
+            self._mean_weight = buffer.weight / (buffer.plan.steps * self.run.world_size)
+        return self._mean_weight
 
     def _log(self, filtered: Counter[str]) -> None:
         if self.run.rank == 0:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.corpus.splits import naming_copies
 from lightning_text_buckets.corpus.text import peek
 from lightning_text_buckets.loading.collator import Collator
-from lightning_text_buckets.prepare.holdout import Holdout
+from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.prepare.splits import Split, Splits
+from lightning_text_buckets.prepare.subsets import Masks, Subsets
 from lightning_text_buckets.prepare.unknown_tokens import warn_of_unknown_tokens
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
 from lightning_text_buckets.store.cache import Cache, Entry, Writer
@@ -31,7 +32,7 @@ from lightning_text_buckets.store.table import (
 )
 from lightning_text_buckets.tasks.base import SplitName, Task
 from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer
+from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer, whole
 
 
 class PreparedSplit(NamedTuple):
@@ -45,8 +46,10 @@ class PreparedSplit(NamedTuple):
 class Pipeline:
     """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content."""
 
-    def __init__(self, task: Task, splits: Splits, tokenizer: Any, cache: Cache, holdout: Holdout | None) -> None:
-        self.task, self.splits, self.holdout, self._cache = task, splits, holdout, cache
+    def __init__(
+        self, task: Task, splits: Splits, tokenizer: Any, cache: Cache, extras: Extras, subsets: Subsets
+    ) -> None:
+        self.task, self.splits, self._cache, self._extras, self._subsets = task, splits, cache, extras, subsets
         specs = task.tokenizer_of_each_field(WordVocab() if tokenizer is None else tokenizer)
         self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
@@ -57,7 +60,7 @@ class Pipeline:
         return vars(self) | {"_prepared": {}}  # a spawned process maps the cache again, and is sent no copy of it
 
     def has(self, name: SplitName) -> bool:
-        return self.splits.given[name] is not None or (name == "val" and self.holdout is not None)
+        return self.splits.given[name] is not None or self._is_held_out(name)
 
     def learn_classes(self) -> None:
         """Find the task's classes, if it has classes and they are not yet known."""
@@ -82,8 +85,7 @@ class Pipeline:
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
         """One prepared split for each loader, tokenized now or taken from the cache."""
         if name not in self._prepared:
-            is_held_out = name == "val" and self.holdout is not None
-            splits = [replace(self.splits["train"][0], title=name)] if is_held_out else self.splits[name]
+            splits = [replace(self.splits["train"][0], title=name)] if self._is_held_out(name) else self.splits[name]
             with _reporting(*splits):
                 self._prepared[name] = [self._prepare(name, split) for split in splits]
         return self._prepared[name]
@@ -91,8 +93,9 @@ class Pipeline:
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
         """The same for some rows of the training stream, which are held in memory."""
         first, blocks = peek(iter(blocks))
-        table = build_in_memory(blocks, partial(self.task.encode, split_name="train", tokenizers=self.tokenizers))
-        selection = self.task.select(table, "train", np.ones(len(table), dtype=bool))
+        table = build_in_memory(blocks, partial(self._encode, "train"))
+        kept = self._subsets.stream_mask(table.columns["row_numbers"])
+        selection = self._weighted(self.task.select(table, "train", kept))
         if first and len(selection.rows) > 1 and not self._stream_was_inspected:  # one row may be a rank's filler
             self._inspect("train", self.splits["train"][0], selection, [first])
             self._stream_was_inspected = True
@@ -100,12 +103,23 @@ class Pipeline:
 
     def collator(self, name: SplitName, split: Split) -> Collator:
         names = None if split.names is None else np.array(split.names, dtype=object)
-        return replace(self.task.collator(name, self.tokenizers), corpus_names=names)
+        return replace(
+            self.task.collator(name, self.tokenizers), split=name, corpus_names=names, extras=self._extras.columns
+        )
+
+    def class_weights(self) -> Array | None:
+        """The weight of each class number, if the classes have weights."""
+        if (weights := self.task.class_weights) is None or self.task.labels is None:
+            return None
+        self.learn_classes()
+        if weights.needs_counts:
+            self.splits.whole_train("class_weights='balanced'", "pass the weights by class, or load a checkpoint")
+            self.prepare("train")
+        return weights.of(self.task.labels.classes or [])
 
     def settings(self) -> dict[str, Any]:
         """The options that, with the corpus and the tokenizers, decide what each training row holds."""
-        held_out = self.holdout and asdict(self.holdout)
-        return {"streaming": self.splits.streaming, "val_fraction": held_out, **self.task.settings()}
+        return {"streaming": self.splits.streaming, **self._subsets.settings(), **self.task.settings()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Encode rows from now on as the run that saved a checkpoint did."""
@@ -139,15 +153,28 @@ class Pipeline:
             self.learn_classes()
             if labels is not None and labels.classes and not any(_class_names(split)):
                 labels.check(self._read_labels(labels, split))
-        encode = partial(task.encode, split_name=name, tokenizers=self.tokenizers)
-        table = self._cached_table("tokens", split, task.encoding_key(name, self.tokenizers), encode)
+        key = [task.encoding_key(name, self.tokenizers), self._extras.key]
+        table = self._cached_table("tokens", split, key, partial(self._encode, name))
         kept = np.ones(len(table), dtype=bool)
-        if name in ("train", "val") and (held_out := self._held_out()) is not None:
-            kept = held_out if name == "val" else ~held_out
+        if (name == "train" and self._subsets) or self._is_held_out(name):
+            kept = getattr(self._masks(), name)
         selection = task.select(table, name, kept)
-        prepared = PreparedSplit(split, selection, _epoch_rows(split, selection, self.splits.given[name]))
+        epoch_rows = _epoch_rows(split, selection, self.splits.given[name])
         self._inspect(name, split, selection, split.blocks())
-        return prepared
+        if name == "train" and labels and task.class_weights and task.class_weights.needs_counts:
+            task.class_weights.balance(labels.classes or [], _class_totals(selection, epoch_rows, labels))
+        return PreparedSplit(split, selection if name == "predict" else self._weighted(selection), epoch_rows)
+
+    def _encode(self, name: SplitName, block: Block) -> ExampleTable:
+        return self._extras.add_to(self.task.encode(block, name, self.tokenizers), block)
+
+    def _weighted(self, selection: Selection) -> Selection:
+        """Class weights are applied here, and not in the cache, since they may depend on which rows are used."""
+        if (by_class := self.class_weights()) is None:
+            return selection
+        columns = selection.table.columns
+        weights = by_class[columns["labels"]] * columns.get("weights", 1)
+        return replace(selection, table=replace(selection.table, columns={**columns, "weights": weights}))
 
     def _inspect(self, name: SplitName, split: Split, selection: Selection, blocks: Iterable[Block]) -> None:
         """Speak up where the rows say little to a model."""
@@ -162,30 +189,41 @@ class Pipeline:
     def _read_labels(self, labels: Labels, split: Split) -> ExampleTable:
         return self._cached_table("labels", split, labels.key, labels.read)
 
-    def _held_out(self) -> Array | None:
-        """A mask of the training rows that are validated on instead."""
-        if self.holdout is None or (labels := self.task.labels) is None:
-            return None
-        table = self._read_labels(labels, self.splits["train"][0])
-        labelled, held_out = ~table.columns["unlabelled"], np.zeros(len(table), dtype=bool)
-        held_out[labelled] = self.holdout.mask(labels.strata(table)[labelled])
-        return held_out
+    def _is_held_out(self, name: SplitName) -> bool:
+        return name == "val" and self._subsets.holdout_option is not None
+
+    def _masks(self) -> Masks:
+        """The rows of the training split to train on, and those to validate on. Nothing is tokenized to find them."""
+        split = self.splits["train"][0]
+        if (labels := self.task.labels) is not None:
+            table = self._read_labels(labels, split)
+            labelled = ~table.columns["unlabelled"]
+            train, val = ~labelled, np.zeros_like(labelled)  # unlabelled rows stay in train, which counts them
+            train[labelled], val[labelled] = self._subsets.masks(labels.strata(table)[labelled])
+            return Masks(train, val)
+        table = self._cached_table("groups", split, self.task.groups_key, self._read_groups)
+        groups, group_of_row = np.unique(table.columns.get("groups", np.arange(len(table))), return_inverse=True)
+        return Masks(*(mask[group_of_row] for mask in self._subsets.masks(np.zeros(len(groups), np.int8))))
+
+    def _read_groups(self, block: Block) -> ExampleTable:
+        return ExampleTable({}, np.ones(len(block), np.int8), {"groups": self.task.groups(block)}, block.locate)
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
         split, labels = self.splits.whole_train("Building a vocabulary", remedy), self.task.labels
 
         def texts(writer: Writer) -> Iterator[pa.Array]:
-            held_out, first = self._held_out(), 0
+            trained_on, first = self._masks().train if self._subsets else None, 0
             for block in split.blocks(writer.advance):
                 rows = np.arange(first, first := first + len(block))
                 # Rows past the mask mean that the file has changed, which its reader raises at the end.
-                kept = None if held_out is None else ~held_out.take(rows, mode="clip")
-                for column in (column for name in fields for column in self.task.texts(block, name)):
+                kept = None if trained_on is None else trained_on.take(rows, mode="clip")
+                for column in (whole(text) for name in fields for text in self.task.texts(block, name)):
                     yield column if kept is None else column.filter(kept)
 
         joins = {name: self.task.fields[name].joins for name in fields}
-        key = [trainable.fingerprint, joins, self.holdout and [asdict(self.holdout), labels and labels.key]]
+        subsets = [self._subsets.settings(), labels and labels.key, self.task.groups_key] if self._subsets else None
+        key = [trainable.fingerprint, joins, self.task.templates(), subsets]
         entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
         tokenizer = restore_tokenizer(entry.meta, like=trainable)
         assert tokenizer is not None
@@ -225,12 +263,23 @@ def _listed_classes(splits: Sequence[Split]) -> list[str]:
     return list(dict.fromkeys(name for split in splits for names in _class_names(split) for name in names or ()))
 
 
+def _class_totals(selection: Selection, epoch_rows: EpochRows, labels: Labels) -> Array:
+    """What each class weighs in an average epoch, before its own weight."""
+    columns, rows = selection.table.columns, selection.rows
+    weights = columns["weights"][rows].astype(float) if "weights" in columns else np.ones(len(rows))
+    corpora = columns["corpus"][rows]
+    times_seen = np.bincount(columns["corpus"][epoch_rows.of_epoch(0, 0)], minlength=corpora[-1] + 1) / np.bincount(
+        corpora
+    )
+    return np.bincount(columns["labels"][rows], weights * times_seen[corpora], len(labels.classes or []))
+
+
 def _epoch_rows(split: Split, selection: Selection, given: Any) -> EpochRows:
     table, rows = selection.table, selection.rows
     by_corpus = np.split(rows, np.searchsorted(table.columns["corpus"][rows], range(1, len(split.corpora))))
     for corpus, left in zip(split.corpora, by_corpus, strict=True):
         if not len(left):
-            reasons = describe_counts(selection.dropped) or "val_fraction took all"
+            reasons = describe_counts(selection.dropped) or "val_fraction, fold or train_fraction took all"
             raise CorpusError(f"no row of {corpus.name} is left for {split.title}: {reasons}")
     if isinstance(given, Mix):
         return MixedRows(by_corpus, given.shares(list(map(len, by_corpus))), table.lengths, tuple(table.fields))

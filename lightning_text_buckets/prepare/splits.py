@@ -6,9 +6,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from lightning_text_buckets.corpus import Block, Corpus, open_corpus
+from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.tasks.base import SplitName, Task
 
 
@@ -55,7 +56,14 @@ class Splits:
     """
 
     def __init__(
-        self, given: Mapping[SplitName, Any], task: Task, *, header: bool | None, streaming: bool, downloads: Path
+        self,
+        given: Mapping[SplitName, Any],
+        task: Task,
+        extras: Extras,
+        *,
+        header: bool | None,
+        streaming: bool,
+        downloads: Path,
     ) -> None:
         for name, split in given.items():
             if isinstance(split, NamedSets) and name in ("train", "predict"):
@@ -63,7 +71,7 @@ class Splits:
             if isinstance(split, Mix) and name != "train":
                 raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
         self.given, self.streaming = given, streaming
-        self._task, self._header, self._downloads = task, header, downloads
+        self._task, self._extras, self._header, self._downloads = task, extras, header, downloads
         self._opened: dict[SplitName, list[Split]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,9 +85,7 @@ class Splits:
     def forget_if_other_columns(self) -> bool:
         """Open the splits anew if the task has come to want other columns, as it may under an older checkpoint."""
         stale = any(
-            split.corpora[0].wanted != self._task.wanted(name, aligned=isinstance(self.given[name], Mapping))
-            for name, splits in self._opened.items()
-            for split in splits
+            split.corpora[0].wanted != self._wanted(name) for name, splits in self._opened.items() for split in splits
         )
         if stale:
             self._opened.clear()
@@ -93,10 +99,16 @@ class Splits:
             raise ValueError(f"{purpose} takes a pass over the data, which streaming=True does not make: {remedy}")
         return self["train"][0]
 
+    def _wanted(self, name: SplitName) -> WantedColumns:
+        own, more = self._task.wanted(name, aligned=isinstance(self.given[name], Mapping)), self._extras.wanted(name)
+        for clash in own.keys() & more.keys():
+            raise ValueError(f"a field cannot be called {clash!r} where {clash}= is given")
+        return {**own, **more}
+
     def _open(self, name: SplitName, given: Any) -> list[Split]:
         read = partial(
             open_corpus,
-            wanted=self._task.wanted(name, aligned=isinstance(given, Mapping)),
+            wanted=self._wanted(name),
             header=self._header,
             download_dir=self._downloads,
             stream=self.streaming and name == "train",

@@ -10,7 +10,7 @@ from lightning_text_buckets.corpus import Block
 from lightning_text_buckets.store.ragged import spans
 from lightning_text_buckets.store.table import Selection
 from lightning_text_buckets.tasks.base import Task
-from lightning_text_buckets.tokens import Tokenizer
+from lightning_text_buckets.tokens import Tokenizer, whole
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 _NOTABLE_SHARE = 0.01
@@ -40,7 +40,7 @@ def warn_of_unknown_tokens(
     for block in blocks if notable else ():
         for name, (_, rows) in notable.items():
             if not examples[name] and (here := rows[(rows >= first) & (rows < first + len(block))] - first).size:
-                words = _unknown_words(task.texts(block[here], name), tokenizers[name])
+                words = _unknown_words(list(map(whole, task.texts(block[here], name))), tokenizers[name])
                 examples[name] = f", as at {block.locate(int(here[0]))}" + (f" and for {words}" if words else "")
         first += len(block)
         if all(examples.values()):

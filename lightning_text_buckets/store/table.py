@@ -12,8 +12,9 @@ from lightning_text_buckets.corpus.block import Block, Places, locate_row
 from lightning_text_buckets.store.cache import Writer
 from lightning_text_buckets.store.columns import Strings, TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
+from lightning_text_buckets.store.values import Values
 
-_COLUMN_TYPES = {kind.__name__: kind for kind in (TokenColumn, Ragged, Strings)}
+_COLUMN_TYPES = {kind.__name__: kind for kind in (TokenColumn, Ragged, Strings, Values)}
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class ExampleTable:
     Attributes:
         fields: The token ids of each field. Rows are batched by their lengths.
         targets: For each row, the number of terms that it adds to the loss.
-        columns: Other values by name: an array with a number for each row, ``Ragged`` numbers, or ``Strings``.
+        columns: Other values by name: an array with a number for each row, ``Ragged`` numbers, ``Strings`` or
+            ``Values``. One called ``weights`` says how much each of a row's targets weighs.
         locate: Gives the place that a row was read from, such as ``train.csv, line 17``.
     """
 
@@ -55,6 +57,12 @@ class ExampleTable:
 
     def count_targets(self, rows: Array) -> int:
         return int(self.targets.take(rows).sum())
+
+    def total_weight(self, rows: Array) -> float:
+        """The weights of all the targets of some rows, added up."""
+        if "weights" not in self.columns:
+            return self.count_targets(rows)
+        return float(np.multiply(self.targets.take(rows), self.columns["weights"].take(rows), dtype=np.float64).sum())
 
     @cached_property
     def shortest_row(self) -> int:

@@ -1,22 +1,32 @@
 """What the pipeline asks of a task, and the answers that most tasks share."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
 from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
-from lightning_text_buckets.loading.collator import Collator
+from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.field import Field, describe_field, has_default_options, per_field
+from lightning_text_buckets.tasks.class_weights import ClassWeights
+from lightning_text_buckets.tasks.field import (
+    Field,
+    TextColumn,
+    assemble,
+    describe_field,
+    fixed_texts,
+    has_default_options,
+    per_field,
+)
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tasks.limits import Limits
-from lightning_text_buckets.tokens import BadRow, FieldEncoder, Tokenizer
+from lightning_text_buckets.tasks.showing import show_ids
+from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, Tokenizer
 
 SplitName = Literal["train", "val", "test", "predict"]
 Tokenizers = Mapping[str, Tokenizer]
@@ -29,14 +39,18 @@ class Task(ABC):
 
     Attributes:
         fields: The token sequences of an example, by name.
+        text_columns: For each field, the columns or templates of its text: one, or two for a pair.
         output_field: The field that a DataModule's ``vocab_size``, ``pad_id`` and ``decode`` refer to.
         labels: For a task with a class or a score in each row, how those are read.
+        class_weights: For a task whose table has a class in ``labels``, how much each weighs.
     """
 
     fields: dict[str, Field]
+    text_columns: Mapping[str, Sequence[TextColumn]] = {}
     output_field: str
     limits: Limits
     labels: Labels | None = None
+    class_weights: ClassWeights | None = None
 
     @abstractmethod
     def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
@@ -61,11 +75,16 @@ class Task(ABC):
         """Plain values that, with the text, decide what ``encode`` returns. The cache relies on none being left out."""
         encoders = self.encoders(split_name, tokenizers)
         fields = [[name, each.key, self.fields[name].joins] for name, each in encoders.items()]  # their order counts
-        return {"task": type(self).__qualname__, "fields": fields}
+        return {"task": type(self).__qualname__, "fields": fields, "templates": self.templates()}
 
-    def texts(self, block: Block, name: str) -> list[pa.Array]:
-        """What a field tokenizes: one column, or two for a pair."""
-        return [self.fields[name].texts(column) for column in block.fields[name]]
+    def templates(self) -> dict[str, Any] | None:
+        """The fixed text of each field that has any."""
+        return {name: fixed for name, texts in self.text_columns.items() if (fixed := fixed_texts(texts))} or None
+
+    def texts(self, block: Block, name: str) -> list[Text]:
+        """What a field tokenizes: one text, or two for a pair."""
+        arrays = [self.fields[name].texts(column) for column in block.fields[name]]
+        return assemble(self.text_columns.get(name, ()), arrays, block.locate.name)
 
     def tokenizer_of_each_field(self, given: Any) -> dict[str, Any]:
         """Spread the user's ``tokenizer`` argument over the fields."""
@@ -80,6 +99,7 @@ class Task(ABC):
                 target=field.target,
                 start=field.start,
                 end=field.end,
+                truncation_side=self.limits.sides.get(name),
                 reverse=bool(field.reverse),
             )
             for name, field in self.fields.items()
@@ -114,10 +134,28 @@ class Task(ABC):
         odd = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in self.oddities(table)})
         return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept), +odd)
 
+    def groups(self, block: Block) -> Array | None:
+        """A number for each row that it shares with those that must stay on its side of a validation split."""
+        return None
+
+    @property
+    def groups_key(self) -> Any:
+        """Plain values that, with the text, decide what ``groups`` returns."""
+        return None
+
+    def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
+        """One row of a batch in words, by input. What the model or the loss ignores is in brackets."""
+        return {
+            padding.ids_key: show_ids(inputs[padding.ids_key], padding.real(inputs), data.tokenizers[name])
+            for name, padding in paddings.items()
+            if padding.ids_key in inputs
+        }
+
     def settings(self) -> dict[str, Any]:
         """The options that training must keep on resuming. One that is None is as good as absent."""
         return {
             "fields": {name: describe_field(field) for name, field in self.fields.items()},
+            "templates": self.templates(),
             **self.limits.settings(),
         }
 
@@ -127,11 +165,23 @@ class Task(ABC):
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps, so that rows can be encoded later as they were for training."""
-        return {"fields": self.settings()["fields"], "max_length": self.limits.max_length, **self.outputs()}
+        settings = self.settings()
+        return {
+            "fields": settings["fields"],
+            "templates": settings["templates"],
+            **self.limits.state(),
+            **self.outputs(),
+        }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Take from a checkpoint what would be learned from the training split, or was left at its default."""
-        self.limits.restore(state["max_length"])
+        self.limits.load_state(state)
+        if (saved := state.get("templates")) and saved != self.templates():
+            warnings.warn(
+                f"The checkpoint was trained with a Template, whose fixed texts are {saved}, and the model now gets "
+                f"{self.templates() or 'none'}. Pass the same Template, unless the columns already hold that text.",
+                stacklevel=2,
+            )
         for name in self.fields.keys() & state["fields"].keys():
             if has_default_options(self.fields[name]):
                 self.fields[name] = Field(**state["fields"][name] | {"column": self.fields[name].column})

@@ -8,14 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
-from lightning_text_buckets.tasks.field import Field, as_columns
+from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
+from lightning_text_buckets.tasks.field import Field, TextColumn, as_text_columns, columns_in
 from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tasks.limits import Limits, MaxLength, MinLength, Overlong
+from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.tasks.showing import printable
+from lightning_text_buckets.tokens import Joined, Text
 from lightning_text_buckets.tokens.base import holds_ids
 
 # A model goes on reading its corpus as it did when it was saved. Under 1, a ClassLabel's names and the columns beside
@@ -30,14 +33,20 @@ class ClassificationTask(Task):
     labels: Labels
 
     def __init__(
-        self, text: Column | Sequence[Column], labels: Labels, lengths: tuple[MinLength, MaxLength, Overlong]
+        self, text: TextColumn | Sequence[TextColumn], labels: Labels, limits: GivenLimits, class_weights: GivenWeights
     ) -> None:
-        self._text = as_columns("text", text)
+        if class_weights is not None and labels.kind != "multiclass":
+            raise ValueError(
+                "class_weights gives each row the weight of its one class, so it does not go with "
+                f"task={labels.kind!r}. Weigh the rows with weight=, or the labels with your loss's pos_weight"
+            )
+        self.class_weights = None if class_weights is None else ClassWeights(class_weights)
+        self._text = as_text_columns("text", text)
         if len(self._text) not in (1, 2):
             raise ValueError(f"text takes one column or two, got {text!r}")
-        self.fields = {"text": Field()}
+        self.fields, self.text_columns = {"text": Field()}, {"text": self._text}
         self.labels = labels
-        self.limits = Limits(self.fields, *lengths)
+        self.limits = Limits(self.fields, limits)
         self._reading = _READING
 
     @property
@@ -51,12 +60,12 @@ class ClassificationTask(Task):
     def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
         label = Wanted(self.labels.columns, kind="label", required=split_name != "predict")
         siblings = {key: Wanted((column,), required=False) for key, column in self._siblings.items()}
-        return {"text": Wanted(self._text), "label": label, **siblings}
+        return {"text": Wanted(columns_in(self._text)), "label": label, **siblings}
 
-    def texts(self, block: Block, name: str) -> list[pa.Array]:
-        if (files := len(block.fields[name])) > 2:
-            raise CorpusError(f"{block.locate(0)}: {name} is given {files} files, and takes at most 2")
-        return [_without_padding(column, block) for column in super().texts(block, name)]
+    def texts(self, block: Block, name: str) -> list[Text]:
+        if len(texts := super().texts(block, name)) > 2:
+            raise CorpusError(f"{block.locate(0)}: {name} is given {len(texts)} files, and takes at most 2")
+        return [_without_padding(column, block) for column in texts]
 
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         columns = {} if split_name == "predict" else self.labels.encode(block)
@@ -113,18 +122,29 @@ class ClassificationTask(Task):
             return [name for name, chosen in zip(classes, value, strict=True) if chosen]
         return value
 
+    def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
+        shown = super().show(inputs, paddings, data)
+        if "labels" in inputs:
+            label = inputs["labels"].astype(bool) if self.labels.kind == "multilabel" else inputs["labels"]
+            shown["labels"] = printable(str(self.read_prediction(label.tolist(), data)))
+        return shown
+
     def settings(self) -> dict[str, Any]:
-        return super().settings() | self.labels.settings()
+        weights = self.class_weights and self.class_weights.given
+        return super().settings() | self.labels.settings() | {"class_weights": weights}
 
     def outputs(self) -> dict[str, Any]:
         return {"task": self.labels.kind, "classes": self.labels.classes}
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"classes_were_declared": self.labels.declared, "reading": self._reading}
+        own = {"classes_were_declared": self.labels.declared, "reading": self._reading}
+        return super().state() | own | {"balanced_weights": self.class_weights and self.class_weights.balanced}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
         self.labels.restore(state)
+        if self.class_weights:
+            self.class_weights.balanced = state.get("balanced_weights")
         self.resume(state)
 
     def resume(self, state: Mapping[str, Any]) -> bool:
@@ -135,7 +155,9 @@ class ClassificationTask(Task):
         return self._reading != before
 
 
-def _is_blank(column: pa.Array) -> Array:
+def _is_blank(column: Text) -> Array:
+    if isinstance(column, Joined):
+        return column.blank
     if pa.types.is_string(column.type):
         return pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
     return row_lengths(column) == 0

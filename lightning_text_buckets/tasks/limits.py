@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks.field import per_field
+from lightning_text_buckets.tokens.base import Side
 
 MinLength = int | Mapping[str, int]
 MaxLength = int | Mapping[str, int | None] | None
 Overlong = Literal["truncate", "drop", "error"]
+TruncationSide = Side | Mapping[str, Side | None] | None
 
 
 class _DefaultLength(Default, int):
@@ -24,10 +26,22 @@ class _DefaultLength(Default, int):
 DEFAULT_MAX_LENGTH: int = _DefaultLength(512)
 
 
+class GivenLimits(NamedTuple):
+    """The user's arguments, each for all fields or by field."""
+
+    min_length: MinLength = 0
+    max_length: MaxLength = DEFAULT_MAX_LENGTH
+    overlong: Overlong = "truncate"
+    truncation_side: TruncationSide = None
+
+
 class Limits:
     """Every split is truncated to ``max_length``. Only training rows are dropped or refused for their length."""
 
-    def __init__(self, fields: Collection[str], min_length: MinLength, max_length: MaxLength, overlong: Overlong):
+    def __init__(self, fields: Collection[str], given: GivenLimits) -> None:
+        min_length, max_length, overlong, truncation_side = given
+        sides = per_field("truncation_side", truncation_side, fields, None)
+        self.sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
         shortest = per_field("min_length", min_length, fields, 0)
         self.min_length = {name: whole_number("min_length", length, 0) for name, length in shortest.items()}
         longest = per_field("max_length", max_length, fields, DEFAULT_MAX_LENGTH)
@@ -39,11 +53,16 @@ class Limits:
         self.overlong = one_of("overlong", overlong, get_args(Overlong))
 
     def settings(self) -> dict[str, object]:
-        return {"min_length": self.min_length, "max_length": self.max_length, "overlong": self.overlong}
+        lengths = {"min_length": self.min_length, "max_length": self.max_length}
+        return lengths | {"overlong": self.overlong, "truncation_side": self.sides or None}
 
-    def restore(self, max_length: Mapping[str, int | None]) -> None:
-        """Take a checkpoint's limit for each field that the user gave none."""
-        self.max_length |= {name: max_length[name] for name in self._unset if name in max_length}
+    def state(self) -> dict[str, Any]:
+        return {"max_length": self.max_length, "truncation_side": self.sides}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Take a checkpoint's limit and side for each field that the user gave none."""
+        self.max_length |= {name: state["max_length"][name] for name in self._unset if name in state["max_length"]}
+        self.sides = state.get("truncation_side", {}) | self.sides
 
     def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
         for name, column in table.fields.items():

@@ -7,18 +7,28 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from lightning_text_buckets.arguments import whole_number
-from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
-from lightning_text_buckets.tasks.field import Field, as_columns, holds_text_lists
-from lightning_text_buckets.tasks.limits import Limits, MaxLength, MinLength, Overlong
-from lightning_text_buckets.tokens import Tokenizer
+from lightning_text_buckets.tasks.field import (
+    Field,
+    TextColumn,
+    as_field,
+    as_text_columns,
+    assemble,
+    columns_in,
+    fixed_texts,
+    holds_text_lists,
+)
+from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.tokens import Joined, Text, Tokenizer, whole
 
 # Each would clash with another field, or with a key of the batch.
 _TAKEN_NAMES = ("source", "target", "references", "text", "input", "attention", "decoder_input", "token_type")
@@ -32,31 +42,32 @@ class Seq2SeqTask(Task):
 
     def __init__(
         self,
-        source: Column | Field | None,
-        target: Column | Field | None,
-        further: Mapping[str, Column | Field | None] | None,
-        lengths: tuple[MinLength, MaxLength, Overlong],
+        source: TextColumn | Field | None,
+        target: TextColumn | Field | None,
+        further: Mapping[str, TextColumn | Field | None] | None,
+        limits: GivenLimits,
         *,
-        references: Column | Sequence[Column] | None,
+        references: TextColumn | Sequence[TextColumn] | None,
         group_references: bool,
         decoder_start_id: int | None,
         max_length_ratio: float | None,
     ) -> None:
         self.fields = {
-            "source": replace(_as_field("source", source), target=False),
-            "target": replace(_as_field("target", target), target=True),
+            "source": replace(as_field("source", source), target=False),
+            "target": replace(as_field("target", target), target=True),
         }
         if further is not None and not isinstance(further, Mapping):
             raise ValueError(f"fields must map names to columns, got {further!r}")
         for name, field in (further or {}).items():
             if name in _TAKEN_NAMES:
                 raise ValueError(f"fields cannot use the names {_TAKEN_NAMES}, got {name!r}")
-            self.fields[name] = _as_field(f"fields[{name!r}]", field)
+            self.fields[name] = as_field(f"fields[{name!r}]", field)
         if max_length_ratio is not None and not (isinstance(max_length_ratio, int | float) and max_length_ratio >= 1):
             raise ValueError(f"max_length_ratio must be a number of at least 1, got {max_length_ratio!r}")
-        self.limits = Limits(self.fields, *lengths)
+        self.limits = Limits(self.fields, limits)
+        self.text_columns = {name: [name if each.column is None else each.column] for name, each in self.fields.items()}
         self._max_length_ratio = max_length_ratio
-        self._references = () if references is None else as_columns("references", references)
+        self._references = () if references is None else as_text_columns("references", references)
         self._group_references = bool(group_references)
         self._start_id = None if decoder_start_id is None else whole_number("decoder_start_id", decoder_start_id, 0)
 
@@ -77,13 +88,12 @@ class Seq2SeqTask(Task):
             # In evaluation the first reference can stand in for the target.
             required = not field.target or split_name == "train" or (split_name != "predict" and name != "target")
             position = {"source": 0, "target": 1}.get(name) if field.column is None else None
-            column = name if field.column is None else field.column
-            wanted[name] = Wanted((column,), required=required, position=position)
+            wanted[name] = Wanted(columns_in(self.text_columns[name]), required=required, position=position)
         required = bool(self._references) and split_name in _SCORED_SPLITS and not aligned
-        return wanted | {"references": Wanted(self._references, required=required)}
+        return wanted | {"references": Wanted(columns_in(self._references), required=required)}
 
-    def texts(self, block: Block, name: str) -> list[pa.Array]:
-        columns = block.fields.get(name) or block.fields.get("references", [])[:1]
+    def texts(self, block: Block, name: str) -> list[Text]:
+        columns = super().texts(block, name) if name in block.fields else self._references_as_texts(block)[:1]
         if not columns:
             raise CorpusError(
                 f"{block.locate(0)}: found neither a target nor references. Name their columns with target= or "
@@ -91,42 +101,62 @@ class Seq2SeqTask(Task):
             )
         if len(columns) > 1:
             raise CorpusError(f"{block.locate(0)}: {name} is given {len(columns)} files, and takes at most 1")
-        return [self.fields[name].texts(columns[0])]
+        return columns
+
+    def _references_as_texts(self, block: Block) -> list[Text]:
+        arrays = [self.fields["target"].texts(column) for column in block.fields.get("references", [])]
+        return assemble(self._references, arrays, block.locate.name) if arrays else []
 
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         fields, columns = self.tokenize(block, split_name, tokenizers), dict[str, Any]()
         for name in fields:
             # In evaluation, the target's other items are references.
             if not self.fields[name].joins and (name != "target" or split_name == "train"):
-                (column,) = block.fields[name]
-                several = row_lengths(column) > 1 if holds_text_lists(column) else np.zeros(len(block), dtype=bool)
+                several = np.zeros(len(block), dtype=bool)
+                for column in filter(holds_text_lists, block.fields[name]):
+                    several |= row_lengths(column) > 1
                 columns[f"several in {name}"] = several
         if split_name in _SCORED_SPLITS:
             columns["references"] = Strings.from_lists(self._references_in(block, tokenizers["target"]))
             if self._group_references:
-                inputs = [block.fields[name][0].to_pylist() for name, each in self.fields.items() if not each.target]
-                columns["inputs"] = Strings.from_lists([repr(row)] for row in zip(*inputs, strict=True))
+                columns["inputs"] = Strings.from_lists([row] for row in self._inputs_as_text(block))
         targets = np.ones(len(block), np.int8) if split_name == "predict" else fields["target"].lengths
         return ExampleTable(fields, targets, columns, block.locate)
+
+    def groups(self, block: Block) -> Array | None:
+        if not self._group_references:
+            return None
+        return np.array([xxhash.xxh3_64_intdigest(row.encode()) for row in self._inputs_as_text(block)], np.uint64)
+
+    def _inputs_as_text(self, block: Block) -> Iterator[str]:
+        arrays = [array for name, each in self.fields.items() if not each.target for array in block.fields[name]]
+        return map(repr, zip(*(array.to_pylist() for array in arrays), strict=True))
 
     def _references_in(self, block: Block, tokenizer: Tokenizer) -> Iterator[list[str]]:
         """The references that were named or, without any, the target as it is written."""
         target, columns = self.fields["target"], []
-        for column in block.fields.get("references") or block.fields["target"]:
+        named = "references" in block.fields
+        written = block.fields["references" if named else "target"]
+        texts = self._references_as_texts(block) if named else self.texts(block, "target")
+        for column in map(whole, texts) if any(isinstance(text, Joined) for text in texts) else written:
             if holds_text_lists(column) and not target.joins:
                 columns.append(column.to_pylist())
-            elif pa.types.is_string((texts := target.texts(column)).type):
-                columns.append([[text] for text in texts.to_pylist()])
+            elif pa.types.is_string((cells := target.texts(column)).type):
+                columns.append([[text] for text in cells.to_pylist()])
             else:
-                columns.append([[tokenizer.decode(ids)] for ids in texts.to_pylist()])
+                columns.append([[tokenizer.decode(ids)] for ids in cells.to_pylist()])
         # Rows with fewer references than others leave cells empty, and an empty one would skew BLEU.
-        for cells in zip(*columns, strict=True):
-            yield [text for cell in cells for text in cell if text.strip()] or [""]
+        for row in zip(*columns, strict=True):
+            yield [text for cell in row for text in cell if text.strip()] or [""]
 
     def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
         key = super().encoding_key(split_name, tokenizers)
         if split_name in _SCORED_SPLITS:
-            key["references"] = {"grouped": self._group_references, "decoding": tokenizers["target"].decoding_key}
+            key["references"] = [
+                self._group_references,
+                fixed_texts(self._references),
+                tokenizers["target"].decoding_key,
+            ]
         return key
 
     def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
@@ -179,6 +209,10 @@ class Seq2SeqTask(Task):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"max_length_ratio": self._max_length_ratio}
 
+    @property
+    def groups_key(self) -> Any:
+        return self._group_references and [name for name, field in self.fields.items() if not field.target]
+
     def state(self) -> dict[str, Any]:
         return super().state() | {"decoder_start_id": self._start_id}
 
@@ -186,13 +220,6 @@ class Seq2SeqTask(Task):
         super().load_state(state)
         if self._start_id is None:
             self._start_id = state["decoder_start_id"]
-
-
-def _as_field(argument: str, given: Column | Field | None) -> Field:
-    field = given if isinstance(given, Field) else Field(given)
-    if field.column is not None and as_columns(argument, field.column) != (field.column,):
-        raise ValueError(f"{argument} takes one column, got {field.column!r}; declare others in fields=")
-    return field
 
 
 def _decoder_inputs(

@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -92,6 +93,12 @@ class Tokenizer(ABC):
         special, limit = self._special_ids, self._id_limit
         # A model's output layer is often wider than the vocabulary; those ids stand for no text.
         return self._text([int(id_) for id_ in values if 0 <= id_ < limit and id_ not in special])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of one sequence with its special tokens, to show to a person."""
+        roles = {self.pad_id: "<pad>", self.unk_id: "<unk>", self.bos_id: "<bos>", self.eos_id: "<eos>"}
+        runs = groupby(ids, key=roles.__contains__)
+        return " ".join(" ".join(map(roles.__getitem__, run)) if special else self.decode(run) for special, run in runs)
 
     def state(self) -> dict[str, Any]:
         """Plain JSON values from which the tokenizer can be restored; checkpoints hold them."""

@@ -1,6 +1,7 @@
 """One field's rows as the model will see them: tokenized, truncated and given their special tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths, spans
-from lightning_text_buckets.tokens.base import BadRow, RowItem, Tokenizer, holds_ids
+from lightning_text_buckets.tokens.base import BadRow, RowItem, Side, Tokenizer, holds_ids
+from lightning_text_buckets.tokens.joined import Joined, Text, whole
 
 Tokens = str | int | Sequence[str | int]
 
@@ -28,6 +30,7 @@ class FieldEncoder:
         target: Whether the field is an output. Some pretrained tokenizers give those other special tokens.
         max_length: The most ids in a row, special tokens included.
         start, end: Tokens or ids that replace the tokenizer's own before and after the content.
+        truncation_side: The side on which a long row is cut. By default the tokenizer's, which is usually the right.
         reverse: Whether to flip the content, after truncation, for a right-to-left target.
     """
 
@@ -39,6 +42,7 @@ class FieldEncoder:
         target: bool = False,
         start: Tokens | None = None,
         end: Tokens | None = None,
+        truncation_side: Side | None = None,
         reverse: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
@@ -46,6 +50,7 @@ class FieldEncoder:
         self._max_length = None if max_length is None else whole_number("max_length", max_length)
         self._start = _special_ids("start", start, tokenizer)
         self._end = _special_ids("end", end, tokenizer)
+        self._truncation_side = truncation_side or tokenizer._truncation_side
         self._reverse = reverse
 
     @property
@@ -61,6 +66,7 @@ class FieldEncoder:
             "max_length": self._max_length,
             "start": self._start,
             "end": self._end,
+            "truncation_side": self._truncation_side,
             "reverse": self._reverse,
         } | ({"lacks_languages": True} if self.lacks_languages else {})
 
@@ -86,8 +92,9 @@ class FieldEncoder:
         limit = self.tokenizer._id_limit
         return np.dtype(np.uint8 if limit <= 2**8 else np.uint16 if limit <= 2**16 else np.int32)
 
-    def encode(self, columns: Sequence[pa.Array]) -> TokenColumn:
+    def encode(self, given: Sequence[Text]) -> TokenColumn:
         """Encode one column, or two as pairs. A column holds text, or lists of ids made elsewhere."""
+        columns = list(map(whole, given))
         if len(columns) not in (1, 2) or len({(len(column), holds_ids(column)) for column in columns}) > 1:
             found = ", ".join(f"{len(column)} rows of {column.type}" for column in columns)
             raise ValueError(f"A field is one column, or two of the same length and kind, but got: {found}")
@@ -113,8 +120,11 @@ class FieldEncoder:
                 text, length = texts[item.text], kept[item.text]
                 head, tail = self._own_specials(text) if has_specials else (np.zeros_like(length),) * 2
                 places, ends = spans(ends, length), ends + length
+                if isinstance(joined := given[item.text], Joined):
+                    tokenize = partial(self._read, has_specials=has_specials)
+                    text = joined.shorten(text, length, tokenize, self._truncation_side, (head, tail))
                 ids[places] = self._cut(text, length, head, tail)
-                empty &= text.lengths == head + tail
+                empty &= joined.blank if isinstance(joined, Joined) else texts[item.text].lengths == head + tail
             if type_ids is not None:
                 type_ids[places] = item.type_id
         full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
@@ -188,7 +198,7 @@ class FieldEncoder:
         head = np.minimum(head, kept - tail)
         body = kept - head - tail
         starts = text.starts
-        first = starts + head + (text.lengths - kept if self.tokenizer._truncation_side == "left" else 0)
+        first = starts + head + (text.lengths - kept if self._truncation_side == "left" else 0)
         pieces = np.stack([starts, first, starts + text.lengths - tail], axis=1).ravel()
         sizes = np.stack([head, body, tail], axis=1).ravel()
         positions = spans(pieces, sizes)

@@ -1,0 +1,114 @@
+"""Which rows of the training split are trained on, and which are set aside to validate on."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_text_buckets.arguments import fraction, whole_number
+from lightning_text_buckets.batching.arrays import stable_generator
+from lightning_text_buckets.corpus import CorpusError
+from lightning_text_buckets.store.ragged import Array
+
+_SCORE_RANGES = 10
+
+
+class Masks(NamedTuple):
+    train: Array
+    val: Array
+
+
+class Subsets:
+    """Seeded shares of the rows, to which each stratum gives its part to within about one row.
+
+    Integer strata are classes, and floats are scores.
+    """
+
+    def __init__(
+        self,
+        seed: int = 0,
+        *,
+        val_fraction: float | None = None,
+        fold: Sequence[int] | None = None,
+        train_fraction: float | None = None,
+    ) -> None:
+        if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
+            raise ValueError(f"val_fraction must be between 0 and 1, got {val_fraction!r}")
+        if val_fraction is not None and fold is not None:
+            raise ValueError("val_fraction and fold each choose the rows to validate on, so give only one")
+        if train_fraction is not None and not fraction("train_fraction", train_fraction):
+            raise ValueError(f"train_fraction must be above 0, got {train_fraction!r}")
+        self._seed, self._val_fraction = whole_number("seed", seed, 0), val_fraction
+        self._fold = None if fold is None else _checked_fold(fold)
+        self.train_fraction = None if train_fraction in (None, 1) else float(train_fraction or 0)
+
+    @property
+    def holdout_option(self) -> str | None:
+        """The argument by which rows are set aside, if any."""
+        return "fold" if self._fold else "val_fraction" if self._val_fraction else None
+
+    def __bool__(self) -> bool:
+        return bool(self.holdout_option or self.train_fraction)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "val_fraction": self._val_fraction and {"fraction": float(self._val_fraction), "seed": self._seed},
+            "fold": self._fold and {"fold": list(self._fold), "seed": self._seed},
+            "train_fraction": self.train_fraction and {"fraction": self.train_fraction, "seed": self._seed},
+        }
+
+    def masks(self, strata: Array) -> Masks:
+        """`train_fraction` is a share of what validation leaves, so it does not change the rows validated on."""
+        shuffled = stable_generator(self._seed).permutation(len(strata))
+        order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+        train, val = np.zeros((2, len(strata)), dtype=bool)
+        val[order] = held_out = self._held_out(strata[order])
+        train[self._sample(order[~held_out], strata)] = True
+        return Masks(train, val)
+
+    def stream_mask(self, row_numbers: Array) -> Array:
+        """A stream cannot count its strata, so each row is kept or not by a hash of its number."""
+        if self.train_fraction is None:
+            return np.ones(len(row_numbers), dtype=bool)
+        hashed = row_numbers.astype(np.uint64) + stable_generator(self._seed).randint(2**63, dtype=np.uint64)
+        for multiplier in 0xBF58476D1CE4E5B9, 0x94D049BB133111EB:
+            hashed = (hashed ^ (hashed >> np.uint64(31))) * np.uint64(multiplier)
+        return hashed / 2**64 < self.train_fraction
+
+    def _held_out(self, strata: Array) -> Array:
+        """Evenly spaced rows, of rows in order of stratum."""
+        count, taken = len(strata), np.zeros(len(strata), dtype=bool)
+        if self._fold:
+            number, folds = self._fold
+            if count < folds:
+                raise CorpusError(f"fold={self._fold} needs a row for each fold, and there are {count}")
+            taken[number::folds] = True
+        elif self._val_fraction:
+            size = round(self._val_fraction * count)
+            taken[(2 * np.arange(size) + 1) * count // max(2 * size, 1)] = True
+            if strata.dtype.kind == "i":  # each class keeps a training row
+                firsts = np.unique(strata, return_index=True)[1]
+                taken[firsts[np.logical_and.reduceat(taken, firsts)]] = False
+            if not taken.any():
+                raise CorpusError(f"val_fraction={self._val_fraction} of {count} rows leaves none to validate on")
+        return taken
+
+    def _sample(self, rows: Array, strata: Array) -> Array:
+        """Some of ``rows``, which are in order of stratum. A larger fraction has all the rows of a smaller one."""
+        if self.train_fraction is None:
+            return rows
+        groups = strata[rows] if strata.dtype.kind == "i" else np.arange(len(rows)) * _SCORE_RANGES // len(rows)
+        by_group = np.lexsort((stable_generator(self._seed, 1).permutation(len(rows)), groups))
+        _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+        rank = np.arange(len(rows)) - np.repeat(firsts, sizes)
+        turn = np.where(rank > 0, (rank + 0.5) / np.repeat(sizes, sizes), 0)  # each stratum's first row comes first
+        return rows[by_group[np.argsort(turn, kind="stable")[: max(round(self.train_fraction * len(rows)), 1)]]]
+
+
+def _checked_fold(fold: Any) -> tuple[int, int]:
+    if not isinstance(fold, Sequence) or len(fold) != 2:
+        raise ValueError(f"fold takes the fold's number and the number of folds, as in (0, 5), got {fold!r}")
+    number, folds = whole_number("the number of the fold", fold[0], 0), whole_number("the number of folds", fold[1], 2)
+    if number >= folds:
+        raise ValueError(f"folds are numbered from 0, so the last of {folds} is {folds - 1}, got fold={fold!r}")
+    return number, folds
