@@ -33,6 +33,8 @@ def outputs_by_name(names: Sequence[str], classes: Sequence[str]) -> dict[str, i
 def match_head(net: Any, names: Sequence[str], classes: Sequence[str]) -> None:
     """Put a trained head's outputs, which are called ``names``, in the order of ``classes``."""
     found = outputs_by_name(names, classes)
+    if len(found) < len(classes) and all(map(str.isdigit, classes)):
+        found = {}  # one side may count from 0 and the other from 1, and then equal names are other classes
     spare = [number for number in range(len(names)) if number not in found.values()]
     guessed = dict(zip((name for name in classes if name not in found), spare, strict=False))
     if any(names[number] != f"LABEL_{name}" for name, number in guessed.items()):

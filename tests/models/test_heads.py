@@ -59,6 +59,9 @@ def test_a_head_is_matched_by_name(family, classes):
         (["LABEL_0", "LABEL_1"], ["spam", "ham"], [0, 1], "'spam' as 'LABEL_0'"),
         (HEAD, ["a", "b", "c"], [0, 1, 2], "'a' as 'no'.*classes="),
         (HEAD, ["unsure", "yes", "no"], [1, 2, 0], "takes 'unsure' as 'maybe'\\."),
+        (["1", "2", "3"], ["0", "1", "2"], [0, 1, 2], "takes '0' as '1', '1' as '2', '2' as '3'"),
+        (["0", "1", "2"], ["1", "2", "3"], [0, 1, 2], "takes '1' as '0'"),
+        (["1", "2", "3"], ["3", "1", "2"], [2, 0, 1], None),
         (HEAD, ["yes", "no"], [2, 0], "lacks the model's classes \\['maybe'\\]"),
     ],
 )
