@@ -15,9 +15,10 @@ NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
 _MOST_NAMES_SHOWN = 12
 _NUMBERS_FOR_UNLABELLED = {-1: "as in GLUE and SNLI", -100: "since torch's losses ignore it"}
-_USUAL_MARK = re.compile(r"[-_?.–—]+|None|\\N|(?i:nan|null|nil|#?n/?a|<na>|unlabell?ed|missing)")
-_SEPARATORS = ";|#,\t"
-_SEPARATORS_ALSO_IN_NAMES = "/+& "
+_USUAL_MARK = re.compile(r"[-_?.–—]+|None|\\N|#[A-Z/0]+[!?]|(?i:nan|null|nil|#?n/?a|<na>|unlabell?ed|missing)")
+_SEPARATORS = ";|#,\t\n、，；"
+_SEPARATORS_ALSO_IN_NAMES = "/+&:~ "
+_OPEN_BRACKET = re.compile(r"[(\[{]\W*\w[^)\]}]*$")
 
 
 def declared_classes(classes: Sequence[Any]) -> list[str]:
@@ -34,14 +35,24 @@ def declared_marks(marks: Sequence[Any] | None) -> list[str]:
     """The user's ``unlabelled`` as the text that labels are read as. A missing value is read as an empty label."""
     if marks is not None and (isinstance(marks, str | bytes) or not isinstance(marks, Iterable)):
         raise ValueError(f"unlabelled must list the labels that mark an unlabelled row, as in [-1], got {marks!r}")
-    names = {"" if mark is None else str(mark).strip() for mark in marks or ()}
-    return sorted(names | {"", "nan", "NaN"} if any(mark != mark for mark in marks or ()) else names)
+    names: set[str] = set()
+    for mark in () if marks is None else marks:
+        is_nan = mark != mark
+        names |= {"", "nan", "NaN"} if is_nan else {"" if mark is None else str(mark).strip()}
+    return sorted(names)
 
 
 def warn_of_other_separator(
     classes: Sequence[str], separator: str, where: Callable[[str], str], *, some_row_has_several: bool
 ) -> None:
-    """Point out a multi-label class that looks like several, joined by another separator than the one in use."""
+    """Point out a multi-label class that looks like a part of one, or like several joined by another separator."""
+    if name := next(filter(_OPEN_BRACKET.search, classes), None):
+        warnings.warn(
+            f"{where(name)}: {name!r} is taken as a class, since its label was cut at {separator!r} inside its "
+            "brackets. Save the labels as a plain list, or join them with another label_separator=.",
+            stacklevel=2,
+        )
+        return
     known = set(classes)
     for other in _SEPARATORS + ("" if some_row_has_several else _SEPARATORS_ALSO_IN_NAMES):
         for name in classes:

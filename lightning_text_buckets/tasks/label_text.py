@@ -16,9 +16,9 @@ from lightning_text_buckets.tasks.classes import NUMBER, spelled_value
 
 Locate = Callable[[int], str]
 
-# Round brackets need a comma or nothing in them, since a class may well be called "(other)".
-_SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(['\"].*,.*\)|\([^()]*,[^()]*\))$"
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# Round brackets need a comma, quotes or nothing in them, since a class may well be called "(other)".
+_SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(u?['\"].*[,'\"]\s*\)|\([^()]*,[^()]*\))$"
+_QUOTED = r"""u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 _DECIMAL_COMMA = r"^[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?$"
 _TRUTH = {0: False, 1: True, "false": False, "true": True}

@@ -94,7 +94,7 @@ def test_a_number_that_marks_unlabelled_rows_is_refused(mark):
     assert ClassificationDataModule(path, unlabelled=[int(float(mark))]).class_counts == {"0": 1, "1": 1}
 
 
-@pytest.mark.parametrize("mark", ["-", "NaN", "nan", "N/A", "?", "None", "null", "<NA>", "-999"])
+@pytest.mark.parametrize("mark", ["-", "NaN", "nan", "N/A", "?", "None", "null", "<NA>", "-999", "#REF!", "#DIV/0!"])
 def test_another_mark_is_pointed_out_and_can_be_dropped(mark, caplog):
     path = write_csv("a.csv", with_labels("yes", mark, "no"))
     with pytest.warns(UserWarning, match=r"a.csv, line 3: the label .* is taken as a class.*unlabelled="):
@@ -113,6 +113,7 @@ def test_another_mark_is_pointed_out_and_can_be_dropped(mark, caplog):
         (with_labels("a", "", "b"), {"unlabelled": [""], "classes": list("ab")}, [0, 1]),
         (pd.DataFrame(with_labels(0, None, 1)), {"unlabelled": [float("nan")], "classes": [0, 1]}, [0, 1]),
         (class_labelled([0, -1, 2]), {"unlabelled": [-1]}, [0, 2]),
+        (with_labels(0, -100, 1), {"unlabelled": np.array([-1, -100]), "classes": [0, 1]}, [0, 1]),
         (with_labels(0.5, "-", 2), {"unlabelled": ["-"], "task": "regression"}, [0.5, 2]),
         (with_labels("a", "?", ""), {"unlabelled": ["?"], "task": "multilabel", "classes": ["a"]}, [[1], [0]]),
     ],
@@ -133,7 +134,7 @@ def test_real_classes_draw_no_warning(labels):
     assert ClassificationDataModule(with_labels(*labels)).num_classes == len(labels)
 
 
-@pytest.mark.parametrize("other", "#;| /")
+@pytest.mark.parametrize("other", "#;| /:~、，")
 @pytest.mark.parametrize("labels", [["a,b", "a", "b"], ["a,b", "b,c", "c,a"]])
 def test_another_separator_is_pointed_out(labels, other):
     path = write_csv("a.csv", with_labels(*(label.replace(",", other) for label in labels)))
@@ -153,6 +154,18 @@ def test_a_list_saved_as_text_is_read(save, classes):
     data = ClassificationDataModule(path, task="multilabel")
     assert data.classes == list(map(str, classes))
     assert labels_by_row(data.train_dataloader()) == [[1, 1, 0], [0, 0, 1], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("labels", [["('a', 'b')", "('b')"], ["[u'a', u'b']", "[u'b']"]])
+def test_a_list_from_python_2_and_a_tuple_without_its_comma_are_read(labels):
+    data = ClassificationDataModule(with_labels(*labels), task="multilabel")
+    assert (data.classes, labels_by_row(data.train_dataloader())) == (["a", "b"], [[1, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("label", ["frozenset({'a', 'b'})", "array(['a', 'b'], dtype=object)", "food (hot, cold)"])
+def test_a_label_that_is_cut_inside_its_brackets_is_pointed_out(label):
+    with pytest.warns(UserWarning, match="row 1: .* was cut at ',' inside its brackets.*label_separator="):
+        ClassificationDataModule(with_labels(":(,:)", label), task="multilabel").setup()
 
 
 def test_brackets_in_the_name_of_a_class_stay():
