@@ -3,16 +3,23 @@
 import re
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from .block import Indices
 from .columns import ColumnPositions, fold, listing, named_columns
-from .records import Records
-from .spec import CorpusError, WantedColumns
+from .records import Mask, Records
+from .spec import CorpusError, WantedColumns, warn
 
-_USUAL_NAME = re.compile(
-    r"(^|_)(text|label|sentence|source|target|src|tgt|trg|input|output|question|answer|category|class|"
-    r"reference|ref|summary|translation|id)s?\d*($|_)|^(en|eng|english)$"
+_USUAL_WORDS = (
+    "text|label|sentence|source|target|src|tgt|trg|input|output|question|answer|category|class|reference|ref|summary|"
+    "translation|id"
+)
+_USUAL_NAME = re.compile(rf"(^|_)({_USUAL_WORDS})s?\d*($|_)|^(en|eng|english)$")
+# A weaker sign, which counts only as a whole cell and only for a warning.
+_LIKELY_NAME = re.compile(
+    rf"({_USUAL_WORDS}|review|tweet|comment|message|utterance|premise|hypothesis|prompt|completion|response|"
+    r"sentiment|polarity|emotion|intent|topic)s?\d*|en|eng|english"
 )
 _WORD = r"[^\W\d]([\w./-]{0,30}\w)?"
 _TSV_NAME = re.compile(rf"{_WORD}( {_WORD})?")
@@ -58,11 +65,11 @@ class FirstRow:
         return len(usual) > 1 or (len(self._others) > 1 and any(map(self._heads_numbers, names)))
 
     def may_be_header(self, wanted: WantedColumns) -> bool:
-        """Whether the row has a usual name, or is names above texts, with a label that no other row has."""
+        """Whether the row has a likely name, or is names above texts, with a label that no other row has."""
         if not self._has_names(self._first):
             return False
         labels = [i for field, found in self._positions.items() if wanted[field].kind == "label" for i in found]
-        return any(_USUAL_NAME.fullmatch(fold(self._first[i])) and self._has_usual_name(i) for i in self._used) or (
+        return any(map(self._has_likely_name, self._used)) or (
             self._is_unlike_the_rest() and any(map(self._heads_classes, labels))
         )
 
@@ -90,6 +97,10 @@ class FirstRow:
         usual = [_USUAL_NAME.search(fold(cell)) for cell in (self._first[index], *self._below(index))]
         return bool(usual[0]) and not any(usual[1:])
 
+    def _has_likely_name(self, index: int) -> bool:
+        first, *below = map(fold, (self._first[index], *self._below(index)))
+        return bool(_LIKELY_NAME.fullmatch(first)) and not any(map(_LIKELY_NAME.fullmatch, below))
+
     def _heads_numbers(self, index: int) -> bool:
         return bool(self._others) and all(map(_NUMBER.fullmatch, self._below(index)))
 
@@ -102,34 +113,55 @@ def later_headers(records: Records, rows: Indices, header: list[str] | None, nam
     """Which of these rows repeat the header, as in files that were joined with `cat`.
 
     Raises for a row that has all of `names` but is another header, since the columns below it may be others too.
+    Warns of one that has only some of them, beside other likely names.
     """
     lowered = records.lines.data.lower()
-    if not all(word in lowered for word in re.findall(rb"[a-z0-9]+", " ".join(names).encode().lower())):
+    if not any(all(word in lowered for word in re.findall(rb"[a-z0-9]+", each.encode().lower())) for each in names):
         return rows[:0]  # spares most blocks the search below
     known = [fold(cell) for cell in header or names]
     longest = sum(len(f' "{cell}",'.encode()) for cell in header or names)
     rows = rows[records.sizes[rows] <= longest + _ROOM_FOR_OTHER_NAMES]
     texts, delimiter = records.strings(rows), rf"\x{ord(records.dialect.delimiter):02x}"
-    for wanted in names:
-        words = r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", wanted.strip(" \t"), flags=re.ASCII))).replace(
-            '"', '"+'
-        )
-        cell = rf'(^|{delimiter})[\s"\x{{feff}}]*{words}[\s"]*({delimiter}|$)'
-        found = pc.match_substring_regex(texts, cell, ignore_case=True)
-        texts, rows = texts.filter(found), rows[found.to_numpy(zero_copy_only=False)]
 
-    spellings = texts.dictionary_encode().indices.to_numpy()
+    def doubt(row: int) -> str:
+        above = f"the header is {listing(header)}" if header else "the rows above it have none"
+        return (
+            f"{name}, line {records.line_numbers[row]}: this looks like a header, with the columns "
+            f"{listing(records.cells(row))}, but {above}. If files were joined, pass them as a list instead. If it is "
+            "data, give positions with header=False."
+        )
+
+    def has_cell(content: str, among: pa.Array) -> Mask:
+        return _matches(among, f"(^|{delimiter}){_cell_pattern(content)}({delimiter}|$)")
+
+    patterns = list(map(_name_pattern, names))
+    has_some = has_cell("|".join(patterns), texts)
+    rows, texts = rows[has_some], texts.filter(has_some)
+    has_all = np.all([has_cell(pattern, texts) for pattern in patterns], axis=0)
+    likely = _cell_pattern("|".join([_LIKELY_NAME.pattern, *patterns]))
+    if header and (doubtful := rows[~has_all & _matches(texts, f"^{likely}({delimiter}{likely})+$")]).size:
+        warn(f"{doubt(doubtful[0])} For now it is read as data.")
+
+    rows, spellings = rows[has_all], texts.filter(has_all).dictionary_encode().indices.to_numpy()
     repeated = []
     for spelling, first in zip(*np.unique(spellings, return_index=True), strict=True):
-        cells = records.cells(rows[first])
-        folded = [fold(cell.removeprefix("\ufeff")) for cell in cells]
+        folded = [fold(cell.removeprefix("\ufeff")) for cell in records.cells(rows[first])]
         if header and folded == known:
             repeated.append(spelling)
         elif len(set(folded) & set(known) - {""}) > 1:
-            where = f"{name}, line {records.line_numbers[rows[first]]}"
-            above = f"the header is {listing(header)}" if header else "the rows above it have none"
-            raise CorpusError(
-                f"{where}: this looks like a header, with the columns {listing(cells)}, but {above}. If files were "
-                "joined, pass them as a list instead. If it is data, give positions with header=False."
-            )
+            raise CorpusError(doubt(rows[first]))
     return rows[np.isin(spellings, repeated)]
+
+
+def _name_pattern(name: str) -> str:
+    """Matches a column's name however it is spaced, and with its quotes doubled or not."""
+    words = re.split(r"[\s_]+", name.strip(" \t"), flags=re.ASCII)
+    return r"[\s_]+".join(map(re.escape, words)).replace('"', '"+')
+
+
+def _cell_pattern(content: str) -> str:
+    return rf'[\s"\x{{feff}}]*({content})[\s"]*'
+
+
+def _matches(texts: pa.Array, pattern: str) -> Mask:
+    return pc.match_substring_regex(texts, pattern, ignore_case=True).to_numpy(zero_copy_only=False)

@@ -6,13 +6,15 @@ from .files import StoredFile
 from .spec import CorpusError
 
 _EXTENSIONS = (".xml", ".sgm", ".sgml", ".tmx", ".xlf", ".xliff", ".html", ".htm")
+_COMMENT = re.compile("<!--.*-->")
 _DECLARATION = re.compile(r"<\?xml|<!doctype", re.IGNORECASE)
 _OPENING_TAG = re.compile(r"<([A-Za-z][\w:.-]*)(\s+[\w:.-]+\s*=[^<>]*)?>")
 
 
 def refuse_markup(lines: list[str], file: StoredFile) -> None:
     """Raise if a file that begins with these lines, of which none is blank, is a document of markup."""
-    if lines and _is_markup([line.strip() for line in lines], file.extension):
+    lines = [line for line in map(str.strip, lines) if not _COMMENT.fullmatch(line)]
+    if lines and _is_markup(lines, file.extension):
         raise CorpusError(
             f"{file.name} is XML or SGML, which is not read. Extract its texts, one a line, or pass "
             "CorpusFile(..., format='lines') to read each line as it is, with its tags."

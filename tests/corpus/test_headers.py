@@ -103,3 +103,16 @@ def test_a_second_header_is_refused_in_predict_and_below_rows_without_one():
 def test_a_second_header_that_is_only_spelled_otherwise_is_skipped():
     name = write("a.csv", 'my_text,label\nlabel,pos\n\ufeff"My Text", LABEL\nmy_text,neg\n')
     assert read(name, labelled("my_text")) == [("label", "pos"), ("my_text", "neg")]
+
+
+@pytest.mark.parametrize("second", ["sentence,label", "Label,Review", '"text","sentiment"'])
+def test_a_second_header_with_another_name_is_pointed_out(second):
+    name = write("a.csv", f"text,label\ngood film,pos\nreview,question\n{second}\nbad film,neg\n")
+    with pytest.warns(UserWarning, match="a.csv, line 4: this looks like a header.*read as data"):
+        assert len(read(name)) == 4
+
+
+def test_a_header_above_many_classes_is_pointed_out():
+    name = write("a.csv", "utterance,intent\nbook a table,booking\nwhat time is it,time\n")
+    with pytest.warns(UserWarning, match="a.csv, line 1.*header=True"):
+        assert len(read(name, BY_POSITION)) == 3

@@ -138,6 +138,7 @@ def test_a_number_before_each_text_to_predict_is_reported():
         ("a.txt", '\ufeff<?xml version="1.0"?><texts><text>good day</text></texts>\n'),
         ("a.txt", "<texts>\n  <text>good day</text>\n</texts>\n"),
         ("a", '<seg id="1">good day</seg>\n<seg id="2">see you</seg>\n'),
+        ("a.txt", "<!-- exported today -->\n<texts>\n<text>good day</text>\n</texts>\n"),
         ("a.xml", "<texts><text>good day</text></texts>\n"),
     ],
 )
