@@ -95,7 +95,7 @@ def test_another_loader_or_a_folder_is_refused_before_any_step():
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.CSV", ","), ("out.tsv", "\t")])
 def test_in_a_table_text_stays_text_and_numbers_stay_numbers(name, delimiter):
     cases = [
-        *((text, [text]) for text in ["a,b", "a\tb", '"a', 'say "é"', "", "1=1", "-1", "+2.5e3", "a;=1+1"]),
+        *((text, [text]) for text in ["a,b", "a\tb", '"a', 'say "é"', "", "1=1", "-", "+", "-1", "+2.5e3", "a;=1+1"]),
         *((text, [f"'{text}"]) for text in ["=1+1", "+A1", "-1+1", "@SUM(A1)", " =1", "\t=1"]),
         ("\n=1\r\n+1", ["' =1 +1"]),
         (-1.5, ["-1.5"]),

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # JSON lets these stand in a string, and some readers end a line at them.
 _ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_FORMULA = re.compile(r"\s*[=+@-]")
+_FORMULA = re.compile(r"\s*[=+@-].")  # a sign alone, as the name of a class, computes nothing
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
