@@ -13,6 +13,7 @@ import pyarrow.json
 from .block import BLOCK_BYTES, Block, Places
 from .columns import listing, named_columns
 from .files import StoredFile
+from .headers import FirstRow
 from .json_document import DECODER, RECORDS_ADVICE, DocumentReader, invalid_json
 from .objects import ObjectReader
 from .spec import CorpusError, WantedColumns, warn
@@ -55,7 +56,7 @@ def _read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) 
     while lines := next(runs, None):
         if reader is None:
             for number, first in _parse_lines(lines, file.name):
-                reader = _reader_for(first, wanted, f"{file.name}, line {number}")
+                reader = _reader_for(first, wanted, file, number)
                 schema = _arrow_schema(first, reader)
                 if b"\n" not in lines.data.strip():
                     more, runs = peek(runs)
@@ -125,7 +126,7 @@ def _read_document(text: Iterator[bytes], file: StoredFile, wanted: WantedColumn
     for number, row in cursor.records():
         consumed = cursor.consumed
         if reader is None:
-            reader = _reader_for(row, wanted, f"{file.name}, line {number}")
+            reader = _reader_for(row, wanted, file, number)
             if cursor.is_at_end():
                 _check_lone_object(row, reader, file, wanted, lines_expected=False)
         rows.append(row)
@@ -137,13 +138,22 @@ def _read_document(text: Iterator[bytes], file: StoredFile, wanted: WantedColumn
         yield from reader.blocks(rows, Places(file.name, "line", numbers))
 
 
-def _reader_for(first: Any, wanted: WantedColumns, where: str) -> ObjectReader:
+def _reader_for(first: Any, wanted: WantedColumns, file: StoredFile, line: int) -> ObjectReader:
+    where = f"{file.name}, line {line}"
     try:
-        return ObjectReader(first, wanted, where)
+        reader = ObjectReader(first, wanted, where)
     except CorpusError as error:
         if isinstance(first, dict) and any(isinstance(value, list | dict) for value in first.values()):
             raise CorpusError(f"{error} {RECORDS_ADVICE} {_COLUMNS_ADVICE}") from None
         raise
+    if file.options.header is None and isinstance(first, list) and all(isinstance(cell, str) for cell in first):
+        positions = {field: [index for (index,) in paths] for field, paths in reader.paths.items()}
+        if FirstRow([first], ",", positions).is_header(wanted, by_default=False):
+            warn(
+                f"{where}: {listing(first)} looks like a header, but JSON has none, so it is read as a row. Delete it "
+                "or, if it is data, pass CorpusFile(..., header=False)."
+            )
+    return reader
 
 
 def _check_lone_object(
@@ -152,11 +162,11 @@ def _check_lone_object(
     """A file that is one object may be one row, but is more often a whole table, or a wrapper around its rows."""
     if not isinstance(record, dict) or file.options.format == "jsonl":
         return
-    paths = [path for group in reader.paths.values() for path in group]
+    paths = [path for field, group in reader.paths.items() if wanted[field].kind != "value" for path in group]
     values = [reduce(getitem, path, record) for path in paths]
     lengths = {len(value) if isinstance(value, list) else 0 for value in values}
     holds_rows = any(isinstance(value, list) and value and isinstance(value[0], list | dict) for value in values)
-    holds_columns = min(lengths) > 0 and max(lengths) > 1
+    holds_columns = min(lengths, default=0) > 0 and max(lengths) > 1
     # pandas writes an object for each column, or for each row, and positions would count through those.
     by_position = not named_columns(wanted, required_only=True) and len(record) > 1
     holds_objects = by_position and all(isinstance(value, dict) for value in record.values())

@@ -77,6 +77,11 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
         for name, value in task.outputs().items()
         if state.get(name) != value
     ]
+    if changes and not training:
+        raise ValueError(
+            f"Since this checkpoint was saved, these have changed: {'; '.join(changes)}. Restore them or, to use the "
+            "new ones, make a new DataModule, and take only the model's weights with its load_from_checkpoint."
+        )
     if changes:
         raise ValueError(
             f"Since this checkpoint was saved, these have changed: {'; '.join(changes)}. Restore them or, to go on "

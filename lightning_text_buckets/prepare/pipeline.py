@@ -210,6 +210,9 @@ class Pipeline:
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
+        if not self.has("train"):  # a file that cannot be read is the first thing to mend
+            for other in (split for name in self.splits.given for split in self.splits[name]):
+                next(other.blocks())
         split, labels = self.splits.whole_train("Building a vocabulary", remedy), self.task.labels
 
         def texts(writer: Writer) -> Iterator[pa.Array]:

@@ -34,7 +34,7 @@ _QUIET_SECONDS = 2
 _CHUNK_BYTES = 1 << 20
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there"),
-    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Make it writable"),
+    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT), "Make it writable"),
     **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "Move the file that is in its way"),
 }
 

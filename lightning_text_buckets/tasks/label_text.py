@@ -94,8 +94,8 @@ def chosen_positions(written: Written, unlabelled: Array) -> tuple[pa.Array, int
     for name in names:
         if spelled_value(name.removesuffix(".")) not in _TRUTH:
             raise CorpusError(
-                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it marks an unlabelled "
-                f"row, pass unlabelled=[{name!r}]"
+                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it means 0, write that; "
+                f"if it marks an unlabelled row, pass unlabelled=[{name!r}] to drop the row"
             )
     width = int(codes.lengths[unlabelled.argmin()])
     if (wrong := np.flatnonzero((codes.lengths != width) & ~unlabelled)).size:

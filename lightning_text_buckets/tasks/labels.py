@@ -1,5 +1,6 @@
 """From the labels of a block to class numbers and regression targets."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,8 @@ from lightning_text_buckets.tasks.label_text import (
 )
 
 LabelKind = Literal["multiclass", "multilabel", "regression"]
+
+_PIECE_OF_SAVED_LIST = re.compile(r"""\{|\(['"]|\([^)]*$|\(?\)$""")
 
 
 class _DefaultKind(Default, str):
@@ -166,7 +169,7 @@ class Labels:
     @property
     def _reads_saved_lists(self) -> bool:
         """Not where the classes are pieces of such text, as in a checkpoint of the first release."""
-        return not any(name.startswith(("('", '("', "{")) or name == ")" for name in self.classes or ())
+        return not any(map(_PIECE_OF_SAVED_LIST.match, self.classes or ()))
 
     def _parse(self, block: Block) -> tuple[pa.Array, Array, int]:
         """Each row's labels, a mask of the unlabelled rows (which get none), and the length of a 0/1 row."""
@@ -180,14 +183,15 @@ class Labels:
         else:
             separator = self._separator if self.kind == "multilabel" else None
             lists = as_lists(columns[0], separator, locate, saved_lists=self._reads_saved_lists)
-        unlabelled = self._unlabelled(lists)
+        unlabelled = self._unlabelled(lists, block.class_names or ())
         if unlabelled.any():
             lists = pc.if_else(unlabelled, pa.scalar([], lists.type), lists)
         if self._multi_hot or len(columns) > 1:
             chosen, width = chosen_positions(Written.of(lists, locate), unlabelled)
             return chosen, unlabelled, width
         if self.kind == "multilabel":
-            refuse_zeros_and_ones(Written.of(lists, locate))
+            if not block.class_names:  # a ClassLabel's values are class numbers
+                refuse_zeros_and_ones(Written.of(lists, locate))
         elif (wrong := np.flatnonzero((row_lengths(lists) != 1) & ~unlabelled)).size:
             row = int(wrong[0])
             if count := len(lists[row]):
@@ -197,11 +201,12 @@ class Labels:
             )
         return lists, unlabelled, 0
 
-    def _unlabelled(self, lists: pa.Array) -> Array:
+    def _unlabelled(self, lists: pa.Array, listed: Sequence[str]) -> Array:
         if not self._marks:
             return np.zeros(len(lists), dtype=bool)
         names, codes = distinct(lists)
         marks = set(map(class_rules.spelled_value, self._marks))
+        marks |= {number for number, name in enumerate(listed) if name in marks}  # a mark may be a listed name
         is_mark = np.array([class_rules.spelled_value(name) in marks for name in names.to_pylist()], dtype=bool)
         return (codes.keep(is_mark[codes.values]).lengths > 0) | ((codes.lengths == 0) & ("" in marks))
 

@@ -41,8 +41,8 @@ class Backend:
         (encoding,) = self._library.encode_batch([text])
         return encoding.ids, encoding.type_ids
 
-    def decode(self, ids: list[int]) -> str:
-        return self._library.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: list[int], *, with_specials: bool = False) -> str:
+        return self._library.decode(ids, skip_special_tokens=not with_specials)
 
     def token_id(self, token: str) -> int | None:
         return self._library.token_to_id(token)

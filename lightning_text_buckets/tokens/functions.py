@@ -224,6 +224,9 @@ class PythonHuggingFace(Tokenizer):
     def vocab_size(self) -> int:
         return self._size
 
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
     def _row_items(self, texts: int, target: bool) -> list[RowItem]:
         markers = [-1, -2][:texts]
         contents = [[marker] for marker in markers]

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -52,6 +52,9 @@ class HuggingFace(Tokenizer):
     @cached_property
     def fingerprint(self) -> str:
         return digest([xxhash.xxh3_128_hexdigest(self._definition.encode()), self._settings])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), with_specials=True)
 
     @cached_property
     def _backend(self) -> Backend:
@@ -108,8 +111,8 @@ def describe(
         target_post_processor: For tokenizers that give targets other special tokens, such as mBART's.
     """
     ids = vocabulary(definition)
-    source = _probe_slots(definition)
-    target = _probe_slots(definition | {"post_processor": target_post_processor}) if target_post_processor else source
+    source = _probe_items(definition)
+    target = _probe_items(definition | {"post_processor": target_post_processor}) if target_post_processor else source
     if type_ids is None:
         type_ids = any(type_id for id_, _, type_id in source[1] if id_ is not None)
     return {
@@ -131,8 +134,8 @@ def vocabulary(definition: Json) -> dict[str | None, int]:
     return ids
 
 
-def _probe_slots(definition: Json) -> list[list[list[int | None]]]:
-    """The row_items of one text and of a pair, learnt by running the post-processor on two made-up words."""
+def _probe_items(definition: Json) -> list[list[list[int | None]]]:
+    """The items of one text and of a pair, learnt by running the post-processor on two made-up words."""
 
     def probe(markers: list[int]) -> Backend:
         model = {"type": "WordLevel", "vocab": dict(zip("ab", markers, strict=True)), "unk_token": "a"}

@@ -73,6 +73,18 @@ def test_the_same_numbers_under_other_names_share_no_cache_entry():
         assert labels_by_row(data.train_dataloader()) == expected
 
 
+def test_the_name_of_a_class_label_may_mark_unlabelled_rows():
+    data = ClassificationDataModule(class_labelled([0, 1, 2]), unlabelled=["neutral"])
+    assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [0, 2])
+
+
+def test_classes_that_are_pieces_of_tuples_are_read_as_the_first_release_read_them():
+    data = ClassificationDataModule(
+        with_labels("(1, 2)", "(2, 3)"), task="multilabel", classes=["(1", "(2", "2)", "3)"]
+    )
+    assert labels_by_row(data.train_dataloader()) == [[1, 0, 1, 0], [0, 1, 0, 1]]
+
+
 def test_a_list_of_class_labels():
     data = ClassificationDataModule(class_labelled([[0, 2], []]), task="multilabel")
     assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [[1, 0, 1], [0, 0, 0]])
@@ -257,3 +269,8 @@ def test_real_corpora_draw_no_warning(corpora, path, options):
         warnings.simplefilter("always")
         assert ClassificationDataModule(corpora / path, **options).num_classes > 2
     assert not caught
+
+
+def test_lists_of_two_class_labels_are_no_rows_of_zeros_and_ones():
+    data = ClassificationDataModule(class_labelled([[0, 1], [1, 0]]), task="multilabel")
+    assert labels_by_row(data.train_dataloader()) == [[1, 1, 0]] * 2

@@ -79,3 +79,15 @@ def test_segments_must_fit_their_ids():
     rows = [{"input_ids": [1, 2], "token_type_ids": [0, 1][:count], "label": 0} for count in (2, 1)]
     with pytest.raises(ValueError, match="row 1: token_type_ids must have one integer for each token"):
         batches(ClassificationDataModule, rows, False, text="input_ids", tokenizer=TokenIds(9))
+
+
+def test_markup_is_named_before_the_lack_of_a_vocabulary():
+    Path("new.sgm").write_text('<srcset setid="t">\n<doc docid="1">\n<seg id="1">good day</seg>\n')
+    with pytest.raises(ValueError, match="XML or SGML"):
+        Seq2SeqDataModule(predict="new.sgm").setup()
+
+
+def test_a_header_among_json_arrays_is_a_warning():
+    Path("pairs.json").write_text('[["source", "target"], ["a", "b"]]')
+    with pytest.warns(UserWarning, match="line 1: 'source', 'target' looks like a header"):
+        Seq2SeqDataModule("pairs.json").setup()

@@ -37,7 +37,7 @@ def weight_by_class(data):
 def sms_totals(path):
     torch.distributed.init_process_group("gloo")
     options = {"text": 1, "label": 0, "class_weights": "balanced"}
-    return [weight_by_class(ClassificationDataModule(path, batching=each, **options)).numpy() for each in POLICIES]
+    return [weight_by_class(ClassificationDataModule(path, batching=each, **options)).tolist() for each in POLICIES]
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
