@@ -21,6 +21,7 @@ class RowFacts:
         width: The padded width of a row, all fields added.
         weight: That of all real targets, or 1 if they have none. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
+        causal: Whether each label is predicted from the place before it.
     """
 
     def __init__(
@@ -30,16 +31,18 @@ class RowFacts:
         width: int,
         weight: float,
         extras: dict[Any, list[Any]],
+        causal: bool,
     ) -> None:
         self.numbers, self.lengths, self.width, self.extras = numbers, lengths, width, extras
+        self.causal = causal
         self.weight = np.array(weight or 1, np.float32)
 
 
-class RowWeights:
-    """Keeps weights from the cast to half precision that Lightning gives a dataclass's tensors."""
+class Uncast:
+    """Tensors that move with a batch, by name. It is no dataclass, so that Lightning casts none to half precision."""
 
-    def __init__(self, values: Tensor | None) -> None:
-        self.values = values
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        self.tensors = tensors
 
 
 class _LossScale:
@@ -84,7 +87,7 @@ class Batch:
     references: list[list[str]] | None = None
     corpus: list[str] | None = None
     _facts: RowFacts
-    _weights: RowWeights
+    _uncast: Uncast
     extras: dict[Any, Any]
     inputs: dict[str, Tensor]
     row_mask: Tensor
@@ -105,7 +108,12 @@ class Batch:
     @property
     def weights(self) -> Tensor:
         """Each row's weight: its column's times its class's, or 1 without either. It is 0 for filler."""
-        return self.row_mask.float() if self._weights.values is None else self._weights.values
+        return self._uncast.tensors["weights"] if "weights" in self._uncast.tensors else self.row_mask.float()
+
+    @property
+    def prompts(self) -> dict[str, Tensor] | None:
+        """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
+        return self._uncast.tensors.get("prompts")
 
     def reduce(self, losses: Tensor) -> Tensor:
         """Turn unreduced losses into the scalar to step on: filler is left out, and weights and scale are applied.
@@ -187,8 +195,7 @@ class Batch:
         moved = copy.copy(self)
         moved.inputs, moved.row_mask = {key: move(tensor) for key, tensor in self.items()}, move(self.row_mask)
         moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
-        if self._weights.values is not None:
-            moved._weights = RowWeights(move(self._weights.values))
+        moved._uncast = Uncast(tree_map(move, self._uncast.tensors) if self._uncast.tensors else {})
         for name in vars(self).keys() - {*Batch.__dataclass_fields__, "_scale", "_scale_array"}:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))

@@ -1,16 +1,17 @@
 """Turns some rows of a table into a padded batch, with one vectorised gather for each column."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, RowWeights
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
 from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.store.values import Values
 from lightning_text_buckets.tokens import FieldEncoder
@@ -53,6 +54,8 @@ class Padding:
             return out
 
         inputs = {self.ids_key: padded(column.ids, self.pad_id)}
+        if column.labels is not None:
+            inputs["labels"] = padded(column.labels, IGNORED_LABEL)
         if self.has_type_ids or column.has_type_ids:
             inputs["token_type_ids"] = padded(column.type_ids, 0)
         if self.mask_key is not None:
@@ -81,6 +84,8 @@ class Collator:
     Attributes:
         paddings: How to show each field of the table.
         more_inputs: Given the table, a batch's rows and its padded fields, returns the model's other inputs.
+        causal: Whether each label is predicted from the place before it. A column called ``prompts`` then becomes
+            the batch's attribute.
         split: The name of the split.
         extras: The table's column for each of the user's extras.
         corpus_names: The names of the corpora, for a ``Mix`` or ``NamedSets``.
@@ -88,6 +93,7 @@ class Collator:
 
     paddings: Mapping[str, Padding]
     more_inputs: Callable[[ExampleTable, Array, Mapping[str, Array]], dict[str, Array]] | None = None
+    causal: bool = False
     split: str = "train"
     extras: Mapping[Any, str] = field(default_factory=dict)
     corpus_names: Array | None = None
@@ -113,9 +119,11 @@ class Collator:
 
         targets, columns, names = table.count_targets(real), table.columns, self.corpus_names
         row_numbers = columns["row_numbers"][real] if "row_numbers" in columns else real
-        row_mask, weights, weight = np.arange(len(rows)) < len(real), None, float(targets)
+        row_mask, weight, tensors = np.arange(len(rows)) < len(real), float(targets), dict[str, Any]()
         if "weights" in columns:
-            weights, weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
+            tensors["weights"], weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
+        if "prompts" in columns:
+            tensors["prompts"] = self._gather_prompts(columns["prompts"], rows)
         extras = {name: columns[key] for name, key in self.extras.items()}
         exact = {name: values.take(real) for name, values in extras.items()}
         return Batch(
@@ -128,9 +136,15 @@ class Collator:
             inputs={key: torch.from_numpy(array) for key, array in inputs.items()},
             row_mask=torch.from_numpy(row_mask),
             extras=_gather_extras(extras, exact, rows),
-            _facts=RowFacts(row_numbers, lengths, sum(planned.widths), weight, exact),
-            _weights=RowWeights(weights),
+            _facts=RowFacts(row_numbers, lengths, sum(planned.widths), weight, exact, self.causal),
+            _uncast=Uncast(tensors),
         )
+
+    def _gather_prompts(self, prompts: Ragged, rows: Array) -> dict[str, Tensor]:
+        (padding,), lengths = self.paddings.values(), prompts.lengths[rows]
+        column = TokenColumn(prompts.values, prompts.starts, prompts.lengths, prompts.lengths, prompts.lengths[:0])
+        inputs = replace(padding, left=True).gather(column, rows, lengths, max(int(lengths.max()), 1))
+        return {key: torch.from_numpy(array) for key, array in inputs.items()}
 
 
 def _gather_extras(extras: Mapping[Any, Values], exact: Mapping[Any, list[Any]], rows: Array) -> dict[Any, Any]:

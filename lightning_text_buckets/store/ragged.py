@@ -1,7 +1,7 @@
 """Rows of unequal length in one flat array."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,16 @@ class Ragged:
     def from_arrow(cls, rows: pa.ListArray) -> "Ragged":
         return cls(rows.flatten().to_numpy(), row_lengths(rows))
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """Each row is that row of the first part, then of the second, and so on."""
+        lengths = np.sum([part.lengths for part in parts], axis=0)
+        values, ends = np.empty(lengths.sum(), np.int64), np.cumsum(lengths) - lengths
+        for part in parts:
+            values[spans(ends, part.lengths)] = part.values
+            ends = ends + part.lengths
+        return cls(values, lengths)
+
     @cached_property
     def starts(self) -> Array:
         return np.cumsum(self.lengths) - self.lengths
@@ -40,6 +50,13 @@ class Ragged:
         """The given rows, in that order."""
         lengths = self.lengths[rows]
         return Ragged(self.values[spans(self.starts[rows], lengths)], lengths)
+
+    def first(self, counts: Array) -> "Ragged":
+        """The first `counts[i]` values of each row `i`."""
+        return Ragged(self.values[spans(self.starts, counts)], counts)
+
+    def last(self, counts: Array) -> "Ragged":
+        return Ragged(self.values[spans(self.starts + self.lengths - counts, counts)], counts)
 
     def keep(self, mask: NDArray[np.bool_]) -> "Ragged":
         """The same rows, with only the values for which `mask` is true."""
@@ -57,6 +74,16 @@ class Ragged:
 def _sums(values: NDArray[Any], counts: Array) -> Array:
     """The sum of the first `counts[0]` values, of the next `counts[1]`, and so on."""
     return np.diff(np.concatenate([[0], np.cumsum(values)])[np.cumsum(counts)], prepend=0)
+
+
+def common_start(first: Ragged, second: Ragged) -> Array:
+    """How many values each pair of rows shares from its start."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    differs = np.flatnonzero(first.first(lengths).values != second.first(lengths).values)
+    ends = lengths.cumsum()
+    rows = np.searchsorted(ends, differs, side="right")
+    np.minimum.at(lengths, rows, differs - (ends - lengths)[rows])
+    return lengths
 
 
 def distinct(rows: pa.ListArray) -> tuple[pa.Array, Ragged]:

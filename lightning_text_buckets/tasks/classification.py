@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.collator import Collator, Padding
-from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths
+from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
 from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
@@ -18,8 +16,8 @@ from lightning_text_buckets.tasks.field import Field, TextColumn, as_text_column
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
 from lightning_text_buckets.tasks.showing import printable
-from lightning_text_buckets.tokens import Joined, Text
-from lightning_text_buckets.tokens.base import holds_ids
+from lightning_text_buckets.tasks.tokenized import is_blank, value_per_token, without_padding
+from lightning_text_buckets.tokens import Text
 
 # A model goes on reading its corpus as it did when it was saved. Under 1, a ClassLabel's names and the columns beside
 # input_ids were not read.
@@ -65,17 +63,17 @@ class ClassificationTask(Task):
     def texts(self, block: Block, name: str) -> list[Text]:
         if len(texts := super().texts(block, name)) > 2:
             raise CorpusError(f"{block.locate(0)}: {name} is given {len(texts)} files, and takes at most 2")
-        return [_without_padding(column, block) for column in texts]
+        return [without_padding(column, block, "text") for column in texts]
 
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         columns = {} if split_name == "predict" else self.labels.encode(block)
         tokens, texts = self.tokenize(block, split_name, tokenizers)["text"], self.texts(block, "text")
-        columns["half empty"] = _is_blank(texts[0]) != _is_blank(texts[1]) if texts[1:] else np.zeros_like(tokens.empty)
+        columns["half empty"] = is_blank(texts[0]) != is_blank(texts[1]) if texts[1:] else np.zeros_like(tokens.empty)
         if self._siblings:
             type_ids = np.zeros(len(tokens.ids), np.uint8)
-            if (given := _value_per_token(block, "token_type_ids")) is not None:
+            if (given := value_per_token(block, "token_type_ids", "text")) is not None:
                 encoder = self.encoders(split_name, tokenizers)["text"]
-                type_ids[:] = encoder.truncate_like(texts[0], _without_padding(given, block))
+                type_ids[:] = encoder.truncate_like(texts[0], without_padding(given, block, "text"))
             tokens = replace(tokens, type_ids=type_ids)
         return ExampleTable({"text": tokens}, np.ones(len(block), np.int8), columns, block.locate)
 
@@ -153,30 +151,3 @@ class ClassificationTask(Task):
         if self._reading < _READING:  # today's rules might find other classes in the same file
             self.labels.restore(state)
         return self._reading != before
-
-
-def _is_blank(column: Text) -> Array:
-    if isinstance(column, Joined):
-        return column.blank
-    if pa.types.is_string(column.type):
-        return pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
-    return row_lengths(column) == 0
-
-
-def _value_per_token(block: Block, key: str) -> pa.Array | None:
-    """A column beside the ids, such as their mask, if the corpus has it."""
-    ids, (values,) = block.fields["text"][0], block.fields.get(key, [None])
-    if values is None or not holds_ids(ids):
-        return None
-    fits = values.type == ids.type and row_lengths(values) == row_lengths(ids)
-    if not np.all(fits):
-        raise CorpusError(f"{block.locate(int(np.argmin(fits)))}: {key} must have one integer for each token")
-    return values
-
-
-def _without_padding(column: pa.Array, block: Block) -> pa.Array:
-    """Rows that were padded beforehand lose their padding, which would otherwise count as tokens."""
-    if (mask := _value_per_token(block, "attention_mask")) is None:
-        return column
-    real = Ragged.from_arrow(column).keep(mask.flatten().to_numpy() != 0)
-    return pa.ListArray.from_arrays(np.append(0, real.lengths.cumsum()).astype(np.int32), real.values)

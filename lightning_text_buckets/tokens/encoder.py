@@ -1,7 +1,7 @@
 """One field's rows as the model will see them: tokenized, truncated and given their special tokens."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,20 @@ class FieldEncoder:
         return row_items[0].id, row_items[-1].id
 
     @property
+    def start_ids(self) -> tuple[int, ...]:
+        """What opens a row of a decoder-only model: the tokenizer's own start, or the BOS of a vocabulary of ours."""
+        if self.tokenizer._content_has_specials:
+            return ()
+        if self.tokenizer.decoder_start_id is not None:
+            return (self.tokenizer.decoder_start_id,)
+        return tuple(takewhile(lambda id_: id_ is not None, (item.id for item in self._row_items(1, False))))  # type: ignore[arg-type]
+
+    @property
+    def id_limit(self) -> int:
+        """Every id is below this."""
+        return self.tokenizer._id_limit
+
+    @property
     def has_type_ids(self) -> bool:
         """Whether the model takes `token_type_ids` for this field."""
         return self.tokenizer._has_type_ids and not self._target
@@ -103,7 +117,7 @@ class FieldEncoder:
             raise ValueError(LACKS_LANGUAGES)
         row_items = self._row_items(len(columns), has_specials)
         specials = len(row_items) - len(columns)
-        texts = [self._read(column, has_specials) for column in columns]
+        texts = list(map(self.content, columns))
         kept = self._kept_lengths([text.lengths for text in texts], specials)
 
         lengths = np.sum(kept, axis=0) + specials
@@ -121,14 +135,20 @@ class FieldEncoder:
                 head, tail = self._own_specials(text) if has_specials else (np.zeros_like(length),) * 2
                 places, ends = spans(ends, length), ends + length
                 if isinstance(joined := given[item.text], Joined):
-                    tokenize = partial(self._read, has_specials=has_specials)
-                    text = joined.shorten(text, length, tokenize, self._truncation_side, (head, tail))
+                    text = joined.shorten(text, length, self.content, self._truncation_side, (head, tail))
                 ids[places] = self._cut(text, length, head, tail)
                 empty &= joined.blank if isinstance(joined, Joined) else texts[item.text].lengths == head + tail
             if type_ids is not None:
                 type_ids[places] = item.type_id
         full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
         return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, type_ids)
+
+    def shorten(self, text: Text | None, ids: Ragged, kept: Array, side: Side) -> Ragged:
+        """Cut the `content` of `text`, or its start, to the lengths `kept`. Fixed text and a first BOS are spared."""
+        head = np.minimum(self._own_specials(ids)[0], kept)
+        if isinstance(text, Joined):
+            return text.shorten(ids, kept, self.content, side, (head, np.zeros_like(head)))
+        return Ragged.concatenate([ids.first(head), ids.last(kept - head)]) if side == "left" else ids.first(kept)
 
     def truncate_like(self, ids: pa.Array, values: pa.Array) -> Array:
         """For ids made elsewhere and a value for each: the values of the ids that `encode` keeps."""
@@ -149,11 +169,12 @@ class FieldEncoder:
             after = [RowItem(id=id_, type_id=inside[-1].type_id) for id_ in self._end]
         return before + inside + after
 
-    def _read(self, column: pa.Array, has_specials: bool) -> Ragged:
+    def content(self, column: pa.Array) -> Ragged:
+        """The ids of each text, whole, with no special token added. Ids made elsewhere are checked."""
         if column.null_count:
             raise BadRow("the value is missing", pc.index(column.is_null(), True).as_py())
         text = _id_column(column) if holds_ids(column) else self.tokenizer._content(column, self._target)
-        if has_specials:
+        if holds_ids(column) or self.tokenizer._content_has_specials:
             limit = self.tokenizer._id_limit
             outside = np.flatnonzero((text.values < 0) | (text.values >= limit))
             if len(outside):

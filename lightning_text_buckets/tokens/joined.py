@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.store.ragged import Array, Ragged, spans
+from lightning_text_buckets.store.ragged import Array, Ragged, common_start, spans
 from lightning_text_buckets.tokens.base import BadRow, Side
 
 Tokenize = Callable[[pa.Array], Ragged]
@@ -70,9 +70,9 @@ class Joined:
             text = pc.binary_join_element_wise(nothing, *parts[:count], "")
             # Many tokenizers join a space to the word after it, which is the column's.
             so_far = tokenize(pc.utf8_rtrim(text, " ") if count % 2 else text)
-            common = _common_start(so_far, tokens)
+            common = common_start(so_far, tokens)
             straddles = count % 2 and so_far.lengths - _common_end(so_far, tokenize(nothing)) > common
-            ends.append(common + straddles)
+            ends.append(np.minimum(common + straddles, tokens.lengths))
         return np.maximum.accumulate(np.stack(ends, axis=1), axis=1)
 
 
@@ -83,19 +83,9 @@ def whole(text: Text) -> pa.Array:
     return text.whole if isinstance(text, Joined) else text
 
 
-def _common_start(first: Ragged, second: Ragged) -> Array:
-    """How many tokens the rows share from their start."""
-    lengths = np.minimum(first.lengths, second.lengths)
-    differs = np.flatnonzero(first.values[spans(first.starts, lengths)] != second.values[spans(second.starts, lengths)])
-    ends = lengths.cumsum()
-    rows = np.searchsorted(ends, differs, side="right")
-    np.minimum.at(lengths, rows, differs - (ends - lengths)[rows])
-    return lengths
-
-
 def _common_end(first: Ragged, second: Ragged) -> Array:
     backwards = (Ragged(each.values[::-1], each.lengths[::-1]) for each in (first, second))
-    return _common_start(*backwards)[::-1]
+    return common_start(*backwards)[::-1]
 
 
 def _fair_shares(lengths: Array, room: Array) -> Array:

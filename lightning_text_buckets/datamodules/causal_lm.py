@@ -1,0 +1,116 @@
+"""The DataModule for decoder-only models."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_text_buckets.batching import BatchingPolicy
+from lightning_text_buckets.corpus import Column
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.causal_lm import CausalLMTask, CompletionTask, PlainTextTask
+from lightning_text_buckets.tasks.chat import ChatTask
+from lightning_text_buckets.tasks.field import TextColumn
+from lightning_text_buckets.tasks.limits import (
+    DEFAULT_MAX_LENGTH,
+    GivenLimits,
+    MaxLength,
+    MinLength,
+    Overlong,
+    TruncationSide,
+)
+
+
+class CausalLMDataModule(TextDataModule):
+    """Prompts with completions, chats, or plain text, for a model that predicts each next token.
+
+    Example::
+
+        data = CausalLMDataModule("chats.jsonl", messages="messages", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    A batch has ``input_ids``, ``attention_mask`` and ``labels``, which are the unshifted ids with -100 on all that is
+    not learned. Validation and test batches carry ``prompts`` and ``references``, and the batches of ``predict`` are
+    such prompts, padded on the left. The one field is called ``text``.
+
+    Args:
+        train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from ``prompt`` and ``completion``
+            to line-aligned files; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
+        prompt, completion: A column name, a position from 0, or a ``Template``. By default the columns of these
+            names. The completion is learned, with an end token.
+        messages: In place of those, the column of chats. The assistant's turns are learned, with their end tokens.
+        chat_template: A Jinja template for ``messages``, in place of the tokenizer's.
+        text: In place of those, the column of texts that are learned whole, or of token ids.
+        labels: For token ids, the column with a label for each. With ``text="input_ids"`` it is ``labels``, if the
+            corpus has that.
+
+    The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
+    """
+
+    _text_task: CausalLMTask
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        prompt: TextColumn | None = None,
+        completion: TextColumn | None = None,
+        messages: Column | None = None,
+        chat_template: str | None = None,
+        text: TextColumn | None = None,
+        labels: Column | None = None,
+        extras: ExtraColumns = None,
+        weight: Column | None = None,
+        val_fraction: float | None = None,
+        fold: Sequence[int] | None = None,
+        train_fraction: float | None = None,
+        tokenizer: Any = None,
+        batching: BatchingPolicy | None = None,
+        eval_batching: BatchingPolicy | None = None,
+        max_length: MaxLength = DEFAULT_MAX_LENGTH,
+        min_length: MinLength = 0,
+        overlong: Overlong = "truncate",
+        truncation_side: TruncationSide = None,
+        header: bool | None = None,
+        seed: int = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        streaming: bool = False,
+        buffer_size: int = 16_384,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        kinds = {"prompt": prompt if completion is None else completion, "messages": messages, "text": text}
+        if len(given := [f"{name}=" for name, column in kinds.items() if column is not None]) > 1:
+            raise ValueError(f"Give prompt= and completion=, or messages=, or text=; got {' and '.join(given)}")
+        if (chat_template is not None and messages is None) or (labels is not None and text is None):
+            raise ValueError("chat_template goes with messages=, and labels with text=")
+        limits = GivenLimits(min_length, max_length, overlong, truncation_side)
+        task: CausalLMTask
+        if messages is not None:
+            task = ChatTask(messages, chat_template, tokenizer, limits)
+        elif text is not None:
+            task = PlainTextTask(text, labels, limits)
+        else:
+            task = CompletionTask(prompt, completion, limits)
+        super().__init__(
+            task,
+            {"train": train, "val": val, "test": test, "predict": predict},
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
+            tokenizer=tokenizer,
+            header=header,
+            cache_dir=cache_dir,
+            transform=transform,
+            streaming=streaming,
+            extras=Extras(extras, weight),
+            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
+        )
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids at which generation should stop: the end token and, for chats, the one that ends a turn."""
+        return self._text_task.end_ids(self.tokenizers)
