@@ -6,6 +6,7 @@ from .fields import RowTooLong as RowTooLong
 from .fixed_size import FixedSize as FixedSize
 from .max_tokens import MaxTokens as MaxTokens
 from .measures import mate_repeat as mate_repeat, step_efficiency as step_efficiency, worst_batches as worst_batches
+from .packed import Packed as Packed, PackedLayout as PackedLayout
 from .plan import Plan as Plan, PlannedBatch as PlannedBatch
 from .planner import Planner as Planner
 from .policy import BatchingPolicy as BatchingPolicy

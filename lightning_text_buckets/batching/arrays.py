@@ -27,6 +27,13 @@ def round_up(values: Any, multiple: int) -> Any:
     return -(-values // multiple) * multiple
 
 
+def spans(starts: Ints, counts: Ints) -> Ints:
+    """`counts[i]` consecutive numbers from each `starts[i]`, in one array."""
+    numbers = np.repeat(starts - (counts.cumsum() - counts), counts)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
 def gather(columns: Ints, rows: Ints) -> Ints:
     """`columns[:, rows]`, at one cache miss a row rather than one for each field."""
     by_row = np.stack(list(columns), axis=1)

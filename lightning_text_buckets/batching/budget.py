@@ -65,7 +65,7 @@ class Budget:
             shares = np.maximum(shares, sample.sum(axis=0) / self.max_real_tokens)
         return 1 / float(shares.mean()) if shares.size else 1.0
 
-    def require_fit(self, columns: Ints, fields: FieldNames) -> None:
+    def require_fit(self, columns: Ints, fields: FieldNames, option: str = "max_tokens") -> None:
         """Raise `RowTooLong` for the longest row, if it cannot even be a batch of its own."""
         if not columns.size:
             return
@@ -84,7 +84,7 @@ class Budget:
             row = int(columns[field].argmax())
             needed = -(-int(self.row_cost(self.padded(columns[field, row]))) // (self.quadratic_length or 1))
             if max_tokens is not None and needed > max_tokens:
-                raise too_long(row, field, needed, f"max_tokens for that field is {max_tokens}")
+                raise too_long(row, field, needed, f"{option} for that field is {max_tokens}")
         if self.max_real_tokens is not None:
             totals = columns.sum(axis=0)
             row = int(totals.argmax())

@@ -11,6 +11,7 @@ import xxhash
 from .arrays import Ints
 from .description import describe_policy
 from .mixing import EpochRows
+from .packed import Packed
 from .plan import Plan, PlannedBatch
 from .planner import Planner
 from .policy import BatchingPolicy
@@ -42,8 +43,8 @@ class Segment:
 
     def batch(self, step: int, rank: int) -> PlannedBatch:
         """What `rank` loads in a step of the epoch."""
-        slots, size, widths = self.plan.batch(step - self.first_step, rank)
-        return PlannedBatch(self.rows.take(slots), size, widths)
+        batch = self.plan.batch(step - self.first_step, rank)
+        return batch._replace(rows=self.rows.take(batch.rows))
 
     def history(self, steps_done: int) -> tuple[dict[str, Any], ...]:
         """Plain values from which the rows that are left after `steps_done` steps can be found again."""
@@ -61,6 +62,8 @@ class EpochPlanner:
     def __init__(self, rows: EpochRows, policy: BatchingPolicy, *, seed: int, world_size: int, training: bool) -> None:
         self._epoch_rows, self._seed = rows, seed
         self.settings = {"policy": describe_policy(policy), "seed": seed, "world_size": world_size}
+        if isinstance(policy, Packed):
+            policy = policy._with_width_for(rows.longest)
         self._new_planner = partial(
             Planner, policy=policy, world_size=world_size, seed=seed, shuffle=training, fields=rows.fields
         )

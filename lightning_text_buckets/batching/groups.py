@@ -17,6 +17,7 @@ class Groups:
     lengths: Ints  # columns, in the order of `rows`
     bounds: Ints
     static_shapes: Ints | None = None  # [batches, 1 + fields]: rows with filler, then widths
+    sequence_bounds: Ints | None = None  # of packed batches: like `bounds`, all of which are among them
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -31,16 +32,21 @@ class Groups:
 
     def select(self, keep: NDArray[np.bool_]) -> "Groups":
         kept_rows = np.repeat(keep, self.counts)
+        sequence_bounds = self.sequence_bounds
+        if sequence_bounds is not None:
+            sequence_bounds = np.append(0, np.diff(sequence_bounds)[kept_rows[sequence_bounds[:-1]]].cumsum())
         return Groups(
             self.rows[kept_rows],
             self.lengths.compress(kept_rows, axis=1),
             np.append(0, self.counts[keep].cumsum()),
             None if self.static_shapes is None else self.static_shapes[keep],
+            sequence_bounds,
         )
 
     def rows_longest_first(self, field: int) -> Ints:
-        """`rows`, with each batch in descending order of one field."""
-        keys = np.repeat(np.arange(len(self)) << 32, self.counts)
+        """`rows`, with each batch, or each sequence of a packed one, in descending order of one field."""
+        counts = self.counts if self.sequence_bounds is None else np.diff(self.sequence_bounds)
+        keys = np.repeat(np.arange(len(counts)) << 32, counts)
         keys -= self.lengths[field]
         return self.rows[keys.argsort(kind="stable")]
 
@@ -64,6 +70,7 @@ class Groups:
             self,
             bounds=np.append(starts, len(self.rows)),
             static_shapes=None if self.static_shapes is None else self.static_shapes[parent],
+            sequence_bounds=None if self.sequence_bounds is None else np.union1d(self.sequence_bounds, starts),
         )
 
 

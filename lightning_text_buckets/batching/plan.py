@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Ints
+from .arrays import Ints, spans
 
 
 class PlannedBatch(NamedTuple):
@@ -17,9 +17,12 @@ class PlannedBatch(NamedTuple):
     rows: NDArray[np.int64]
     """The real rows. Empty for a batch of filler alone."""
     size: int
-    """Rows in the tensor, filler included. At least 1."""
+    """Rows in the tensor, filler included, or sequences if the batch is packed. At least 1."""
     widths: tuple[int, ...]
     """The padded width of each field. At least 1."""
+    sequence_bounds: NDArray[np.int64] | None = None
+    """None for a padded batch. In a packed one, sequence `i` holds `rows[bounds[i]:bounds[i + 1]]` end to end, in
+    every field. None of these is empty. If they are fewer than `size`, the sequences after them are filler."""
 
 
 class Plan:
@@ -29,15 +32,20 @@ class Plan:
         steps: Steps in the epoch, the same for every rank.
         world_size: The number of ranks.
         dropped: Rows that `drop_last` left out.
+        packed: Whether the rows of a batch lie end to end in sequences.
         counts: Real rows in each batch, `[steps, world_size]`.
-        sizes: Rows in each batch with its filler, `[steps, world_size]`.
+        sizes: Rows in each batch with its filler, or sequences if packed, `[steps, world_size]`.
         widths: Padded widths, `[steps, world_size, fields]`.
     """
 
-    def __init__(self, rows: Ints, batches: Ints, dropped: int) -> None:
-        """`batches[step, rank]` is a batch's start in `rows`, its count, its size, and then its widths."""
+    def __init__(self, rows: Ints, batches: Ints, dropped: int, sequence_bounds: Ints | None = None) -> None:
+        """`batches[step, rank]` is a batch's start in `rows`, its count, its size, and then its widths.
+
+        `sequence_bounds` has each place in `rows` at which a packed sequence starts or ends, ascending.
+        """
         batches.flags.writeable = False
-        self._rows, self._batches = rows, batches
+        self._rows, self._batches, self._sequence_bounds = rows, batches, sequence_bounds
+        self.packed = sequence_bounds is not None
         self.steps: int = batches.shape[0]
         self.world_size: int = batches.shape[1]
         self.dropped = dropped
@@ -52,7 +60,12 @@ class Plan:
         batches = np.concatenate([plan._batches for plan in plans])
         starts = np.cumsum([0, *(len(plan._rows) for plan in plans[:-1])])
         batches[..., 0] += np.repeat(starts, [plan.steps for plan in plans])[:, None]
-        return cls(rows, batches, sum(plan.dropped for plan in plans))
+        bounds = [
+            plan._sequence_bounds[1:] + start
+            for plan, start in zip(plans, starts, strict=True)
+            if plan._sequence_bounds is not None
+        ]
+        return cls(rows, batches, sum(plan.dropped for plan in plans), np.hstack([0, *bounds]) if bounds else None)
 
     def __repr__(self) -> str:
         return f"<Plan of {self.steps} steps on {self.world_size} ranks>"
@@ -60,22 +73,23 @@ class Plan:
     def batch(self, step: int, rank: int) -> PlannedBatch:
         """What `rank` loads in `step`."""
         start, count, size, *widths = self._batches[step, rank].tolist()
-        return PlannedBatch(self._rows[start : start + count].astype(np.int64), size, tuple(widths))
+        bounds = self._sequence_bounds
+        if bounds is not None:
+            bounds = bounds[bounds.searchsorted(start) : bounds.searchsorted(start + count, "right")] - start
+        return PlannedBatch(self._rows[start : start + count].astype(np.int64), size, tuple(widths), bounds)
 
     def rows_from(self, step: int) -> NDArray[np.int64]:
         """The real rows of all ranks from `step` on, in order of step and then rank."""
         starts, counts = self._batches[step:, :, 0].ravel(), self.counts[step:].ravel()
-        places = np.repeat(starts - (counts.cumsum() - counts), counts)
-        places += np.arange(len(places))
-        return self._rows[places].astype(np.int64)
+        return self._rows[spans(starts, counts)].astype(np.int64)
 
     def renumber(self, rows: Ints) -> "Plan":
         """The same batches, with `rows[n]` in the place of each row `n`."""
-        return Plan(rows[self._rows], self._batches, self.dropped)
+        return Plan(rows[self._rows], self._batches, self.dropped, self._sequence_bounds)
 
     def reorder(self, steps: list[int]) -> "Plan":
         """The same steps in another order."""
-        return Plan(self._rows, self._batches[steps], self.dropped)
+        return Plan(self._rows, self._batches[steps], self.dropped, self._sequence_bounds)
 
     def keep(self, wanted: NDArray[np.bool_]) -> "Plan":
         """The same shapes, with filler in the place of each row that is not `wanted`."""
@@ -83,7 +97,8 @@ class Plan:
         kept_before, batches = np.append(0, kept.cumsum()), self._batches.copy()
         starts = self._batches[..., 0]
         batches[..., 0], batches[..., 1] = kept_before[starts], kept_before[starts + self.counts] - kept_before[starts]
-        return Plan(self._rows[kept], batches, self.dropped)
+        bounds = None if self._sequence_bounds is None else np.unique(kept_before[self._sequence_bounds])
+        return Plan(self._rows[kept], batches, self.dropped, bounds)
 
     @cached_property
     def digest(self) -> str:
@@ -91,4 +106,6 @@ class Plan:
         digest = hashlib.sha256(repr(self._batches.shape).encode())
         digest.update(self._batches.tobytes())
         digest.update(np.ascontiguousarray(self._rows).data)
+        if self._sequence_bounds is not None:
+            digest.update(self._sequence_bounds.tobytes())
         return digest.hexdigest()[:16]

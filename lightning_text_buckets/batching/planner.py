@@ -76,7 +76,8 @@ class Planner:
         self._grouper: Grouper
         if isinstance(policy, BuiltInPolicy) and type(policy).group is BuiltInPolicy.group:
             rng = self._rng(_Purpose.FIT)
-            self._grouper = policy._fit(Fitting(self._columns, names, self._shuffle, self._drop_last, rng))
+            fitting = Fitting(self._columns, names, self._shuffle, self._drop_last, rng, self.world_size)
+            self._grouper = policy._fit(fitting)
         else:
             self._grouper = CustomGrouper(policy)
         self._first_groups = self._draw(self._columns, epoch=0)
@@ -96,7 +97,8 @@ class Planner:
 
         batches = self._describe(groups, count, columns)
         rows = groups.rows if self._sort_field is None else groups.rows_longest_first(self._sort_field)
-        return Plan(rows, batches[self._assign(batches, epoch)], dropped=columns.shape[1] - len(rows))
+        by_step = batches[self._assign(groups, batches, epoch)]
+        return Plan(rows, by_step, columns.shape[1] - len(rows), groups.sequence_bounds)
 
     def _rng(self, purpose: _Purpose, epoch: int = 0, attempt: int = 0) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(purpose, epoch, attempt)))
@@ -162,22 +164,18 @@ class Planner:
         """A line for each of `count` batches, as `Plan` takes them. Those beyond the last group are filler."""
         batches = np.zeros((count, 3 + len(columns)), np.int64)
         real, filler = batches[: len(groups)], batches[len(groups) :]
-        real[:, 0], real[:, 1] = groups.bounds[:-1], groups.counts
-        if groups.static_shapes is None:
-            real[:, 2], real[:, 3:] = groups.counts, self._grouper.budget.padded(groups.longest())
-        else:
-            real[:, 2:] = groups.static_shapes
+        real[:, 0], real[:, 1], real[:, 2:] = groups.bounds[:-1], groups.counts, self._grouper.shapes(groups)
         if len(filler):
             filler[:, 2:] = self._grouper.filler_shape(columns)
         return batches
 
-    def _assign(self, batches: Ints, epoch: int) -> Ints:
+    def _assign(self, groups: Groups, batches: Ints, epoch: int) -> Ints:
         """Which batch each rank takes in each step: batches of like cost go together."""
         shape = (self.steps, self.world_size)
         if self._keeps_order:
             return np.arange(len(batches)).reshape(shape)
-        costs = batches[:, 2] * self._grouper.budget.row_cost(batches[:, 3:]).sum(axis=1, dtype=float)
-        assigned = np.argsort(np.where(batches[:, 1] > 0, -costs, 0), kind="stable").reshape(shape)
+        real = self._grouper.costliest_first(groups, batches[: len(groups), 2:])
+        assigned = np.append(real, np.arange(len(groups), len(batches))).reshape(shape)
         if not self._shuffle:
             return assigned
         rng = self._rng(_Purpose.ORDER, epoch)

@@ -65,6 +65,17 @@ class Grouper(ABC):
         """Cut the rows anew into at most `count` batches, if that beats splitting some."""
         return groups
 
+    def shapes(self, groups: Groups) -> Ints:
+        """The size and then the widths of each batch, `[batches, 1 + fields]`."""
+        if groups.static_shapes is not None:
+            return groups.static_shapes
+        return np.column_stack([groups.counts, self.budget.padded(groups.longest())])
+
+    def costliest_first(self, groups: Groups, shapes: Ints) -> Ints:
+        """An order of the batches in which neighbours take about as long."""
+        costs = shapes[:, 0] * self.budget.row_cost(shapes[:, 1:]).sum(axis=1, dtype=float)
+        return np.argsort(-costs, kind="stable")
+
     def filler_shape(self, columns: Ints) -> Ints:
         """The rows and widths of a batch of filler alone."""
         shortest = columns[:, columns.sum(axis=0).argmin()] if columns.size else np.zeros(len(columns), int)
@@ -80,6 +91,7 @@ class Fitting:
     shuffle: bool
     drop_last: bool
     rng: np.random.Generator
+    world_size: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

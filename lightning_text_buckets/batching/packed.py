@@ -1,0 +1,127 @@
+"""Batches whose rows lie end to end."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lightning_text_buckets.arguments import flag, whole_number
+from lightning_text_buckets.frozen import loggable
+
+from .arrays import Ints, round_up
+from .budget import Budget
+from .fields import length_columns
+from .max_tokens import MaxTokens
+from .packers import FixedWidthPacker, FlatPacker
+from .policy import BuiltInPolicy, Fitting, Grouper
+
+_AUTO_MULTIPLE = 64
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """The room in a packed batch. It is small, so a collate function can take it to a worker process.
+
+    Attributes:
+        widths: The most tokens in a sequence, for each field.
+        max_sequences: The most sequences in a batch.
+    """
+
+    widths: tuple[int, ...]
+    max_sequences: int
+
+    def split(self, lengths: ArrayLike) -> list[slice]:
+        """The rows of each sequence, given the lengths of a batch's rows in the order that they were planned in."""
+        ends = length_columns(lengths).cumsum(axis=1)
+        if len(ends) != len(self.widths):
+            raise ValueError(f"lengths must have {len(self.widths)} fields, as the planned ones had, got {len(ends)}")
+        bounds = [0]
+        while (start := bounds[-1]) < ends.shape[1]:
+            limits = np.add(self.widths, ends[:, start - 1] if start else 0)
+            bounds.append(int((ends <= limits[:, None]).all(axis=0).sum()))
+            if len(bounds) - 1 > self.max_sequences:
+                raise ValueError(f"these rows do not fit {self}: give the lengths that were planned, in their order")
+        return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+@loggable
+@dataclass(frozen=True)
+class Packed(BuiltInPolicy):
+    """Lay whole rows end to end in sequences, with other rows beside them in each epoch.
+
+    A row of several fields lies in the same sequence, and at the same place in its order, in each of them.
+
+    Args:
+        max_tokens: Most sequences × width, for each field.
+        width: Most tokens in a sequence: one number, or one for each field. `"auto"` is the longest row, rounded
+            up to a multiple of 64. `None` makes each batch one flat sequence with no padding.
+        static_shapes: Pad every batch to one shape.
+        shuffle: If false, every epoch has the same batches in the same order.
+        sort_by: The field by which the rows of each sequence are sorted, longest first.
+        drop_last: Drop the sequences that do not fill a last step.
+    """
+
+    max_tokens: int
+    _: KW_ONLY
+    width: int | Sequence[int] | Literal["auto"] | None = "auto"
+    static_shapes: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(whole_number, "max_tokens")
+        self._require(flag, "static_shapes")
+        self._allow(self._checked_width, "width")
+        if type(self).group is not BuiltInPolicy.group:
+            raise TypeError(f"{type(self).__name__} may not override Packed.group, as its batches would be padded")
+
+    def padded(self) -> MaxTokens:
+        """The policy that pads within the same budget, for evaluation that generates."""
+        return MaxTokens(self.max_tokens, shuffle=self.shuffle, sort_by=self.sort_by, drop_last=self.drop_last)
+
+    def layout(self, lengths: ArrayLike) -> PackedLayout:
+        """The room in each batch of a corpus with these lengths, `[rows]` or `[rows, fields]`."""
+        return self._layout(length_columns(lengths))
+
+    def _with_width_for(self, lengths: ArrayLike) -> "Packed":
+        """This policy with `"auto"` worked out, so that every part of a corpus gets the width of the whole."""
+        return replace(self, width=self.layout(lengths).widths) if self.width == "auto" else self
+
+    def _layout(self, columns: Ints) -> PackedLayout:
+        if isinstance(self.width, str):
+            widths = tuple(min(width, self.max_tokens) for width in _auto_widths(columns))
+        elif isinstance(self.width, Sequence):
+            widths = tuple(self.width)
+        else:
+            widths = (self.width or self.max_tokens,) * len(columns)
+        if len(widths) != len(columns):
+            raise ValueError(f"Packed's width must have a number for each of {len(columns)} fields, got {self.width}")
+        return PackedLayout(widths, self.max_tokens // max(widths))
+
+    def _fit(self, fitting: Fitting) -> Grouper:
+        layout = self._layout(fitting.columns)
+        Budget([self.max_tokens] * len(layout.widths)).require_fit(fitting.columns, fitting.fields)
+        Budget(layout.widths).require_fit(fitting.columns, fitting.fields, option="width")
+        packer = FlatPacker if self.width is None else FixedWidthPacker
+        return packer(fitting, np.array(layout.widths), layout.max_sequences, self.static_shapes)
+
+    def _checked_width(self, name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            if value != "auto":
+                raise ValueError(f'{name} must be a number, one for each field, "auto" or None, got {value!r}')
+            return "auto"
+        is_list = isinstance(value, Sequence) and len(value) > 0
+        widths = tuple(whole_number(name, width) for width in (value if is_list else [value]))
+        if max(widths) > self.max_tokens:
+            raise ValueError(f"{name} must be at most max_tokens, which is {self.max_tokens}, got {value!r}")
+        return widths if is_list else widths[0]
+
+
+def _auto_widths(columns: Ints) -> list[int]:
+    """Each field's longest row, or more where the field would otherwise fill up before the widest one does."""
+    longest = columns.max(axis=1, initial=1).astype(np.int64)
+    tokens = np.maximum(columns.sum(axis=1), 1)
+    in_proportion = np.minimum(longest.max() * tokens // tokens[longest.argmax()], longest.max())
+    return round_up(np.maximum(longest, in_proportion), _AUTO_MULTIPLE).tolist()
