@@ -34,6 +34,11 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     return numbers
 
 
+def distinct(ascending: Ints) -> Ints:
+    """`np.unique` of sorted values, in a small part of its time."""
+    return ascending[np.diff(ascending, prepend=ascending[:1] - 1) > 0]
+
+
 def gather(columns: Ints, rows: Ints) -> Ints:
     """`columns[:, rows]`, at one cache miss a row rather than one for each field."""
     by_row = np.stack(list(columns), axis=1)

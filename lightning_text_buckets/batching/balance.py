@@ -1,72 +1,106 @@
-"""Shares rows among a given number of batches so that all hold about as many tokens, in every field.
+"""Shares rows among a given number of sequences so that all hold about as many tokens, in every field.
 
-Rows go longest first, each to the batch with the fewest tokens so far. One round serves every batch that is within a
-row of the emptiest, so there are about as many rounds as a batch has rows.
+Rows go longest first, each to the sequence with the fewest tokens so far. One round serves every sequence that is
+within a row of the emptiest, so there are about as many rounds as a sequence has rows.
 """
 
 import numpy as np
 
 from .arrays import Ints, gather, sort_rows
 
-_NEIGHBOURS = 16
+_NEIGHBOURS = 32
+_FEWEST_ROWS_TO_EXCHANGE = 4  # a sequence: with fewer, there is one best packing, and every epoch would arrive at it
+_MOST_EXCHANGES = 16
+_EVEN_ENOUGH = 4096  # one part in this many
+_SAMPLE = 256
 
 
-def share_out(columns: Ints, count: int, rng: np.random.Generator | None, *, vary: bool) -> tuple[Ints, Ints, Ints]:
-    """The rows longest first, the batch of each, and the tokens in each batch as `[fields, count]`.
+def share_evenly(columns: Ints, count: int, widths: Ints, rng: np.random.Generator) -> tuple[Ints, Ints] | None:
+    """The rows of `count` sequences, one after another, and their bounds. None if one would exceed `widths`.
 
-    An empty row counts as one token. `rng` shuffles rows of equal length, and with `vary` also near ones.
+    There are fewer sequences only if there are fewer rows. An empty row counts as one token.
     """
+    count = min(count, columns.shape[1])
     longest = int(columns.max(axis=1, initial=0).sum())
     rows = sort_rows(columns.shape[1], lambda chunk: longest - columns[:, chunk].sum(axis=0), longest + 1, rng)
-    if vary and rng is not None and len(rows) < _NEIGHBOURS**2 * longest:  # more rows have ties enough
-        _shuffle_neighbours(rows, count, rng)
-    return rows, *_assign(np.maximum(gather(columns, rows), 1), count)
+    _shuffle_neighbours(rows, count, rng)
+    lengths = np.maximum(gather(columns, rows), 1)
+    sequences, tokens = _assign(lengths, count)
+    if len(columns) == 1 and len(rows) >= _FEWEST_ROWS_TO_EXCHANGE * count > 0:
+        _exchange(lengths[0], sequences, tokens[0], int(widths[0]), rng)
+    if (tokens > widths[:, None]).any():
+        return None
+    order = sort_rows(len(rows), lambda chunk: sequences[chunk], count, rng)
+    return rows[order], np.append(0, np.bincount(sequences).cumsum())
 
 
-def _shuffle_neighbours(rows: Ints, batches: int, rng: np.random.Generator) -> None:
-    """Without this, rows that all differ in length would form the same batches in every epoch."""
-    size = min(_NEIGHBOURS, max(batches, 2))
-    # The shortest rows stay in order, to even out what the others leave.
-    start, stop = int(rng.integers(size)), max(len(rows) - 2 * batches, min(len(rows), batches))
-    blocks = rows[start : start + max(stop - start, 0) // size * size].reshape(-1, size)
+def _shuffle_neighbours(rows: Ints, count: int, rng: np.random.Generator) -> None:
+    """Without this, rows that all differ in length would meet the same others in every epoch."""
+    size = min(_NEIGHBOURS, max(count // 2, 2))
+    start = int(rng.integers(size))
+    blocks = rows[start : start + max(len(rows) - start, 0) // size * size].reshape(-1, size)
     rng.permuted(blocks, axis=1, out=blocks)
 
 
 def _assign(lengths: Ints, count: int) -> tuple[Ints, Ints]:
+    """The sequence of each row, and the tokens in each sequence as `[fields, count]`."""
     fields, rows = lengths.shape
-    batch_of_row, tokens = np.empty(rows, np.int32), np.zeros((fields, count), np.int64)
-    # A word holds a batch's tokens above its number, so sorting in place does the work of an argsort.
+    sequences, tokens = np.empty(rows, np.int32), np.zeros((fields, count), np.int64)
+    # A word holds a sequence's tokens above its number, so sorting in place does the work of an argsort.
     bits, words = count.bit_length(), np.arange(count)
     done = 0
     while done < rows:
         reach = (words.item(0) >> bits) + int(lengths[:, done].sum())
         served = min(int(words.searchsorted(reach << bits)), rows - done)
-        batches, added = words[:served] & ((1 << bits) - 1), lengths[:, done : done + served]
+        added = lengths[:, done : done + served]
         if fields > 1:
-            order = _match(tokens.take(batches, axis=1), added)
-            words[:served], batches = words[order], batches[order]
-            for field in range(fields):
-                tokens[field][batches] += added[field]
-        batch_of_row[done : done + served] = batches
+            words[:served] = words[_match_fields(tokens, words[:served] & ((1 << bits) - 1), added)]
+        sequences[done : done + served] = takers = words[:served] & ((1 << bits) - 1)
+        for field_tokens, field_added in zip(tokens, added, strict=True):
+            field_tokens[takers] += field_added
         words[:served] += added.sum(axis=0, dtype=np.int64) << bits
         words[: served + words[served:].searchsorted(words[:served].max())].sort()
         done += served
-    if fields == 1:
-        tokens[0, words & ((1 << bits) - 1)] = words >> bits
-    return batch_of_row, tokens
+    return sequences, tokens
 
 
-def _match(tokens: Ints, added: Ints) -> Ints:
-    """Which batch takes each row: the emptiest takes the longest, in the field or the total where that evens most."""
-    sides = [*zip(tokens, added, strict=True), (tokens.sum(axis=0), added.sum(axis=0))]
-    held, new = max(sides, key=lambda side: _spread(side[0]) * _spread(side[1]))
+def _exchange(lengths: Ints, sequences: Ints, tokens: Ints, width: int, rng: np.random.Generator) -> None:
+    """Take a random row from most sequences, and give them back longest to emptiest. The fullest never grows."""
+    mean = -(-int(tokens.sum()) // len(tokens))
+    for _ in range(_MOST_EXCHANGES):
+        if tokens.max() <= min(mean + 1 + mean // _EVEN_ENOUGH, width):
+            return
+        drawn = rng.integers(len(lengths), size=2 * len(tokens))
+        first = np.full(len(tokens), len(drawn))
+        np.minimum.at(first, sequences[drawn], np.arange(len(drawn)))
+        givers = np.flatnonzero(first < len(drawn))
+        rows = drawn[first[givers]]
+        taken = lengths[rows]
+        tokens[givers] -= taken
+        sequences[rows] = takers = givers[_match(tokens[givers], taken)]
+        tokens[takers] += taken
+
+
+def _match_fields(tokens: Ints, takers: Ints, added: Ints) -> Ints:
+    """`_match` in whichever evens out most: one of the fields, or their total."""
+    stride = len(takers) // _SAMPLE + 1
+    field = int((_spreads(tokens[:, takers[::stride]]) * _spreads(added[:, ::stride])).argmax())
+    if field == len(tokens):
+        return _match(tokens.take(takers, axis=1).sum(axis=0), added.sum(axis=0))
+    return _match(tokens[field].take(takers), added[field])
+
+
+def _spreads(columns: Ints) -> Ints:
+    """How much each field varies, and then their total."""
+    values = np.vstack([columns, columns.sum(axis=0)])
+    return np.abs(values - values.sum(axis=1, keepdims=True) // values.shape[1]).sum(axis=1, dtype=float)
+
+
+def _match(held: Ints, lengths: Ints) -> Ints:
+    """Which sequence takes each row, when the one that holds least takes the longest."""
     order = np.empty(len(held), np.int64)
-    order[_ascending(-new)] = _ascending(held)
+    order[_ascending(-lengths)] = _ascending(held)
     return order
-
-
-def _spread(values: Ints) -> int:
-    return int(np.abs(values - values.sum() // len(values)).sum())
 
 
 def _ascending(values: Ints) -> Ints:

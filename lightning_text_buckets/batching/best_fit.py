@@ -12,8 +12,6 @@ import numpy as np
 from .arrays import Ints, chunks, map_lengths, sort_rows, spans
 
 _MOST_CLASSES = 2048
-_ROWS_TO_EXCHANGE = (8, 4, 2)  # rows a class, best first: with fewer, a row meets the same others more often
-_MOST_LOSS = 0.002  # the share of further sequences that larger classes may cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,20 +23,8 @@ class Slots:
     bounds: Ints
 
     @classmethod
-    def fit(cls, columns: Ints, widths: Ints, *, varied: bool) -> "Slots":
-        """With `varied`, rows that have few equals are classed with near ones, where that costs next to nothing."""
-        finest = cls._pack(columns, widths, _MOST_CLASSES)
-        classes = int(finest.class_of_row.max(initial=0)) + 1
-        for rows in _ROWS_TO_EXCHANGE if varied else ():
-            if 0 < (fewer := columns.shape[1] // rows) < classes:
-                coarser = cls._pack(columns, widths, fewer)
-                if len(coarser) <= len(finest) * (1 + _MOST_LOSS):
-                    return coarser
-        return finest
-
-    @classmethod
-    def _pack(cls, columns: Ints, widths: Ints, most_classes: int) -> "Slots":
-        class_of_row, lengths, counts = _classify(columns, widths, most_classes)
+    def fit(cls, columns: Ints, widths: Ints) -> "Slots":
+        class_of_row, lengths, counts = _classify(columns, widths)
         sequences = _best_fit(lengths, counts, widths)
         sizes = np.bincount(sequences)
         order = sort_rows(len(sequences), lambda chunk: sequences[chunk], len(sizes), None)
@@ -47,15 +33,15 @@ class Slots:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def fill(self, rng: np.random.Generator | None) -> Ints:
-        """The rows of all sequences, one sequence after another."""
+    def fill(self, rng: np.random.Generator) -> tuple[Ints, Ints]:
+        """The rows of all sequences, one after another, and their bounds."""
         rows = sort_rows(len(self.order), lambda chunk: self.class_of_row[chunk], _MOST_CLASSES, rng)
-        return rows[self.order]
+        return rows[self.order], self.bounds
 
 
-def _classify(columns: Ints, widths: Ints, most: int) -> tuple[Ints, Ints, Ints]:
+def _classify(columns: Ints, widths: Ints) -> tuple[Ints, Ints, Ints]:
     """Each row's class, and the lengths and rows of each class. The longest class is the first."""
-    edges = [_edges(column, int(most ** (1 / len(columns)))) for column in columns]
+    edges = [_edges(column, int(_MOST_CLASSES ** (1 / len(columns)))) for column in columns]
     cells = np.zeros(columns.shape[1], np.int16)
     for column, field_edges in zip(columns, edges, strict=True):
         for chunk in chunks(len(column)):
@@ -86,12 +72,12 @@ def _best_fit(lengths: Ints, counts: Ints, widths: Ints) -> Ints:
     room = np.zeros((len(widths), most_runs), np.int64)
     firsts, sizes = np.zeros((2, most_runs), np.int64)
     room[:, 0], sizes[0], runs = widths, counts.sum(), 1  # run 0 is the sequences that are still empty
-    shares = widths.max() // widths  # in whole numbers, which every machine adds alike
+    shares = widths.max() // widths[:, None]  # in whole numbers, which every machine adds alike
     placed = [np.zeros((3, 0), np.int64)]
     for length, count in zip(lengths[:, :, None], counts.tolist(), strict=True):
         fitting = np.flatnonzero((room[:, :runs] >= length).all(axis=0))
-        fitting = fitting[(shares @ room[:, fitting]).argsort(kind="stable")]
-        each = (room[:, fitting] // length).min(axis=0)
+        fitting = fitting[(shares * room.take(fitting, axis=1)).sum(axis=0).argsort(kind="stable")]
+        each = (room.take(fitting, axis=1) // length).min(axis=0)
         taken = (each * sizes[fitting]).cumsum()
         last = int(taken.searchsorted(count))
         # The class runs out in this run. Its sequences that take their fill, and one that takes less, become new runs.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Ints
+from .arrays import Ints, distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,12 @@ class Groups:
             self,
             bounds=np.append(starts, len(self.rows)),
             static_shapes=None if self.static_shapes is None else self.static_shapes[parent],
-            sequence_bounds=None if self.sequence_bounds is None else np.union1d(self.sequence_bounds, starts),
+            sequence_bounds=None if self.sequence_bounds is None else _merged(self.sequence_bounds, starts),
         )
+
+
+def _merged(bounds: Ints, more: Ints) -> Ints:
+    return distinct(np.sort(np.append(bounds, more), kind="stable"))
 
 
 def _apportion(extra: int, areas: Ints, most: Ints) -> Ints:

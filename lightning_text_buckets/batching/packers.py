@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Ints, gather, round_up, sort_rows, spans
-from .balance import share_out
+from .arrays import Ints, gather, sort_rows, spans
+from .balance import share_evenly
 from .best_fit import Slots
 from .groups import Groups
 from .policy import Fitting, Grouper
@@ -15,8 +15,9 @@ from .slabs import SlabOrder
 
 _LIKE_COST = 2048  # batches that differ by less than one part in this many count as equal in tokens
 _SAMPLE_BATCHES = 2048
+_SMALL_CORPUS = 200_000  # rows
 _TRIALS = 3
-_ATTEMPTS = 8
+_ATTEMPTS = 6
 
 
 class _Packer(Grouper):
@@ -56,8 +57,9 @@ class _Packer(Grouper):
         odd = np.unique(-bands, return_inverse=True)[1] & 1
         return np.lexsort((np.where(odd, attention, -attention), -bands))
 
-    def _shuffler(self, rng: np.random.Generator) -> np.random.Generator | None:
-        return rng if self._fitting.shuffle else None
+    def _in_force(self, rng: np.random.Generator) -> np.random.Generator:
+        """Packing needs random choices even without `shuffle`. They then do not depend on the seed."""
+        return rng if self._fitting.shuffle else np.random.default_rng(0)
 
 
 class FlatPacker(_Packer):
@@ -65,59 +67,60 @@ class FlatPacker(_Packer):
 
     def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
         super().__init__(fitting, widths, max_sequences, static)
-        self._first = self._fewest_batches(fitting.columns, 1 if fitting.drop_last else fitting.world_size)
+        multiple = 1 if fitting.drop_last else fitting.world_size
+        self._first = self._fewest_batches(fitting.columns, multiple, self._in_force(fitting.rng))
 
     @property
     def _pads_to_width(self) -> bool:
         return self._static
 
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
+        first, rng = self._first, self._in_force(rng)
         if phase == 0 and columns is self._fitting.columns:
-            return self._first
-        for attempt in range(_ATTEMPTS if self._fitting.shuffle else 1):
-            groups = self._pack(columns, len(self._first), self._shuffler(rng), vary=attempt < _ATTEMPTS // 2)
-            if groups is not None:
+            return first
+        for _ in range(_ATTEMPTS):
+            if (groups := self._pack(columns, len(first), rng)) is not None:
                 return groups
-        return replace(self._first, lengths=gather(columns, self._first.rows))
+        # The first epoch's batches still fit when rows of equal lengths exchange their places.
+        rows = np.empty_like(first.rows)
+        rows[np.lexsort(first.lengths)] = first.rows[np.lexsort([rng.random(len(rows)), *first.lengths])]
+        return replace(first, rows=rows, lengths=gather(columns, rows))
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         if len(groups) >= min(count, len(groups.rows)):
             return groups
-        wider = self._pack(groups.lengths, count, None)
-        return groups if wider is None else replace(wider, rows=groups.rows[wider.rows])
+        smaller = self._pack(groups.lengths, count, np.random.default_rng(0))  # the rows' order is random already
+        return groups if smaller is None else replace(smaller, rows=groups.rows[smaller.rows])
 
-    def _pack(self, columns: Ints, count: int, rng: np.random.Generator | None, vary: bool = True) -> Groups | None:
-        """`count` batches, or one for each row if that is fewer. None if one of them exceeds the budget."""
-        count = min(count, columns.shape[1])
-        rows, batches, tokens = share_out(columns, count, rng, vary=vary)
-        if (tokens > self._widths[:, None]).any():
+    def _pack(self, columns: Ints, count: int, rng: np.random.Generator) -> Groups | None:
+        if (packed := share_evenly(columns, count, self._widths, rng)) is None:
             return None
-        rows = rows[sort_rows(len(rows), lambda chunk: batches[chunk], count, rng)]
-        bounds = np.append(0, np.bincount(batches).cumsum())
+        rows, bounds = packed
         return Groups(rows, gather(columns, rows), bounds, sequence_bounds=bounds)
 
-    def _fewest_batches(self, columns: Ints, multiple: int) -> Groups:
-        rng = self._shuffler(self._fitting.rng)
-        fewest = int((-(-columns.sum(axis=1) // self._widths)).max(initial=1))
-        if (stride := fewest // _SAMPLE_BATCHES) < 2:
-            # Several draws must fit, or the first may be a lucky one that later epochs cannot repeat.
-            def pack(steps: int) -> Groups | None:
-                draws = (self._pack(columns, steps * multiple, rng) for _ in range(_TRIALS if rng else 1))
-                groups = next(draws)
-                return groups if groups is not None and all(each is not None for each in draws) else None
+    def _lower_bound(self, columns: Ints) -> int:
+        return int((-(-np.maximum(columns, 1).sum(axis=1) // self._widths)).max(initial=1))
 
-            return _least(pack, -(-fewest // multiple), precision=1)
-        # A large corpus needs about as many batches for its tokens as an even sample of it does.
-        longest = int(columns.max(axis=1).sum())
-        rows = sort_rows(columns.shape[1], lambda chunk: columns[:, chunk].sum(axis=0), longest + 1, None)
-        sample = columns[:, rows[stride // 2 :: stride]]
-        del rows
-        likely = max(fewest, (len(self._fewest_batches(sample, 1)) - 1) * stride)
-        return _least(
-            lambda steps: self._pack(columns, steps * multiple, rng),
-            -(-likely // multiple),
-            precision=-(-stride // multiple),
-        )
+    def _fewest_batches(self, columns: Ints, multiple: int, rng: np.random.Generator) -> Groups:
+        """The rows in as few batches as hold them, of a number that `multiple` divides."""
+        # A small corpus must fit several times, or the first draw may be a lucky one that no epoch can repeat.
+        trials = _TRIALS if self._fitting.shuffle and columns.shape[1] <= _SMALL_CORPUS else 1
+
+        def pack(steps: int) -> Groups | None:
+            draws = (self._pack(columns, steps * multiple, rng) for _ in range(trials))
+            return None if any(next(draws) is None for _ in range(trials - 1)) else next(draws)
+
+        fewest = self._lower_bound(columns)
+        stride = min(fewest // _SAMPLE_BATCHES, 4 * columns.shape[1] // _SMALL_CORPUS)
+        if stride < 2:
+            return _least(pack, -(-fewest // multiple))
+        # Each trial of a large corpus takes long. It leaves about as much room unused as an even sample of it does.
+        sample = _even_sample(columns, stride)
+        spare = (len(self._fewest_batches(sample, 1, rng)) - self._lower_bound(sample)) * stride
+        steps, increase = -(-(fewest + spare) // multiple), -(-stride // multiple)
+        while (groups := pack(steps)) is None:
+            steps, increase = steps + increase, increase * 4
+        return groups
 
 
 class FixedWidthPacker(_Packer):
@@ -125,53 +128,65 @@ class FixedWidthPacker(_Packer):
 
     def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
         super().__init__(fitting, widths, max_sequences, static)
-        self._slots = Slots.fit(fitting.columns, widths, varied=fitting.shuffle)
+        self._slots = Slots.fit(fitting.columns, widths)
 
     @property
     def _pads_to_width(self) -> bool:
         return self._static or len(self._widths) == 1
 
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
-        slots, shuffler = self._slots, self._shuffler(rng)
-        if columns is not self._fitting.columns:
-            slots = min(Slots.fit(columns, self._widths, varied=self._fitting.shuffle), slots, key=len)
-        rows = slots.fill(shuffler)
+        rng = self._in_force(rng)
+        rows, bounds = self._sequences(columns, rng)
         lengths = gather(columns, rows)
 
-        chosen = np.arange(len(slots)) if shuffler is None else shuffler.permutation(len(slots))
+        chosen = rng.permutation(len(bounds) - 1)
         if self._fitting.drop_last:
             chosen = chosen[: len(self._slots) // self._max_sequences * self._max_sequences]
         if not self._pads_to_width:  # each field is padded to its fullest sequence, so like sequences go together
-            tokens = _sums(lengths, slots.bounds)[:, chosen]
+            tokens = _sums(lengths, bounds).take(chosen, axis=1)
             sample = tokens[:, :: len(chosen) // _SAMPLE_BATCHES + 1]
-            chosen = chosen[SlabOrder.fit(sample, len(chosen) / self._max_sequences).sort(tokens, phase, shuffler)]
+            chosen = chosen[SlabOrder.fit(sample, len(chosen) / self._max_sequences).sort(tokens, phase, rng)]
 
-        sizes = np.diff(slots.bounds)[chosen]
-        places, bounds = spans(slots.bounds[chosen], sizes), np.append(0, sizes.cumsum())
+        sizes = np.diff(bounds)[chosen]
+        places, bounds = spans(bounds[chosen], sizes), np.append(0, sizes.cumsum())
         sequences = Groups(rows[places], lengths.take(places, axis=1), bounds, sequence_bounds=bounds)
-        return self.spread(sequences, round_up(len(chosen), self._max_sequences) // self._max_sequences, 1)
+        return self.spread(sequences, -(-len(chosen) // self._max_sequences), 1)
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         assert groups.sequence_bounds is not None
         sequences = len(groups.sequence_bounds) - 1
         if not (count := min(count, sequences)):
             return groups
-        # The batches with one sequence more are neighbours, and so are alike in their other sizes too.
         each, more = divmod(sequences, count)
         batches = np.arange(count + 1)
         return replace(groups, bounds=groups.sequence_bounds[batches * each + np.minimum(batches, more)])
+
+    def _sequences(self, columns: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
+        slots = self._slots
+        if columns is not self._fitting.columns:  # shorter rows may need fewer
+            slots = min(Slots.fit(columns, self._widths), slots, key=len)
+        # A small corpus has few equal rows to take each other's slots. Sharing evenly mixes it more, if it fits.
+        small = columns.shape[1] <= _SMALL_CORPUS
+        return (small and share_evenly(columns, len(slots), self._widths, rng)) or slots.fill(rng)
 
 
 def _sums(lengths: Ints, bounds: Ints) -> Ints:
     return np.add.reduceat(lengths, bounds[:-1], axis=1, dtype=np.int64)
 
 
-def _least(attempt: Callable[[int], Groups | None], start: int, precision: int) -> Groups:
-    """What `attempt` gives for the least number from `start` on at which it succeeds, to within `precision`."""
-    failed, enough, increase = start - 1, start, precision
+def _even_sample(columns: Ints, stride: int) -> Ints:
+    """One in `stride` rows, in order of length."""
+    longest = int(columns.max(axis=1).sum())
+    rows = sort_rows(columns.shape[1], lambda chunk: columns[:, chunk].sum(axis=0), longest + 1, None)
+    return columns[:, rows[stride // 2 :: stride]]
+
+
+def _least(attempt: Callable[[int], Groups | None], start: int) -> Groups:
+    """What `attempt` gives for the least number, from `start` on, at which it succeeds."""
+    failed, enough, increase = start - 1, start, 1
     while (best := attempt(enough)) is None:
         failed, enough, increase = enough, enough + increase, increase * 2
-    while enough - failed > max(precision, 1):
+    while enough - failed > 1:
         middle = (failed + enough) // 2
         if (groups := attempt(middle)) is None:
             failed = middle

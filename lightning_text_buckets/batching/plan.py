@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Ints, spans
+from .arrays import Ints, distinct, spans
 
 
 class PlannedBatch(NamedTuple):
@@ -97,7 +97,7 @@ class Plan:
         kept_before, batches = np.append(0, kept.cumsum()), self._batches.copy()
         starts = self._batches[..., 0]
         batches[..., 0], batches[..., 1] = kept_before[starts], kept_before[starts + self.counts] - kept_before[starts]
-        bounds = None if self._sequence_bounds is None else np.unique(kept_before[self._sequence_bounds])
+        bounds = None if self._sequence_bounds is None else distinct(kept_before[self._sequence_bounds])
         return Plan(self._rows[kept], batches, self.dropped, bounds)
 
     @cached_property
