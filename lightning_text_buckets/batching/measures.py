@@ -29,12 +29,13 @@ def mate_repeat(plan: Plan, next_plan: Plan) -> float:
 def worst_batches(plan: Plan) -> list[tuple[int, int]]:
     """The `(step, rank)` of the batches likeliest to run out of memory, each once.
 
-    They are the widest in each field, the one with most rows, and the largest. Ties go to the larger batch.
+    They are the widest in each field, the one with most rows, the one with most sequences if packed, and the largest.
+    Ties go to the larger batch.
     """
     if not plan.steps:
         return []
     areas = plan.sizes * plan.widths.sum(axis=2)
-    extremes = (*np.moveaxis(plan.widths, 2, 0), plan.sizes, areas)
+    extremes = (*np.moveaxis(plan.widths, 2, 0), plan.sizes, areas, *([plan.counts] if plan.packed else []))
     worst = (int(np.where(values == values.max(), areas, 0).argmax()) for values in extremes)
     return [divmod(batch, plan.world_size) for batch in dict.fromkeys(worst)]
 
