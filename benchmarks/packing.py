@@ -5,7 +5,7 @@
 Both peers are written out here from their descriptions. TRL packs each 1,000 rows of the file once, longest first,
 each into the fullest sequence that has room, and shuffles the sequences in each epoch. Multipack shuffles the rows,
 and for each step takes as many of the next ones as fit the ranks when the longest goes first to the emptiest rank.
-It drops a last step that would leave a rank with no row. All are scored by the same code, from the rows that they yield.
+It drops a last step that would leave a rank with no row. All are scored by the same code.
 """
 
 import argparse

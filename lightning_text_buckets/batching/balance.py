@@ -1,7 +1,7 @@
 """Shares rows among a given number of sequences so that all hold about as many tokens, in every field.
 
 Rows go longest first, each to the sequence with the fewest tokens so far. One round serves every sequence that is
-within a row of the emptiest, so there are about as many rounds as a sequence has rows.
+within a row of the emptiest, and gives each several rows while many are left. So there are few rounds.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ _FEWEST_ROWS_TO_EXCHANGE = 4  # a sequence: with fewer, there is one best packin
 _MOST_EXCHANGES = 16
 _EVEN_ENOUGH = 4096  # one part in this many
 _SAMPLE = 256
+_ROUND_SHARE = 32  # a round of several rows each gives out at most one in this many of those left
 
 
 def share_evenly(columns: Ints, count: int, widths: Ints, rng: np.random.Generator) -> tuple[Ints, Ints] | None:
@@ -50,17 +51,22 @@ def _assign(lengths: Ints, count: int) -> tuple[Ints, Ints]:
     bits, words = count.bit_length(), np.arange(count)
     done = 0
     while done < rows:
-        reach = (words.item(0) >> bits) + int(lengths[:, done].sum())
+        length = int(lengths[:, done].sum())
+        reach = (words.item(0) >> bits) + length
         served = min(int(words.searchsorted(reach << bits)), rows - done)
-        added = lengths[:, done : done + served]
+        each = (rows - done) // (count * _ROUND_SHARE)
+        if served < count:  # they may not overtake those that wait
+            each = min(each, ((words.item(served) >> bits) - reach) // length)
+        given = slice(done, done + max(each, 1) * served)
+        added = lengths[:, given].reshape(fields, -1, served).sum(axis=1)
         if fields > 1:
             words[:served] = words[_match_fields(tokens, words[:served] & ((1 << bits) - 1), added)]
-        sequences[done : done + served] = takers = words[:served] & ((1 << bits) - 1)
+        sequences[given].reshape(-1, served)[:] = takers = words[:served] & ((1 << bits) - 1)
         for field_tokens, field_added in zip(tokens, added, strict=True):
             field_tokens[takers] += field_added
-        words[:served] += added.sum(axis=0, dtype=np.int64) << bits
+        words[:served] += added.sum(axis=0) << bits
         words[: served + words[served:].searchsorted(words[:served].max())].sort()
-        done += served
+        done = given.stop
     return sequences, tokens
 
 

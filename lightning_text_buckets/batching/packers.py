@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Ints, gather, sort_rows, spans
+from .arrays import Ints, gather, spans
 from .balance import share_evenly
 from .best_fit import Slots
 from .groups import Groups
@@ -14,7 +14,8 @@ from .policy import Fitting, Grouper
 from .slabs import SlabOrder
 
 _LIKE_COST = 2048  # batches that differ by less than one part in this many count as equal in tokens
-_SAMPLE_BATCHES = 2048
+_SAMPLE_BATCHES = 1024
+_SAMPLE_SEQUENCES = 50_000
 _SMALL_CORPUS = 200_000  # rows
 _TRIALS = 3
 _ATTEMPTS = 6
@@ -51,11 +52,12 @@ class _Packer(Grouper):
     def costliest_first(self, groups: Groups, shapes: Ints) -> Ints:
         """By tokens, and among batches with about as many, by the cost of attention within each row."""
         areas = shapes[:, 0] * shapes[:, 1:].sum(axis=1)
-        bands = areas // max(int(areas.max(initial=0)) // _LIKE_COST, 1)
+        largest = int(areas.max(initial=0))
+        bands = (largest - areas) // (largest // _LIKE_COST + 1)
         attention = sum(np.add.reduceat(np.square(each, dtype=np.int64), groups.bounds[:-1]) for each in groups.lengths)
         # Directions alternate, so that a step which takes from two bands takes like batches from both.
-        odd = np.unique(-bands, return_inverse=True)[1] & 1
-        return np.lexsort((np.where(odd, attention, -attention), -bands))
+        odd = np.unique(bands, return_inverse=True)[1] & 1
+        return np.lexsort((np.where(odd, attention, -attention), bands))
 
     def _in_force(self, rng: np.random.Generator) -> np.random.Generator:
         """Packing needs random choices even without `shuffle`. They then do not depend on the seed."""
@@ -68,7 +70,7 @@ class FlatPacker(_Packer):
     def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
         super().__init__(fitting, widths, max_sequences, static)
         multiple = 1 if fitting.drop_last else fitting.world_size
-        self._first = self._fewest_batches(fitting.columns, multiple, self._in_force(fitting.rng))
+        self._first = self._fewest_batches(multiple, self._in_force(fitting.rng))
 
     @property
     def _pads_to_width(self) -> bool:
@@ -101,25 +103,31 @@ class FlatPacker(_Packer):
     def _lower_bound(self, columns: Ints) -> int:
         return int((-(-np.maximum(columns, 1).sum(axis=1) // self._widths)).max(initial=1))
 
-    def _fewest_batches(self, columns: Ints, multiple: int, rng: np.random.Generator) -> Groups:
-        """The rows in as few batches as hold them, of a number that `multiple` divides."""
+    def _fewest_batches(self, multiple: int, rng: np.random.Generator) -> Groups:
+        """The rows in about as few batches as hold them, of a number that `multiple` divides."""
+        columns = self._fitting.columns
+        rows, fewest = columns.shape[1], self._lower_bound(columns)
         # A small corpus must fit several times, or the first draw may be a lucky one that no epoch can repeat.
-        trials = _TRIALS if self._fitting.shuffle and columns.shape[1] <= _SMALL_CORPUS else 1
+        trials = _TRIALS if self._fitting.shuffle and rows <= _SMALL_CORPUS else 1
 
         def pack(steps: int) -> Groups | None:
             draws = (self._pack(columns, steps * multiple, rng) for _ in range(trials))
             return None if any(next(draws) is None for _ in range(trials - 1)) else next(draws)
 
-        fewest = self._lower_bound(columns)
-        stride = min(fewest // _SAMPLE_BATCHES, 4 * columns.shape[1] // _SMALL_CORPUS)
-        if stride < 2:
+        if rows <= _SMALL_CORPUS or (scale := fewest // _SAMPLE_BATCHES) < 2:
             return _least(pack, -(-fewest // multiple))
-        # Each trial of a large corpus takes long. It leaves about as much room unused as an even sample of it does.
-        sample = _even_sample(columns, stride)
-        spare = (len(self._fewest_batches(sample, 1, rng)) - self._lower_bound(sample)) * stride
-        steps, increase = -(-(fewest + spare) // multiple), -(-stride // multiple)
+
+        # A large corpus is packed only once, if possible: with the room that a sample needs to spare, and a margin.
+        sample = columns[:, rng.integers(rows, size=rows // scale)]
+        bound = self._lower_bound(sample)
+        spare = len(_least(lambda count: self._pack(sample, count, rng), bound)) - bound
+        if len(columns) > 1:  # fields are less even than totals, so the fullest of many batches exceeds that of few
+            spare += 1 + spare // 4
+        elif spare:
+            spare += 1
+        steps, increase = -(-(fewest + spare * scale + scale // 4) // multiple), -(-scale // multiple)
         while (groups := pack(steps)) is None:
-            steps, increase = steps + increase, increase * 4
+            steps, increase = steps + increase, increase * 2
         return groups
 
 
@@ -144,7 +152,7 @@ class FixedWidthPacker(_Packer):
             chosen = chosen[: len(self._slots) // self._max_sequences * self._max_sequences]
         if not self._pads_to_width:  # each field is padded to its fullest sequence, so like sequences go together
             tokens = _sums(lengths, bounds).take(chosen, axis=1)
-            sample = tokens[:, :: len(chosen) // _SAMPLE_BATCHES + 1]
+            sample = tokens[:, :: len(chosen) // _SAMPLE_SEQUENCES + 1]
             chosen = chosen[SlabOrder.fit(sample, len(chosen) / self._max_sequences).sort(tokens, phase, rng)]
 
         sizes = np.diff(bounds)[chosen]
@@ -172,13 +180,6 @@ class FixedWidthPacker(_Packer):
 
 def _sums(lengths: Ints, bounds: Ints) -> Ints:
     return np.add.reduceat(lengths, bounds[:-1], axis=1, dtype=np.int64)
-
-
-def _even_sample(columns: Ints, stride: int) -> Ints:
-    """One in `stride` rows, in order of length."""
-    longest = int(columns.max(axis=1).sum())
-    rows = sort_rows(columns.shape[1], lambda chunk: columns[:, chunk].sum(axis=0), longest + 1, None)
-    return columns[:, rows[stride // 2 :: stride]]
 
 
 def _least(attempt: Callable[[int], Groups | None], start: int) -> Groups:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch.serialization import add_safe_globals
 from torch.utils.data import Sampler
 
-from lightning_text_buckets.batching import BatchingPolicy, Plan, Planner, describe_policy
+from lightning_text_buckets.batching import BatchingPolicy, Packed, PackedLayout, Plan, Planner, describe_policy
 from lightning_text_buckets.batching.description import BUILT_IN
 from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.states import check_version, warn_of_other_batches
@@ -29,10 +29,16 @@ class LengthBatchSampler(Sampler[list[int]]):
     Where rows are too few to give this rank a batch, it is given the shortest row as filler;
     :meth:`is_filler` tells. Static shapes need the masks of a DataModule, and are not filled here.
 
+    Under ``Packed``, a batch lists its rows sequence by sequence. The collate function must lay them end to end, as
+    ``layout.split(lengths)`` says. Padding each row instead would exceed the budget.
+
     Args:
         lengths: ``[rows]`` or ``[rows, fields]``.
         batching: The policy, such as ``MaxTokens(4096)``. It names fields by position.
         rank, world_size: This process, and the number that share the rows. By default, 0 and 1.
+
+    Attributes:
+        layout: Under ``Packed``, the width and the most sequences of a batch. Otherwise None.
     """
 
     def __init__(
@@ -52,6 +58,7 @@ class LengthBatchSampler(Sampler[list[int]]):
         if not 0 <= rank < world_size:
             raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, got {rank}")
         self.rank = rank
+        self.layout: PackedLayout | None = batching.layout(self._lengths) if isinstance(batching, Packed) else None
         self._settings = {
             "lengths": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32).data),
             "batching": describe_policy(batching),

@@ -1,5 +1,7 @@
 """Helpers that read a plan the slow, plain way."""
 
+from itertools import pairwise
+
 import numpy as np
 
 
@@ -9,6 +11,32 @@ def batches_of(plan):
 
 def rows_of(plan):
     return [batch.rows.tolist() for batch in batches_of(plan)]
+
+
+def sequences_of(batch):
+    return [batch.rows[start:stop] for start, stop in pairwise(batch.sequence_bounds)]
+
+
+def check_packed(policy, batch, lengths, *, kept=False):
+    """With `kept`, rows were taken out after planning, and the shape may be larger than they need."""
+    sequences = sequences_of(batch)
+    assert (batch.sequence_bounds[0], batch.sequence_bounds[-1]) == (0, len(batch.rows))
+    assert all(map(len, sequences))
+    assert max(len(sequences), 1) <= batch.size
+    assert batch.size * max(batch.widths) <= policy.max_tokens
+    fullest = np.max([np.ones(lengths.shape[1], int), *(lengths[rows].sum(axis=0) for rows in sequences)], axis=0)
+    assert (fullest <= batch.widths).all()
+    if policy.width is None:
+        assert batch.size == 1
+    elif policy.width != "auto":
+        assert (np.array(batch.widths) <= policy.width).all()
+        assert batch.size <= policy.max_tokens // np.max(policy.width)
+    if sequences and not policy.static_shapes and not kept:
+        assert batch.size == len(sequences)
+        if policy.width is None or lengths.shape[1] > 1:
+            assert batch.widths == tuple(fullest)
+    if policy.sort_by is not None:
+        assert all((np.diff(lengths[rows, policy.sort_by]) <= 0).all() for rows in sequences)
 
 
 def draw_lengths(kind, rows, fields=1, seed=0, longest=64):

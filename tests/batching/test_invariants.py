@@ -12,13 +12,14 @@ from lightning_text_buckets.batching import (
     Buckets,
     FixedSize,
     MaxTokens,
+    Packed,
     Planner,
     SortedPool,
     describe_policy,
     restore_policy,
 )
 from lightning_text_buckets.batching.budget import Budget
-from tests.batching.plans import batches_of, draw_lengths, rows_of
+from tests.batching.plans import batches_of, check_packed, draw_lengths, rows_of
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def policies(kind, fields):
             noise=maybe(st.floats(0, 1)),
             **shared,
         )
+    if kind is Packed:
+        width = st.integers(64, 150)
+        widths = st.sampled_from([None, "auto"]) | width | st.lists(width, min_size=fields, max_size=fields)
+        return st.builds(Packed, tokens, width=maybe(widths), static_shapes=st.booleans(), **shared)
     if kind is Buckets:
         given_bounds = st.sets(st.integers(1, 80), min_size=1, max_size=4).map(sorted)
         bounds = st.sampled_from([{"num_buckets": st.integers(1, 6)}, {"boundaries": given_bounds}])
@@ -91,6 +96,10 @@ def check_plan(policy, plan, lengths):
     assert sum(not len(batch.rows) for batch in batches) == max(0, len(batches) - len(rows))
     static, multiple = getattr(policy, "static_shapes", False), getattr(policy, "width_multiple", 1)
     for batch in batches:
+        if isinstance(policy, Packed):
+            check_packed(policy, batch, lengths)
+            continue
+        assert batch.sequence_bounds is None
         check_caps(policy, batch, lengths)
         padding = batch.widths - np.maximum(lengths[batch.rows].max(axis=0, initial=0), 1)
         assert padding.min() >= 0
@@ -103,7 +112,7 @@ def check_plan(policy, plan, lengths):
             assert (np.diff(lengths[batch.rows, policy.sort_by]) <= 0).all()
 
 
-@pytest.mark.parametrize("kind", [MaxTokens, Buckets, SortedPool, FixedSize, RandomCuts])
+@pytest.mark.parametrize("kind", [MaxTokens, Buckets, SortedPool, FixedSize, Packed, RandomCuts])
 @settings(max_examples=80)
 @given(data=st.data())
 def test_every_plan_keeps_the_promises(kind, data):
@@ -131,7 +140,7 @@ def test_every_plan_keeps_the_promises(kind, data):
 
     if getattr(policy, "static_shapes", False):
         shapes = {(batch.size, batch.widths) for plan in plans for batch in batches_of(plan)}
-        assert len(shapes) <= (policy.num_buckets or len(policy.boundaries) + 1)
+        assert len(shapes) <= (1 if kind is Packed else policy.num_buckets or len(policy.boundaries) + 1)
     if not policy.shuffle:
         assert plans[0].digest == plans[1].digest
 
@@ -143,7 +152,14 @@ def test_every_plan_keeps_the_promises(kind, data):
 
 @pytest.mark.parametrize(
     "policy",
-    [MaxTokens(256), Buckets(max_tokens=256), SortedPool(max_tokens=256, pool_batches=8), RandomCuts()],
+    [
+        MaxTokens(256),
+        Buckets(max_tokens=256),
+        SortedPool(max_tokens=256, pool_batches=8),
+        Packed(256),
+        Packed(256, width=None),
+        RandomCuts(),
+    ],
     ids=lambda policy: type(policy).__name__,
 )
 def test_the_step_count_holds_over_200_epochs(policy):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_text_buckets import LengthBatchSampler, MaxTokens, PadCollate
+from lightning_text_buckets.batching import Packed
 from tests.toys import rows_in
 
 LENGTHS = np.random.default_rng(0).integers(1, 20, size=40)
@@ -26,6 +27,21 @@ def test_ranks_share_out_each_epoch():
         ranks = [sampler(epoch, rank=rank, world_size=3) for rank in range(3)]
         assert rows_in([batch for rank in ranks for batch in rank]) == list(range(40))
         assert {len(list(rank)) for rank in ranks} == {len(ranks[0])}
+
+
+@pytest.mark.parametrize("width", [32, None])
+def test_a_collate_function_packs_with_the_samplers_layout(width):
+    seen = []
+    for rank in range(2):
+        packed = LengthBatchSampler(LENGTHS, Packed(96, width=width), rank=rank, world_size=2)
+        assert (packed.layout.widths, packed.layout.max_sequences) == (((32,), 3) if width else ((96,), 1))
+        for examples in DataLoader(DATASET, batch_sampler=packed, collate_fn=list):
+            parts = packed.layout.split([len(example["ids"]) for example in examples])
+            assert len(parts) <= packed.layout.max_sequences
+            assert all(sum(len(example["ids"]) for example in examples[part]) <= (width or 96) for part in parts)
+            seen += [example["row"] for part in parts for example in examples[part]]
+    assert sorted(seen) == list(range(40))
+    assert sampler().layout is None
 
 
 def test_the_order_follows_from_seed_and_epoch_alone():
