@@ -3,6 +3,7 @@ from .batching import (
     Buckets as Buckets,
     FixedSize as FixedSize,
     MaxTokens as MaxTokens,
+    Packed as Packed,
     SortedPool as SortedPool,
 )
 from .callbacks.budget_finder import BudgetFinder as BudgetFinder
@@ -11,6 +12,7 @@ from .callbacks.ordered_predictions import OrderedPredictions as OrderedPredicti
 from .callbacks.padding_monitor import PaddingMonitor as PaddingMonitor
 from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
+from .datamodules.causal_lm import CausalLMDataModule as CausalLMDataModule
 from .datamodules.classification import ClassificationDataModule as ClassificationDataModule
 from .datamodules.seq2seq import Seq2SeqDataModule as Seq2SeqDataModule
 from .loading.batch import Batch as Batch

@@ -17,6 +17,7 @@ from lightning_text_buckets.datamodules import checkpoint, hyperparameters, ligh
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
 from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.collator import padded_inputs
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
@@ -132,7 +133,8 @@ class TextDataModule(LightningDataModule):
         if isinstance(ids, Batch):
             paddings = self._text_task.collator(cast(SplitName, ids.split), self.tokenizers).paddings
             field = field if field in paddings else next(iter(paddings))  # prediction has no target
-            rows = zip(ids[paddings[field].ids_key][: ids.num_rows], paddings[field].real(ids.inputs), strict=False)
+            padded = padded_inputs(ids, paddings)
+            rows = zip(padded[paddings[field].ids_key][: ids.num_rows], paddings[field].real(padded), strict=False)
             return [self.tokenizers[field].decode(row[real]) for row, real in rows]
         values = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if getattr(ids, "ndim", 1) > 1 or (values and isinstance(plain(values[0]), list)):
@@ -148,7 +150,7 @@ class TextDataModule(LightningDataModule):
         feed = make_feeds(self._pipeline, name, self._feed_options(), Run())[0]
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
         paddings = self._text_task.collator(name, self.tokenizers).paddings
-        print(preview(loader, whole_number("rows", rows), partial(self._text_task.show, paddings=paddings, data=self)))
+        print(preview(loader, whole_number("rows", rows), paddings, partial(self._text_task.show, data=self)))
 
     @property
     def batching(self) -> BatchingPolicy:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from lightning_text_buckets.arguments import store_checked, whole_number
-from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, RowTooLong, describe_policy
+from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong, describe_policy
+from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.loading.buffers import Stream
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
+from lightning_text_buckets.loading.packing import Packing
 from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.prepare.pipeline import Pipeline
@@ -40,6 +42,8 @@ class FeedOptions:
     def policy(self, name: SplitName) -> BatchingPolicy:
         if name != "train" and self.eval_batching is not None:
             return self.eval_batching
+        if name != "train" and isinstance(self.batching, Packed):
+            return self.batching.padded()
         return MaxTokens(4096) if self.batching is None else self.batching
 
 
@@ -48,10 +52,13 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
     if name == "train" and pipeline.splits.streaming:
         return [_streamed(pipeline, options, run)] if pipeline.has(name) else []
     policy, feeds = options.policy(name), list[Feed]()
-    if name == "predict" and isinstance(policy, BuiltInPolicy):
-        policy = _without_targets(policy, pipeline.task.fields)
     for split, selection, epoch_rows in pipeline.prepare(name):
-        table, rows, collator = selection.table, selection.rows, pipeline.collator(name, split)
+        table, rows = selection.table, selection.rows
+        if isinstance(policy, Packed) and (name == "predict" or "references" in table.columns):
+            policy = policy.padded()  # a model generates for padded rows
+        if name == "predict" and isinstance(policy, BuiltInPolicy):
+            policy = _without_targets(policy, pipeline.task.fields)
+        collator = replace(pipeline.collator(name, split), packing=_packing(policy, epoch_rows))
         feeds.append(IndexedFeed(table, epoch_rows, collator, policy, run, seed=options.seed, training=name == "train"))
         try:
             len(feeds[-1])
@@ -87,6 +94,16 @@ def make_agreed_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions,
     return feeds
 
 
+def _packing(policy: BatchingPolicy, rows: EpochRows | None) -> Packing | None:
+    """A static batch has room for as many rows as could ever fit: the shortest or, in a stream, rows of one token."""
+    if not isinstance(policy, Packed):
+        return None
+    most = policy.max_tokens
+    if policy.static_shapes and rows is not None and not rows.varies:
+        most = int(np.searchsorted(np.sort(np.maximum(rows.longest[:, 0], 1)).cumsum(), most, side="right"))
+    return Packing(flat=policy.width is None, static_rows=most if policy.static_shapes else None)
+
+
 def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy:
     """Prediction reads no target, so options that name one are left out."""
     inputs: dict[str | int, str] = {}
@@ -111,4 +128,5 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     stream = Stream(
         split.corpora, shares, pipeline.prepare_buffer, options.policy("train"), options.seed, options.buffer_size
     )
-    return StreamedFeed(stream, pipeline.collator("train", split), run, steps_per_epoch=options.steps_per_epoch)
+    collator = replace(pipeline.collator("train", split), packing=_packing(stream.policy, None))
+    return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch)

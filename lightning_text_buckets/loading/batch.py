@@ -18,7 +18,7 @@ class RowFacts:
     """What a batch knows of its rows. It is no dataclass, so that Lightning neither casts nor moves its arrays.
 
     Attributes:
-        width: The padded width of a row, all fields added.
+        places: The tokens of all fields, with padding and filler.
         weight: That of all real targets, or 1 if they have none. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
@@ -28,12 +28,12 @@ class RowFacts:
         self,
         numbers: NDArray[np.int64],
         lengths: dict[str, NDArray[np.int32]],
-        width: int,
+        places: int,
         weight: float,
         extras: dict[Any, list[Any]],
         causal: bool,
     ) -> None:
-        self.numbers, self.lengths, self.width, self.extras = numbers, lengths, width, extras
+        self.numbers, self.lengths, self.places, self.extras = numbers, lengths, places, extras
         self.causal = causal
         self.weight = np.array(weight or 1, np.float32)
 
@@ -74,6 +74,7 @@ class Batch:
         num_targets: Real rows for classification, their label tokens for seq2seq.
         references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
+        packed: Whether rows lie end to end, as they do under ``Packed``.
         row_mask: True for real rows, false for filler.
         extras: For each column of ``extras=``, a tensor of numbers, filler included, or else a list for the real rows.
     """
@@ -94,6 +95,7 @@ class Batch:
 
     # Were it iterable, `self.log` would look for the batch size among the keys.
     __iter__: ClassVar[None] = None
+    packed: ClassVar[bool] = False
 
     @property
     def indices(self) -> Tensor:
@@ -124,27 +126,61 @@ class Batch:
 
         Args:
             losses: One for each row, which is the mean over its labels; or one for each label, flat or not.
+                A causal language model's may lack the first of each sequence, which nothing predicts.
         """
         return self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.weight))
 
     def weighted_sum(self, losses: Tensor) -> Tensor:
         """The loss of every real target times its weight, added up in at least single precision."""
-        labels, weights = self.inputs.get("labels"), self.weights[:, None]
-        per_token = labels is not None and labels.ndim == 2 and not labels.is_floating_point()
-        if not losses.ndim or losses.numel() not in (len(weights), labels is None or labels.numel()):
-            shapes = f"[{len(weights)}]" + ("" if labels is None or labels.ndim < 2 else f" or {list(labels.shape)}")
-            raise ValueError(f"reduce takes losses of shape {shapes}, from reduction='none', got {list(losses.shape)}")
-        losses = losses.reshape(len(weights), -1).to(torch.promote_types(losses.dtype, torch.float32))
-        if labels is not None and per_token:
-            weights = weights * (labels != IGNORED_LABEL)
+        labels, weights = self.inputs.get("labels"), self.weights
+        if labels is not None and labels.ndim == 2 and not labels.is_floating_point():
+            losses, weights = self._by_label(losses, labels)
+        elif losses.ndim and losses.numel() in (len(weights), len(weights) if labels is None else labels.numel()):
+            losses = _at_least_single(losses).reshape(len(weights), -1).mean(1)
         else:
-            losses = losses.mean(1, keepdim=True)
-        return (torch.where(weights > 0, losses, 0) * weights).sum()
+            raise _wrong_shape(losses, len(weights), labels)
+        return (torch.where(weights > 0, _at_least_single(losses), 0) * weights).sum()
+
+    def _by_label(self, losses: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the weight at each place, where labels are tokens."""
+        weights, counted = self._at_each_label(self.weights).expand(labels.shape), labels != IGNORED_LABEL
+        if losses.ndim == 1 and len(losses) == len(self.row_mask) != labels.numel():
+            losses = self._at_each_label(losses).expand(labels.shape)[:, int(self._facts.causal) :]
+        elif self._facts.causal and losses.numel() == labels.numel():
+            # A loss may stand at its label's place or at the one before, so the labels cannot say which ones count.
+            return losses.reshape(labels.shape), weights
+        if self._facts.causal:
+            weights, counted = weights[:, 1:], counted[:, 1:]
+        if not losses.ndim or losses.numel() != weights.numel():
+            raise _wrong_shape(losses, len(self.row_mask), labels)
+        return losses.reshape(weights.shape), weights * counted
+
+    def _at_each_label(self, by_row: Tensor) -> Tensor:
+        return by_row[:, None]
+
+    @property
+    def segment_ids(self) -> Tensor:
+        """For each place of ``input_ids``, the number of its row in the batch, from 1; or 0 for padding."""
+        mask = self["attention_mask"]
+        return mask * torch.arange(1, len(mask) + 1, device=mask.device)[:, None]
+
+    def block_mask(self, causal: bool = False, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        """What to add to attention scores so that a row sees only itself: ``[sequences, 1, width, width]``."""
+        return attention_bias(self.segment_ids, self.segment_ids, causal, dtype)
+
+    def unpack(self, values: Tensor) -> Tensor:
+        """Values for each place of ``input_ids`` as ``[rows, positions, ...]``, which in a padded batch they are."""
+        return values
 
     def __repr__(self) -> str:
         filler = f" + {count} filler" if (count := len(self.row_mask) - self.num_rows) else ""
         shapes = [f"{key}={list(value.shape)}" for key, value in self.items() if hasattr(value, "shape")]
-        parts = [f"{self.split}", f"{self.num_rows} rows{filler}", *shapes, f"loss_scale={self.loss_scale:.3g}"]
+        parts = [
+            self.split,
+            f"{self.num_rows}{' packed' * self.packed} rows{filler}",
+            *shapes,
+            f"loss_scale={self.loss_scale:.3g}",
+        ]
         return f"Batch({', '.join(parts + [f'extras={list(self.extras)}'] * bool(self.extras))})"
 
     def __getitem__(self, key: str) -> Tensor:
@@ -193,7 +229,10 @@ class Batch:
             return callable(getattr(value, method, None))
 
         moved = copy.copy(self)
-        moved.inputs, moved.row_mask = {key: move(tensor) for key, tensor in self.items()}, move(self.row_mask)
+        moved.inputs, moved.row_mask = (
+            {key: move(each) if can_move(each) else each for key, each in self.items()},
+            move(self.row_mask),
+        )
         moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
         moved._uncast = Uncast(tree_map(move, self._uncast.tensors) if self._uncast.tensors else {})
         for name in vars(self).keys() - {*Batch.__dataclass_fields__, "_scale", "_scale_array"}:
@@ -202,10 +241,26 @@ class Batch:
         return moved
 
 
+def attention_bias(queries: Tensor, keys: Tensor, causal: bool, dtype: torch.dtype) -> Tensor:
+    """0 where the segment ids agree, and the lowest number elsewhere. Eager attention would misread truth values."""
+    allowed = queries[:, None, :, None] == keys[:, None, None, :]
+    bias = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
+    return bias.masked_fill_(~(allowed.tril() if causal else allowed), torch.finfo(dtype).min)
+
+
+def _at_least_single(losses: Tensor) -> Tensor:
+    return losses.to(torch.promote_types(losses.dtype, torch.float32))
+
+
+def _wrong_shape(losses: Tensor, rows: int, labels: Tensor | None) -> ValueError:
+    shapes = f"[{rows}]" + ("" if labels is None or labels.ndim < 2 else f" or {list(labels.shape)}")
+    return ValueError(f"reduce takes losses of shape {shapes}, from reduction='none', got {list(losses.shape)}")
+
+
 def count_tokens(batch: Batch) -> tuple[int, int]:
     """The real tokens of a batch and all its tokens, found without waiting for its device."""
     real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch._facts.lengths.values())
-    return real, len(batch.row_mask) * batch._facts.width
+    return real, batch._facts.places
 
 
 def exact_extras(batch: Batch) -> dict[Any, list[Any]]:

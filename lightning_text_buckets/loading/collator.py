@@ -1,4 +1,4 @@
-"""Turns some rows of a table into a padded batch, with one vectorised gather for each column."""
+"""Turns some rows of a table into a padded or packed batch, with one vectorised gather for each column."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,11 +10,15 @@ from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
+from lightning_text_buckets.loading.packing import PackedBatch, Packing, Placement
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.store.values import Values
 from lightning_text_buckets.tokens import FieldEncoder
+
+# A batch's inputs, the lengths of its fields, and the tensors that are no inputs.
+_Gathered = tuple[dict[str, Any], dict[str, Array], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Padding:
     pad_id: int
     left: bool = False
     has_type_ids: bool = False
+    positions_key: str = "position_ids"
 
     @classmethod
     def of_input(cls, encoder: FieldEncoder) -> "Padding":
@@ -62,6 +67,24 @@ class Padding:
             inputs[self.mask_key] = padded(None, 1) if padding is None else (~padding).astype(np.int64)
         return inputs
 
+    def gather_packed(self, column: TokenColumn, rows: Array, placement: Placement, *, causal: bool) -> dict[str, Any]:
+        """Lay ``rows`` end to end. Padding is at position 0 throughout, so that it is past no model's positions."""
+        places = placement.positions + np.repeat(column.starts.take(rows), placement.lengths)
+        inputs = {self.ids_key: placement.lay_out(column.ids.take(places), self.pad_id)}
+        if column.labels is not None:
+            labels = column.labels.take(places)
+            if causal:  # or the last token of one row would be asked for the first of the next
+                labels[placement.positions == 0] = IGNORED_LABEL
+            inputs["labels"] = placement.lay_out(labels, IGNORED_LABEL)
+        if self.has_type_ids or column.has_type_ids:
+            type_ids = np.zeros(len(places)) if column.type_ids is None else column.type_ids.take(places)
+            inputs["token_type_ids"] = placement.lay_out(type_ids, 0)
+        return inputs | {self.positions_key: placement.lay_out(placement.positions, 0)}
+
+
+def _zero_extended(values: Array, count: int) -> Array:
+    return values if len(values) == count else np.append(values, np.zeros(count - len(values), values.dtype))
+
 
 def _slices(flat: Array, starts: Array, width: int) -> Array:
     """``width`` values from each start. Those past a row's end are its neighbours', and get masked."""
@@ -86,6 +109,7 @@ class Collator:
         more_inputs: Given the table, a batch's rows and its padded fields, returns the model's other inputs.
         causal: Whether each label is predicted from the place before it. A column called ``prompts`` then becomes
             the batch's attribute.
+        packing: How rows are packed, or None if they are padded.
         split: The name of the split.
         extras: The table's column for each of the user's extras.
         corpus_names: The names of the corpora, for a ``Mix`` or ``NamedSets``.
@@ -94,6 +118,7 @@ class Collator:
     paddings: Mapping[str, Padding]
     more_inputs: Callable[[ExampleTable, Array, Mapping[str, Array]], dict[str, Array]] | None = None
     causal: bool = False
+    packing: Packing | None = None
     split: str = "train"
     extras: Mapping[Any, str] = field(default_factory=dict)
     corpus_names: Array | None = None
@@ -101,44 +126,71 @@ class Collator:
     def collate(self, table: ExampleTable, planned: PlannedBatch, mean_weight: float) -> Batch:
         """Gather one batch, with filler up to its planned size. ``mean_weight`` is that of the epoch's batches."""
         real = rows = planned.rows.astype(np.int64, copy=False)
-        if len(real) < planned.size:
+        size = planned.size if self.packing is None else self.packing.static_rows or 1
+        if len(real) < size:
             # Copying the last row keeps sorted rows sorted. A batch with no real row copies one that has a label.
             filler = real[-1] if len(real) else table.shortest_row
-            rows = np.concatenate([real, np.full(planned.size - len(real), filler)])
+            rows = np.concatenate([real, np.full(size - len(real), filler)])
 
-        inputs: dict[str, Array] = {}
-        lengths = {}
-        for (name, column), width in zip(table.fields.items(), planned.widths, strict=True):
-            lengths[name] = np.minimum(column.lengths.take(rows), width)
-            inputs |= self.paddings[name].gather(column, rows, lengths[name], width)
+        inputs, lengths, tensors = (self._pad if self.packing is None else self._pack)(table, planned, rows)
         if self.more_inputs is not None:
             inputs |= self.more_inputs(table, rows, inputs)
         # A batch with no real row keeps its labels, since a mean over none is NaN; its loss_scale is 0.
-        if 0 < len(real) < len(rows) and "labels" in inputs and inputs["labels"].dtype == np.int64:
-            inputs["labels"][len(real) :] = IGNORED_LABEL
+        labels = inputs.get("labels") if 0 < len(real) < len(rows) else None
+        if labels is not None and labels.dtype == np.int64 and (self.packing is None or labels.ndim == 1):
+            labels[len(real) :] = IGNORED_LABEL
 
         targets, columns, names = table.count_targets(real), table.columns, self.corpus_names
         row_numbers = columns["row_numbers"][real] if "row_numbers" in columns else real
-        row_mask, weight, tensors = np.arange(len(rows)) < len(real), float(targets), dict[str, Any]()
+        row_mask, weight = np.arange(len(rows)) < len(real), float(targets)
         if "weights" in columns:
             tensors["weights"], weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
         if "prompts" in columns:
             tensors["prompts"] = self._gather_prompts(columns["prompts"], rows)
         extras = {name: columns[key] for name, key in self.extras.items()}
         exact = {name: values.take(real) for name, values in extras.items()}
-        return Batch(
+        return (Batch if self.packing is None else PackedBatch)(
             loss_scale=weight / mean_weight if weight else 0.0,
             split=self.split,
             num_rows=len(real),
             num_targets=targets,
             references=columns["references"].take(real) if "references" in columns else None,
             corpus=None if names is None else names[columns["corpus"][real]].tolist(),
-            inputs={key: torch.from_numpy(array) for key, array in inputs.items()},
+            inputs={key: torch.from_numpy(each) if type(each) is np.ndarray else each for key, each in inputs.items()},
             row_mask=torch.from_numpy(row_mask),
-            extras=_gather_extras(extras, exact, rows),
-            _facts=RowFacts(row_numbers, lengths, sum(planned.widths), weight, exact, self.causal),
+            extras=_gather_extras(extras, exact, rows) if extras else {},
+            _facts=RowFacts(row_numbers, lengths, planned.size * sum(planned.widths), weight, exact, self.causal),
             _uncast=Uncast(tensors),
         )
+
+    def _pad(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:
+        inputs, lengths = dict[str, Any](), {}
+        for (name, column), width in zip(table.fields.items(), planned.widths, strict=True):
+            lengths[name] = np.minimum(column.lengths.take(rows), width)
+            inputs |= self.paddings[name].gather(column, rows, lengths[name], width)
+        return inputs, lengths, {}
+
+    def _pack(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:
+        """Filler has no tokens here, unless the batch has nothing else."""
+        assert self.packing is not None
+        assert planned.sequence_bounds is not None
+        placed = rows[: max(len(planned.rows), 1)]
+        bounds = planned.sequence_bounds if len(planned.rows) else np.arange(2)
+        inputs, lengths, tensors = dict[str, Any](), {}, dict[str, Any](segments={}, starts={})
+        for (name, column), width in zip(table.fields.items(), planned.widths, strict=True):
+            placement = Placement(np.minimum(column.lengths.take(placed), width), bounds, (planned.size, width))
+            own = self.paddings[name].gather_packed(column, placed, placement, causal=self.causal)
+            lengths[name], starts = (_zero_extended(each, len(rows)) for each in (placement.lengths, placement.starts))
+            tensors["starts"][name] = torch.from_numpy(starts)
+            tensors["segments"][name] = torch.from_numpy(placement.segment_ids())
+            if "labels" in own:
+                tensors["label segments"] = tensors["segments"][name]
+            if self.packing.flat and len(table.fields) == 1:
+                own |= placement.variable_length_inputs(len(rows), static=bool(self.packing.static_rows))
+            inputs |= own
+        if self.causal:  # with a cache, transformers does not look for rows in position_ids
+            inputs["use_cache"] = False
+        return inputs, lengths, tensors
 
     def _gather_prompts(self, prompts: Ragged, rows: Array) -> dict[str, Tensor]:
         (padding,), lengths = self.paddings.values(), prompts.lengths[rows]
@@ -152,3 +204,24 @@ def _gather_extras(extras: Mapping[Any, Values], exact: Mapping[Any, list[Any]],
     numbers = {name: values.take_numbers(rows) for name, values in extras.items()}
     lists = {name: list(exact[name]) for name, found in numbers.items() if found is None}
     return lists | {name: torch.from_numpy(found) for name, found in numbers.items() if found is not None}
+
+
+def padded_inputs(batch: Batch, paddings: Mapping[str, Padding]) -> dict[str, Tensor]:
+    """A batch's ids, masks and labels with a line for each row, also if it is packed."""
+    if not isinstance(batch, PackedBatch):
+        return batch.inputs
+    inputs = dict(batch.inputs)
+    for name, padding in paddings.items():
+        ids = batch[padding.ids_key]
+        inputs[padding.ids_key] = batch.unpack(ids, name, fill=padding.pad_id)
+        if padding.mask_key is not None:
+            inputs[padding.mask_key] = batch.unpack(torch.ones_like(ids), name)
+    if (
+        len(paddings) == 1
+        and "labels" in batch
+        and batch["labels"].ndim == 2
+        and not batch["labels"].is_floating_point()
+    ):
+        inputs["labels"] = batch.unpack(batch["labels"], fill=IGNORED_LABEL)
+    keys = {"labels", *(key for padding in paddings.values() for key in (padding.ids_key, padding.mask_key))}
+    return {key: value for key, value in inputs.items() if key in keys}

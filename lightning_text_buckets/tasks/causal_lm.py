@@ -121,7 +121,7 @@ class CausalLMTask(Task):
 
 
 class CompletionTask(CausalLMTask):
-    """The prompt and the completion are tokenized as one text, and a token with any of the completion is learned."""
+    """A pretrained tokenizer gets the two as one text, and a token with any of the completion is learned."""
 
     def __init__(self, prompt: TextColumn | None, completion: TextColumn | None, limits: GivenLimits) -> None:
         given = {"prompt": prompt, "completion": completion}
@@ -144,8 +144,9 @@ class CompletionTask(CausalLMTask):
             raise BadRow("the prompt and the completion must both be text, or both be token ids", 0)
         alone = _as_prompts(prompt, encoder)
         oddities = {"an empty prompt": is_blank(prompt), "no completion": is_blank(completion)}
-        if holds_ids(whole(prompt)):
+        if holds_ids(whole(prompt)) or encoder.has_own_vocabulary:
             rest = encoder.content(whole(completion))
+            rest = _ended(rest, encoder) if not holds_ids(whole(prompt)) else rest
             return replace(alone, completion=rest, labels=rest.values), oddities
         ids = _ended(encoder.content(pc.binary_join_element_wise(whole(prompt), whole(completion), "")), encoder)
         shared = common_start(alone.prompt, ids)

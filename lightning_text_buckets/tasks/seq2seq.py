@@ -193,10 +193,11 @@ class Seq2SeqTask(Task):
             if name == "source":
                 paddings[name] = Padding.of_input(encoder)
             elif name == "target":
-                paddings[name] = Padding("labels", None, IGNORED_LABEL)
+                paddings[name] = Padding("labels", None, IGNORED_LABEL, positions_key="decoder_position_ids")
             else:
                 left = encoder.tokenizer.padding_side == "left" and not self.fields[name].target
-                paddings[name] = Padding(f"{name}_ids", f"{name}_mask", encoder.tokenizer.pad_id, left)
+                keys = f"{name}_ids", f"{name}_mask"
+                paddings[name] = Padding(*keys, encoder.tokenizer.pad_id, left, positions_key=f"{name}_position_ids")
         if split_name == "predict" or (start_id := self.decoder_start_id(tokenizers)) is None:
             return Collator(paddings)
         return Collator(paddings, partial(_decoder_inputs, start_id, tokenizers["target"].pad_id))
@@ -229,5 +230,7 @@ def _decoder_inputs(
     shifted = np.empty_like(inputs["labels"])
     shifted.ravel()[1:] = inputs["labels"].ravel()[:-1]  # one copy for all rows
     shifted[:, 0] = start_id
+    if "decoder_position_ids" in inputs:  # packed rows each begin anew
+        np.putmask(shifted, inputs["decoder_position_ids"] == 0, start_id)
     np.putmask(shifted, shifted == IGNORED_LABEL, pad_id)
     return {"decoder_input_ids": shifted}

@@ -94,7 +94,7 @@ class ChatTemplate:
             raise ValueError(
                 f"the chat template's prompt for message {at} is not how the whole chat begins, {_INEXACT}"
             )
-        start, end = len(before), len(os.path.commonprefix([so_far, text]))
+        start, end = len(before), len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - texts, not paths
         if (found := text.find(content, start, end)) < 0:
             raise ValueError(f"the chat template rewrites message {at}, {_INEXACT}")
         content_end = found + len(content)

@@ -88,7 +88,13 @@ class FieldEncoder:
             return ()
         if self.tokenizer.decoder_start_id is not None:
             return (self.tokenizer.decoder_start_id,)
-        return tuple(takewhile(lambda id_: id_ is not None, (item.id for item in self._row_items(1, False))))  # type: ignore[arg-type]
+        opening = takewhile(lambda item: item.text is None, self._row_items(1, has_specials=False))
+        return tuple(item.id for item in opening if item.id is not None)
+
+    @property
+    def has_own_vocabulary(self) -> bool:
+        """Whether the tokenizer was trained by this library, so that no pretrained model expects anything of it."""
+        return self.tokenizer.decoder_start_id is not None and not self.tokenizer._content_has_specials
 
     @property
     def id_limit(self) -> int:

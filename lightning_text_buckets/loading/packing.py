@@ -1,0 +1,120 @@
+"""Batches whose rows lie end to end."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_text_buckets.loading.batch import Batch, attention_bias
+from lightning_text_buckets.store.ragged import Array, spans
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class PackedBatch(Batch):
+    """A batch under ``Packed``. Token inputs are ``[sequences, width]``, and all else still has a value for each row.
+
+    It has ``position_ids``, which start again with each row, and no ``attention_mask``. Where there are several
+    fields, its methods take the name of one; the default is that of ``input_ids``.
+    """
+
+    packed: ClassVar[bool] = True
+
+    @property
+    def segment_ids(self) -> Tensor:
+        return self.segment_ids_of(None)
+
+    def segment_ids_of(self, field: str | None) -> Tensor:
+        """``segment_ids`` for any field."""
+        segments = self._uncast.tensors["segments"]
+        return segments[next(iter(segments)) if field is None else field]
+
+    def block_mask(
+        self,
+        causal: bool = False,
+        *,
+        dtype: torch.dtype = torch.float32,
+        field: str | None = None,
+        attends_to: str | None = None,
+    ) -> Tensor:
+        """What to add to attention scores so that a row sees only itself. ``attends_to`` is the field of the keys."""
+        return attention_bias(self.segment_ids_of(field), self.segment_ids_of(attends_to or field), causal, dtype)
+
+    def unpack(self, values: Tensor, field: str | None = None, *, fill: float = 0) -> Tensor:
+        """From ``[sequences, width, ...]`` to ``[rows, positions, ...]``, padded on the right with ``fill``."""
+        segments = self.segment_ids_of(field)
+        if values.shape[:2] != segments.shape:
+            raise ValueError(f"unpack takes values of shape {[*segments.shape, ...]}, got {list(values.shape)}")
+        field = field or next(iter(self._facts.lengths))
+        lengths, steps = self.lengths[field], torch.arange(max(self._facts.lengths[field].max(), 1))
+        is_real = (steps < lengths[:, None]).to(values.device)
+        places = (self._uncast.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
+        return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
+
+    def _at_each_label(self, by_row: Tensor) -> Tensor:
+        return F.pad(by_row, (1, 0))[self._uncast.tensors["label segments"]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the rows of a batch lie in one field.
+
+    Attributes:
+        lengths: Those of the rows, in order.
+        bounds: Sequence ``i`` holds the rows from ``bounds[i]`` up to ``bounds[i + 1]``.
+        shape: The number of sequences, and their width.
+    """
+
+    lengths: Array
+    bounds: Array
+    shape: tuple[int, int]
+
+    @cached_property
+    def starts(self) -> Array:
+        """Each row's first place, with the sequences one after another."""
+        before = np.cumsum(self.lengths) - self.lengths
+        gaps = np.arange(len(self.bounds) - 1) * self.shape[1] - before[self.bounds[:-1]]
+        return before + np.repeat(gaps, np.diff(self.bounds))
+
+    @cached_property
+    def positions(self) -> Array:
+        """Each token's position in its row."""
+        return spans(np.zeros_like(self.lengths, np.int64), self.lengths)
+
+    @cached_property
+    def _places(self) -> Array:
+        return self.positions + np.repeat(self.starts, self.lengths)
+
+    def lay_out(self, values: Array, pad: int) -> Array:
+        """One value for each token of the rows, in the batch's shape."""
+        if len(values) == self.shape[0] * self.shape[1]:
+            return values.astype(np.int64).reshape(self.shape)
+        out = np.full(self.shape, pad, np.int64)
+        out.ravel()[self._places] = values
+        return out
+
+    def segment_ids(self) -> Array:
+        return self.lay_out(np.repeat(np.arange(1, len(self.lengths) + 1), self.lengths), 0)
+
+    def variable_length_inputs(self, rows: int, *, static: bool) -> dict[str, Any]:
+        """For one flat sequence, what kernels such as FlashAttention take. Any padding is a last row."""
+        ends = np.cumsum(self.lengths)
+        ends = np.concatenate([[0], ends, np.full(rows - len(ends) + static, self.shape[1])]).astype(np.int32)
+        longest = self.shape[1] if static else int(self.lengths.max())
+        return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a collator needs to know of ``Packed``.
+
+    Attributes:
+        flat: Whether a batch is one sequence.
+        static_rows: Under ``static_shapes``, the number of rows that every batch is filled up to.
+    """
+
+    flat: bool
+    static_rows: int | None
