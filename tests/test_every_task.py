@@ -7,7 +7,18 @@ from collections import Counter
 import pytest
 import torch
 
-from lightning_text_buckets import ClassificationDataModule, Field, FixedSize, MaxTokens, Mix, Seq2SeqDataModule
+from lightning_text_buckets import (
+    CausalLMDataModule,
+    ClassificationDataModule,
+    Field,
+    FixedSize,
+    MaxTokens,
+    Mix,
+    Packed,
+    Seq2SeqDataModule,
+    TokenClassificationDataModule,
+)
+from lightning_text_buckets.loading.collator import padded_inputs
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import OneWeight
 from tests.toys import labelled, pairs, write_csv
@@ -24,6 +35,12 @@ TASKS = {
     ),
     "regression": (ClassificationDataModule, lambda row: {"label": row / 4}, {"task": "regression"}),
     "seq2seq": (Seq2SeqDataModule, lambda row: {}, {"fields": {"reversed": Field("source", reverse=True)}}),
+    "causal": (CausalLMDataModule, lambda row: {}, {"prompt": "source", "completion": "target"}),
+    "tagging": (
+        TokenClassificationDataModule,
+        lambda row: {"words": "w1 w2 " * (row % 7 + 1), "tags": "a b " * (row % 7 + 1)},
+        CLASSES,
+    ),
 }
 LARGE, SMALL = 48, 16
 MODES = {
@@ -31,6 +48,8 @@ MODES = {
     "streamed": lambda: {"train": ["large.csv", "small.csv"], "streaming": True, "buffer_size": 10},
     "mixed": lambda: {"train": Mix({"large": "large.csv", "small": "small.csv"}, weights=[1, 1])},
     "streamed mix": lambda: MODES["streamed"]() | MODES["mixed"]() | {"steps_per_epoch": 9},
+    "packed": lambda: MODES["indexed"]() | {"batching": Packed(64, width=None)},
+    "packed streamed mix": lambda: MODES["streamed mix"]() | {"batching": Packed(128, width=64, static_shapes=True)},
 }
 
 pytestmark = pytest.mark.parametrize("task", TASKS)
@@ -48,7 +67,7 @@ def _files(task):
 def make_data(task, mode, batching=None):
     module, _, options = TASKS[task]
     options = options | {"extras": {"weight": "float"}, "weight": "weight"}
-    return module(**MODES[mode](), **options, tokenizer="words.json", batching=batching or MaxTokens(64))
+    return module(**{"batching": batching or MaxTokens(64)} | MODES[mode](), **options, tokenizer="words.json")
 
 
 def row_numbers(batch):
@@ -62,7 +81,9 @@ class Recorder(OneWeight):
         self.steps = []
 
     def training_step(self, batch, batch_idx):
-        inputs = [{key: value[row].tolist() for key, value in batch.items()} for row in range(batch.num_rows)]
+        data = self.trainer.datamodule
+        padded = padded_inputs(batch, data._text_task.collator("train", data.tokenizers).paddings)
+        inputs = [{key: value[row].tolist() for key, value in padded.items()} for row in range(batch.num_rows)]
         step = {"epoch": self.current_epoch, "rows": row_numbers(batch), "inputs": inputs}
         self.steps.append(step | {"targets": batch.num_targets, "scale": batch.loss_scale})
         weights = [row % 3 + 1 for row in step["rows"]]
@@ -97,7 +118,7 @@ def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
         for step in steps:
             assert step["targets"] == sum(alone[row].num_targets for row in step["rows"]), mode
             for row, inputs in zip(step["rows"], step["inputs"], strict=True):
-                assert inputs.keys() == alone[row].keys(), mode
+                assert inputs.keys() == alone[row].keys() - ({"decoder_input_ids"} if "packed" in mode else set()), mode
                 for key, value in inputs.items():
                     expected = alone[row][key].flatten().tolist()
                     assert torch.tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from .block import Block
 from .columnar import read_arrow, read_parquet
 from .columns import fold, named_columns, required_columns
+from .conll import read_conll
 from .decoding import read_utf8
 from .delimited import read_delimited
 from .files import StoredFile
@@ -118,12 +119,16 @@ class FilePart:
         else:
             head, text = peek(read_utf8(file))
             if head:
-                yield from self._read_text(text, self._format or self._format_of(head))
+                yield from self._read_text(
+                    text, "conll" if self._is_conll(head) else self._format or self._format_of(head)
+                )
 
     def _read_text(self, text: Iterator[bytes], found: str) -> Iterator[Block]:
         file, wanted, keep_blank = self.file, self.wanted, self.keep_blank
         if found in ("json", "jsonl"):
             return read_json(text, file, wanted, lines_expected=found == "jsonl", keep_blank=keep_blank)
+        if found == "conll":
+            return read_conll(text, file, wanted, self._header)
         if found == "fasttext":
             return read_fasttext(text, file, wanted, keep_blank=keep_blank)
         if found == "label_text":
@@ -142,6 +147,18 @@ class FilePart:
     @property
     def _header(self) -> bool | None:
         return self.default_header if self.file.options.header is None else self.file.options.header
+
+    def _is_conll(self, head: bytes) -> bool:
+        """Whether words with tags are wanted, and neither an option nor the file's start says that it is otherwise."""
+        wants_words = any(want.kind == "words" for want in self.wanted.values())
+        if self.file.options.format == "conll" and not wants_words:
+            raise CorpusError(f"{self.name}: format='conll' is for TokenClassificationDataModule.")
+        if self.file.options.format or not wants_words or self._format not in (None, "tsv"):
+            return self.file.options.format == "conll"
+        first, names = first_lines(head)[:1], named_columns(self.wanted, required_only=True)
+        has_header = any(names <= set(map(fold, line.split("\t"))) for line in first)
+        is_json = _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore"))
+        return not (is_json or (has_header and names))
 
     def _format_of(self, head: bytes) -> str:
         """The format of a file whose extension does not tell."""

@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 Column = str | int
-Kind = Literal["text", "label", "value"]
-Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "fasttext", "label_text", "lines"]
+Kind = Literal["text", "label", "value", "words"]
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "conll", "fasttext", "label_text", "lines"]
 
 MAX_RECORD_BYTES = 16 << 20
 LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
@@ -91,7 +91,8 @@ class Wanted:
     Attributes:
         columns: Names or positions. Empty for a field that only a mapping of files can give.
         kind: Labels are trimmed and always text; a text may also be a list of token ids. A value is text where its
-            file has no types, and is otherwise JSON in a column of bytes.
+            file has no types, and is otherwise JSON in a column of bytes. Words are a text for which a file of
+            no known format is CoNLL.
         required: If False, a corpus that lacks the field is read without it.
         position: Where the field is in a table without a header, if its name is only a default.
     """

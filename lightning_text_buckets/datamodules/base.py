@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import pytorch_lightning as pl
 
 from lightning_text_buckets.arguments import one_of, whole_number
@@ -200,6 +201,24 @@ class TextDataModule(LightningDataModule):
     def read_prediction(self, value: Any) -> Any:
         """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
         return self._text_task.read_prediction(value, self)
+
+    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
+        """Keep what is needed of the values of a batch's real rows, until all rows of the split are predicted."""
+        return self._text_task.prediction_parts(batch, values)
+
+    def join_prediction(self, parts: list[Any]) -> Any:
+        """The value for ``read_prediction``, from the parts that share a number in ``batch.indices``."""
+        return self._text_task.join_prediction(parts)
+
+    def count_input_rows(self, name: SplitName) -> int:
+        """How many rows an indexed split was read as. The task may have made more of them."""
+        table = self._pipeline.prepare(name)[0].selection.table
+        return int(table.input_rows(np.array([len(table) - 1]))[0]) + 1
+
+    def can_know_classes(self) -> bool:
+        """Whether any classes were given or restored, or there is a training split to learn them from."""
+        labels = self._text_task.labels
+        return labels is None or not labels.lacks_classes or self.has_split("train")
 
     def describe_saving(self, world_size: int) -> str | None:
         """The report's sentence on the padding saved, without the rest of its work. None for a stream."""

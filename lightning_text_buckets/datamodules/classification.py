@@ -128,10 +128,6 @@ class ClassificationDataModule(TextDataModule):
         self._pipeline.learn_classes()
         return self._text_task.labels.classes
 
-    def can_know_classes(self) -> bool:
-        """Whether the classes were given or restored, or there is a training split to learn them from."""
-        return not self._text_task.labels.lacks_classes or self.has_split("train")
-
     @property
     def num_classes(self) -> int:
         """The width of the model's output: 1 for regression."""

@@ -125,8 +125,13 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     pipeline.learn_classes()  # classes and weights that were not given are reported now, not at the first batch
     pipeline.class_weights()
     (split,) = pipeline.splits["train"]
-    stream = Stream(
-        split.corpora, shares, pipeline.prepare_buffer, options.policy("train"), options.seed, options.buffer_size
-    )
+    policy = options.policy("train")
+    if isinstance(policy, Packed) and policy.static_shapes and policy.width == "auto":
+        # Each buffer would choose a width of its own, and any may bring a row of max_length.
+        limits = [
+            min(limit or policy.max_tokens, policy.max_tokens) for limit in pipeline.task.limits.max_length.values()
+        ]
+        policy = replace(policy, width=tuple(limits))
+    stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size)
     collator = replace(pipeline.collator("train", split), packing=_packing(stream.policy, None))
     return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch)

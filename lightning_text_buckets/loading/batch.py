@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 IGNORED_LABEL = -100
+NO_WORD = -1
 
 
 class RowFacts:
@@ -116,6 +117,11 @@ class Batch:
     def prompts(self) -> dict[str, Tensor] | None:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
         return self._uncast.tensors.get("prompts")
+
+    @property
+    def word_ids(self) -> Tensor | None:
+        """In token classification, the number in its sentence of each token's word, or -1 where it has none."""
+        return self._uncast.tensors.get("word_ids")
 
     def reduce(self, losses: Tensor) -> Tensor:
         """Turn unreduced losses into the scalar to step on: filler is left out, and weights and scale are applied.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch, RowFacts, Uncast
 from lightning_text_buckets.loading.packing import PackedBatch, Packing, Placement
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
@@ -61,6 +61,8 @@ class Padding:
         inputs = {self.ids_key: padded(column.ids, self.pad_id)}
         if column.labels is not None:
             inputs["labels"] = padded(column.labels, IGNORED_LABEL)
+        if column.word_ids is not None:
+            inputs["word_ids"] = padded(column.word_ids, NO_WORD)
         if self.has_type_ids or column.has_type_ids:
             inputs["token_type_ids"] = padded(column.type_ids, 0)
         if self.mask_key is not None:
@@ -76,6 +78,8 @@ class Padding:
             if causal:  # or the last token of one row would be asked for the first of the next
                 labels[placement.positions == 0] = IGNORED_LABEL
             inputs["labels"] = placement.lay_out(labels, IGNORED_LABEL)
+        if column.word_ids is not None:
+            inputs["word_ids"] = placement.lay_out(column.word_ids.take(places), NO_WORD)
         if self.has_type_ids or column.has_type_ids:
             type_ids = np.zeros(len(places)) if column.type_ids is None else column.type_ids.take(places)
             inputs["token_type_ids"] = placement.lay_out(type_ids, 0)
@@ -145,6 +149,8 @@ class Collator:
         row_mask, weight = np.arange(len(rows)) < len(real), float(targets)
         if "weights" in columns:
             tensors["weights"], weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
+        if "word_ids" in inputs:
+            tensors["word_ids"] = torch.from_numpy(inputs.pop("word_ids"))
         if "prompts" in columns:
             tensors["prompts"] = self._gather_prompts(columns["prompts"], rows)
         extras = {name: columns[key] for name, key in self.extras.items()}

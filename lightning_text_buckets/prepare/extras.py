@@ -56,6 +56,8 @@ class Extras:
         return wanted
 
     def add_to(self, table: ExampleTable, block: Block) -> ExampleTable:
+        if "input_rows" in table.columns:
+            block = block[table.columns["input_rows"]]
         columns, arrays = dict(table.columns), block.fields["extras"] if self._types else []
         if len(arrays) != len(self._types):
             raise CorpusError(f"{block.locate(0)}: extras takes one file for each of its columns, got {len(arrays)}")

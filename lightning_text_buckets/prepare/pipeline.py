@@ -157,7 +157,7 @@ class Pipeline:
         table = self._cached_table("tokens", split, key, partial(self._encode, name))
         kept = np.ones(len(table), dtype=bool)
         if (name == "train" and self._subsets) or self._is_held_out(name):
-            kept = getattr(self._masks(), name)
+            kept = getattr(self._masks(), name)[table.input_rows(np.arange(len(table)))]
         selection = task.select(table, name, kept)
         epoch_rows = _epoch_rows(split, selection, self.splits.given[name])
         self._inspect(name, split, selection, split.blocks())

@@ -35,7 +35,10 @@ def warn_of_unknown_tokens(
             lengths = column.lengths[sample]
             is_unknown = column.ids[spans(column.starts[sample], lengths)] == unknown
             if is_unknown.sum() > _NOTABLE_SHARE * len(is_unknown):
-                notable[name] = is_unknown.mean(), np.unique(np.repeat(sample, lengths)[is_unknown])
+                notable[name] = (
+                    is_unknown.mean(),
+                    np.unique(selection.table.input_rows(np.repeat(sample, lengths)[is_unknown])),
+                )
     first, examples = 0, dict.fromkeys(notable, "")
     for block in blocks if notable else ():
         for name, (_, rows) in notable.items():

@@ -20,7 +20,7 @@ class TokenColumn:
         full_lengths: What each length would be without truncation.
         empty: Whether a row has special tokens only.
         type_ids: Which text of a pair each id belongs to, or None where the model takes none or all are zero.
-        labels: A label for each id, in a task that has such.
+        labels, word_ids: For each id its label, and the number of its word, in a task that has such.
     """
 
     ids: Array
@@ -30,6 +30,7 @@ class TokenColumn:
     empty: Array
     type_ids: Array | None = None
     labels: Array | None = None
+    word_ids: Array | None = None
 
     @property
     def truncated(self) -> Array:

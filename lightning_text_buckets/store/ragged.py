@@ -33,6 +33,10 @@ class Ragged:
         return cls(rows.flatten().to_numpy(), row_lengths(rows))
 
     @classmethod
+    def repeated(cls, row: Sequence[int], count: int) -> "Ragged":
+        return cls(np.tile(np.array(row, np.int64), count), np.full(count, len(row)))
+
+    @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
         """Each row is that row of the first part, then of the second, and so on."""
         lengths = np.sum([part.lengths for part in parts], axis=0)

@@ -25,7 +25,8 @@ class ExampleTable:
         fields: The token ids of each field. Rows are batched by their lengths.
         targets: For each row, the number of terms that it adds to the loss.
         columns: Other values by name: an array with a number for each row, ``Ragged`` numbers, ``Strings`` or
-            ``Values``. One called ``weights`` says how much each of a row's targets weighs.
+            ``Values``. One called ``weights`` says how much each of a row's targets weighs. A task that makes
+            several rows of one that it read adds ``input_rows``, with the number of that one for each.
         locate: Gives the place that a row was read from, such as ``train.csv, line 17``.
     """
 
@@ -46,10 +47,16 @@ class ExampleTable:
         for (kind, name), found in parts.items():
             column = _COLUMN_TYPES[kind](**found) if kind in _COLUMN_TYPES else found["values"]
             (tokens if isinstance(column, TokenColumn) else columns)[name] = column
+        if "input_rows" in columns:
+            locate = partial(_locate_input_row, locate, columns["input_rows"])
         return cls(tokens, columns.pop("targets"), columns, locate)
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def input_rows(self, rows: Array) -> Array:
+        """For some rows, the numbers of those that were read to make them."""
+        return self.columns["input_rows"][rows] if "input_rows" in self.columns else rows
 
     def lengths(self, rows: Array) -> Array:
         """The lengths of some rows, as ``[rows, fields]``."""
@@ -108,14 +115,18 @@ def build_table(
 
     The table gains the column ``corpus`` and, where the blocks have them, ``row_numbers``.
     """
-    tokens_written = Counter[str]()
+    tokens_written, rows_read = Counter[str](), 0
     for block in blocks:
         table = encode(block)
         for name, column in table.fields.items():
             _write(name, replace(column, starts=column.starts + tokens_written[name]), writer)
             tokens_written[name] += len(column.ids)
-        origin = {"corpus": np.full(len(block), block.corpus, np.int32), "row_numbers": block.row_numbers}
-        for name, values in {"targets": table.targets, **origin, **table.columns}.items():
+        origin = {"corpus": np.full(len(table), block.corpus, np.int32), "row_numbers": block.row_numbers}
+        if (made_from := table.columns.get("input_rows")) is not None:
+            origin["input_rows"] = made_from + rows_read
+            origin["row_numbers"] = made_from + rows_read if block.row_numbers is None else block.row_numbers[made_from]
+        rows_read += len(block)
+        for name, values in {"targets": table.targets, **table.columns, **origin}.items():
             if values is not None:
                 _write(name, values, writer)
 
@@ -130,6 +141,10 @@ def build_in_memory(blocks: Iterable[Block], encode: Callable[[Block], ExampleTa
 
     build_table(blocks, encode_and_note, writer)
     return ExampleTable.from_arrays(writer.arrays(), partial(locate_row, places))
+
+
+def _locate_input_row(locate: Callable[[int], str], input_rows: Array, row: int) -> str:
+    return locate(int(input_rows[row]))
 
 
 def _write(name: str, column: Any, writer: Writer | _MemoryWriter) -> None:

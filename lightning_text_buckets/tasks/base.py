@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array
@@ -70,6 +71,14 @@ class Task(ABC):
 
         It goes through the DataModule's ``decode`` or ``classes``, which a user's subclass may override.
         """
+
+    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
+        """From what ``predict_step`` returned for each real row, the part that it adds to its input row's prediction."""
+        return values
+
+    def join_prediction(self, parts: list[Any]) -> Any:
+        """One value for ``read_prediction``, from the parts of an input row. Most tasks make one row of each."""
+        return parts[0]
 
     def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
         """Plain values that, with the text, decide what ``encode`` returns. The cache relies on none being left out."""

@@ -47,9 +47,7 @@ class Completions:
         """
         full_lengths = len(self.start) + self.prompt.lengths + self.completion.lengths + self.lost
         cut = self if max_length is None else self._truncated(encoder, max_length - len(self.start), prompt_side)
-        count = len(full_lengths)
-        start = Ragged(np.tile(np.array(self.start, np.int64), count), np.full(count, len(self.start)))
-        before = Ragged.concatenate([start, cut.prompt])
+        before = Ragged.concatenate([Ragged.repeated(self.start, len(full_lengths)), cut.prompt])
         ids = Ragged.concatenate([before, cut.completion])
         ignored = replace(before, values=np.full(len(before.values), IGNORED_LABEL))
         labels = Ragged.concatenate([ignored, replace(cut.completion, values=cut.labels)])

@@ -18,8 +18,8 @@ Locate = Callable[[int], str]
 
 # Round brackets need a comma, quotes or nothing in them, since a class may well be called "(other)".
 _SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(u?['\"].*[,'\"]\s*\)|\([^()]*,[^()]*\))$"
-_QUOTED = r"""u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
+QUOTED = r"""u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED}|[^()]*)\)")
 _DECIMAL_COMMA = r"^[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?$"
 _TRUTH = {0: False, 1: True, "false": False, "true": True}
 _MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
@@ -79,11 +79,11 @@ def _split(texts: pa.Array, separator: str | None, locate: Locate, saved_lists: 
 def _items(text: str) -> list[str]:
     """The items of a list, tuple or set. Python's parser would join those of NumPy's `['a' 'b']` into one."""
     inside = _NUMPY_SCALAR.sub(r"\1", text.removeprefix("set")[1:-1])
-    bare = re.sub(_QUOTED, "", inside)
+    bare = re.sub(QUOTED, "", inside)
     if re.search(r"""[][(){}:]|\.\.\.""", bare) or (bare != inside and re.search(r"[^\s,]", bare)):
         raise ValueError
     if bare != inside:
-        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(_QUOTED, inside)]
+        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(QUOTED, inside)]
     only_values = all(re.match(NUMBER, word) or word in ("True", "False") for word in bare.split())
     return bare.split() if only_values else bare.split(",")
 

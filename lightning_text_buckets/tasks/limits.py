@@ -38,7 +38,9 @@ class GivenLimits(NamedTuple):
 class Limits:
     """Every split is truncated to ``max_length``. Only training rows are dropped or refused for their length."""
 
-    def __init__(self, fields: Collection[str], given: GivenLimits) -> None:
+    def __init__(self, fields: Collection[str], given: GivenLimits, remedy: str = "truncated to") -> None:
+        """``remedy`` is what the log says was done to a long row."""
+        self._remedy = remedy
         min_length, max_length, overlong, truncation_side = given
         sides = per_field("truncation_side", truncation_side, fields, None)
         self.sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
@@ -82,7 +84,7 @@ class Limits:
     def count_truncated(self, table: ExampleTable, kept: Array) -> Counter[str]:
         counts = Counter[str]()
         for name, column in table.fields.items():
-            counts[f"with the {name} truncated to {self.max_length[name]} tokens"] = int(
+            counts[f"with the {name} {self._remedy} {self.max_length[name]} tokens"] = int(
                 np.sum(kept & column.truncated)
             )
         return +counts

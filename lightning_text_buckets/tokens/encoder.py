@@ -1,7 +1,6 @@
 """One field's rows as the model will see them: tokenized, truncated and given their special tokens."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -88,8 +87,13 @@ class FieldEncoder:
             return ()
         if self.tokenizer.decoder_start_id is not None:
             return (self.tokenizer.decoder_start_id,)
-        opening = takewhile(lambda item: item.text is None, self._row_items(1, has_specials=False))
-        return tuple(item.id for item in opening if item.id is not None)
+        return self.special_ids[0]
+
+    @property
+    def special_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that are put before a single text, and after it."""
+        ids: list[Any] = [item.id for item in self._row_items(1, self.tokenizer._content_has_specials)]
+        return tuple(ids[: ids.index(None)]), tuple(ids[ids.index(None) + 1 :])
 
     @property
     def has_own_vocabulary(self) -> bool:

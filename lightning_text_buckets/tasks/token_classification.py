@@ -1,0 +1,210 @@
+"""Sentences with a tag for each word."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
+from lightning_text_buckets.loading.collator import Collator, Padding
+from lightning_text_buckets.store.columns import TokenColumn
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths, spans
+from lightning_text_buckets.store.table import ExampleTable
+from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.field import Field, as_columns
+from lightning_text_buckets.tasks.label_text import QUOTED
+from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.tasks.showing import printable
+from lightning_text_buckets.tasks.tags import Tags
+from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
+from lightning_text_buckets.tokens.base import holds_ids
+
+
+class TokenClassificationTask(Task):
+    """Its one field is ``text``, and each word adds one term to the loss. A long sentence becomes several rows."""
+
+    output_field = "text"
+    labels: Tags
+
+    def __init__(
+        self, words: Column | None, tags: Column | None, classes: Sequence[Any] | None, limits: GivenLimits
+    ) -> None:
+        self._columns = {"words": words, "tags": tags}
+        for name, column in self._columns.items():
+            if column is not None and as_columns(name, column) != (column,):
+                raise ValueError(f"{name} takes one column, got {column!r}")
+        self.fields = {"text": Field()}
+        self.labels = Tags("tags" if tags is None else tags, classes)
+        self.limits = Limits(self.fields, limits, remedy="cut between words to")
+
+    def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
+        words, tags = self._columns.values()
+        required = split_name != "predict"
+        return {
+            "words": Wanted(("words",), "words", position=0) if words is None else Wanted((words,), "words"),
+            "tags": Wanted(("tags" if tags is None else tags,), "label", required, 1 if tags is None else None),
+        }
+
+    def texts(self, block: Block, name: str) -> list[Text]:
+        return [pc.binary_join(_words_in(block), " ")]
+
+    def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
+        encoder, sentences = self.encoders(split_name, tokenizers)["text"], _words_in(block)
+        word_counts = row_lengths(sentences)
+        tags = None if split_name == "predict" else self.labels.encode(block)["labels"]
+        if tags is not None and (wrong := np.flatnonzero(tags.lengths != word_counts)).size:
+            row = int(wrong[0])
+            raise CorpusError(f"{block.locate(row)}: there are {word_counts[row]} words, but {tags.lengths[row]} tags")
+        whole_words, (start, end) = _tokenize_words(sentences, encoder, block), encoder.special_ids
+        room = (self.limits.max_length["text"] or 2**31) - len(start) - len(end)
+        if room < 1:
+            raise ValueError(f"max_length must be at least {len(start) + len(end) + 1}, to hold a token of a word")
+        words = whole_words.first(np.minimum(whole_words.lengths, room))
+        input_rows, words_in_row = _cut_between_words(Ragged(words.lengths, word_counts), room)
+        row_ids = words.merge(words_in_row)
+
+        def in_rows(values: Array, before: Sequence[int], after: Sequence[int]) -> Ragged:
+            count = len(input_rows)
+            first, last = (Ragged.repeated(each, count) for each in (before, after))
+            return Ragged.concatenate([first, Ragged(values, row_ids.lengths), last])
+
+        def per_token(values: Array, special: int) -> Array:
+            return in_rows(values, [special] * len(start), [special] * len(end)).values.astype(np.int32)
+
+        labels = None
+        if tags is not None:
+            labels = np.full(len(words.values), IGNORED_LABEL)
+            labels[words.starts] = tags.values
+            labels = per_token(labels, IGNORED_LABEL)
+        ids = in_rows(words.values, start, end)
+        full_lengths = whole_words.merge(word_counts).lengths[input_rows] + len(start) + len(end)
+        word_ids = per_token(np.repeat(spans(np.zeros_like(word_counts), word_counts), words.lengths), NO_WORD)
+        lengths = ids.lengths.astype(np.int32), full_lengths.astype(np.int32)
+        tokens = TokenColumn(
+            ids.values.astype(encoder.dtype), ids.starts, *lengths, words_in_row == 0, None, labels, word_ids
+        )
+        return ExampleTable({"text": tokens}, words_in_row.astype(np.int32), {"input_rows": input_rows}, block.locate)
+
+    def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
+        classes = None if split_name == "predict" else [self.labels.classes, self.labels.declared]
+        return super().encoding_key(split_name, tokenizers) | {"classes": classes}
+
+    def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
+        if split_name == "train":
+            yield "having no words", table.targets == 0
+        yield from super().reasons_to_drop(table, split_name)
+
+    def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
+        return Collator({"text": Padding.of_input(self.encoders(split_name, tokenizers)["text"])})
+
+    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
+        """What was predicted at the first token of each word, by the word's number."""
+        assert batch.word_ids is not None
+        rows = zip(batch.word_ids.tolist(), values, strict=False)
+        return [_by_word(word_ids, value) for word_ids, value in rows]
+
+    def join_prediction(self, parts: list[Any]) -> Any:
+        return _in_word_order(parts)
+
+    def read_prediction(self, value: Any, data: Any) -> Any:
+        """Class numbers become their names."""
+        if not (isinstance(value, list) and all(isinstance(item, int) for item in value)):
+            return value
+        if wrong := [number for number in value if not 0 <= number < len(data.classes)]:
+            raise ValueError(f"predict_step returned class {wrong[0]}, but there are {len(data.classes)} classes")
+        return [data.classes[number] for number in value]
+
+    def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
+        shown = super().show(inputs, paddings, data)
+        if "labels" in inputs:
+            real, spell = paddings["text"].real(inputs), data.tokenizers["text"].spell
+            tokens = zip(inputs["input_ids"][real].tolist(), inputs["labels"][real].tolist(), strict=True)
+            words = ((spell([token]).strip(), label) for token, label in tokens)
+            marked = (f"⟦{word}⟧" if label < 0 else f"{word}/{data.classes[label]}" for word, label in words)
+            shown["labels"] = printable(" ".join(marked))
+        return shown
+
+    def outputs(self) -> dict[str, Any]:
+        return {"classes": self.labels.classes}
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"classes_were_declared": self.labels.declared}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        self.labels.restore(state)
+
+
+def _words_in(block: Block) -> pa.Array:
+    """A list of words for each row. A text is split at white space, unless it is a list that was saved as text."""
+    (column, *others) = block.fields["words"]
+    if others or (holds_ids(column) and not pa.types.is_string(column.type.value_type) and len(column.flatten())):
+        raise CorpusError(f"{block.locate(0)}: words must be one column of words, and not token ids")
+    if holds_ids(column):
+        return column.cast(pa.list_(pa.string()))
+    return pa.array(map(_split_words, column.to_pylist()), pa.list_(pa.string()))
+
+
+def _split_words(text: str) -> list[str]:
+    if text.startswith(("['", '["')) and text.endswith(("']", '"]')):
+        # NumPy writes no commas, and Python's parser would then join the words.
+        with suppress(ValueError, SyntaxError):
+            return [json.loads(word) if word[0] == '"' else ast.literal_eval(word) for word in re.findall(QUOTED, text)]
+    return [word for word in re.split("[ \t\r\n]", text) if word]
+
+
+def _tokenize_words(sentences: pa.Array, encoder: FieldEncoder, block: Block) -> Ragged:
+    """The ids of each word. One that gives none gets the unknown token, so that it has a place for its tag."""
+    tokenizer = encoder.tokenizer
+    if tokenizer._content_has_specials and (tokenizer.bos_id, tokenizer.eos_id) != (None, None):
+        raise ValueError("A tokenizer that is a function gets one word at a time here, so it may add no BOS or EOS")
+    words, codes = distinct(sentences)
+    # Some tokenizers, such as RoBERTa's, know a word that follows a space by another token.
+    probe = encoder.content(pa.array(["a b", "a", "b"]))
+    if probe.take(np.arange(1)).values.tolist() != probe.take(np.arange(1, 3)).values.tolist():
+        words = pc.binary_join_element_wise(" ", words, "")
+    try:
+        ids = encoder.content(words)
+    except BadRow as error:
+        raise CorpusError(f"{block.locate(codes.row_of(int(np.argmax(codes.values == error.row))))}: {error}") from None
+    lacking = (ids.lengths == 0).astype(np.int64)
+    stand_in = np.full(lacking.sum(), tokenizer.pad_id if tokenizer.unk_id is None else tokenizer.unk_id)
+    return Ragged.concatenate([ids, Ragged(stand_in, lacking)]).take(codes.values)
+
+
+def _cut_between_words(sentences: Ragged, room: int) -> tuple[Array, Array]:
+    """From the lengths of each sentence's words to each row's sentence, and its number of words."""
+    words_in_row = [[count] for count in sentences.lengths.tolist()]
+    ends = np.append(0, sentences.values.cumsum())
+    starts, stops = sentences.starts, sentences.starts + sentences.lengths
+    for sentence in np.flatnonzero(ends[stops] - ends[starts] > room):
+        bounds = [starts[sentence]]
+        while bounds[-1] < stops[sentence]:
+            bounds.append(min(np.searchsorted(ends, ends[bounds[-1]] + room, side="right") - 1, stops[sentence]))
+        words_in_row[sentence] = np.diff(bounds).tolist()
+    rows = Ragged.from_lists(words_in_row)
+    return np.repeat(np.arange(len(words_in_row)), rows.lengths), rows.values.astype(np.int64)
+
+
+def _by_word(word_ids: list[int], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _by_word(word_ids, item) for key, item in value.items()}
+    if not isinstance(value, list) or len(value) != len(word_ids):
+        raise ValueError(
+            f"predict_step must return a value for each of a row's {len(word_ids)} tokens, got {value!r:.80}"
+        )
+    firsts = zip([NO_WORD, *word_ids], word_ids, value, strict=False)
+    return [(word, item) for before, word, item in firsts if word not in (before, NO_WORD)]
+
+
+def _in_word_order(parts: list[Any]) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: _in_word_order([part[key] for part in parts]) for key in parts[0]}
+    return [item for _, item in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
