@@ -90,10 +90,10 @@ class Packed(BuiltInPolicy):
         return replace(self, width=self.layout(lengths).widths) if self.width == "auto" else self
 
     def _layout(self, columns: Ints) -> PackedLayout:
-        if isinstance(self.width, str):
+        if isinstance(self.width, tuple):
+            widths = self.width
+        elif self.width == "auto":
             widths = tuple(min(width, self.max_tokens) for width in _auto_widths(columns))
-        elif isinstance(self.width, Sequence):
-            widths = tuple(self.width)
         else:
             widths = (self.width or self.max_tokens,) * len(columns)
         if len(widths) != len(columns):
