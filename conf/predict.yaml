@@ -10,6 +10,7 @@ defaults:
 
 ckpt_path: null
 output: ${hydra:runtime.output_dir}/predictions.jsonl # or .csv, .tsv; any other gives one plain line a row
+cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few
 
 trainer:
   _target_: pytorch_lightning.Trainer

@@ -11,6 +11,9 @@ defaults:
   - data: docstrings
 
 ckpt_path: null # go on from this checkpoint, with its run's settings
+compile: false # true trains the model's networks under torch.compile
+compile_backend: inductor
+cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few
 
 # The trainer group chooses the devices. Any other argument of Trainer is added with +trainer.NAME=.
 trainer:
@@ -35,6 +38,11 @@ trainer:
   enable_model_summary: false
 
 hydra:
+  # Under SLURM or torchrun, a name that stays the same after a restart takes the place of the date.
+  run:
+    dir: ${ltb_run_folder:runs/${now:%Y-%m-%d_%H-%M-%S_%f}}
+  sweep:
+    dir: ${ltb_run_folder:runs/${now:%Y-%m-%d_%H-%M-%S_%f}}
   help:
     app_name: ltb-train
     header: |

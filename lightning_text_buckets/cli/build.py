@@ -11,11 +11,15 @@ import pytorch_lightning as pl
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
+from pytorch_lightning.plugins import TorchCheckpointIO
 
-from lightning_text_buckets.cli.errors import launched_rank
+from lightning_text_buckets.cli.checkpoints import CheckpointFiles
+from lightning_text_buckets.cli.cluster import launched_rank
 from lightning_text_buckets.cli.saved_config import SPLITS
+from lightning_text_buckets.cli.sharded import refuse_deepspeed
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 _PLAIN_TYPES = {bool: "true or false", int: "an integer", float: "a number", str: "text", NoneType: "null"}
@@ -77,8 +81,14 @@ def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
 def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
     for package in "pytorch_lightning", "lightning.pytorch":  # which advertise their services in every run
         logging.getLogger(f"{package}.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    refuse_deepspeed(config.trainer.get("strategy"))
     make = _partial(config.trainer, "trainer")
-    return _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
+    trainer = _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
+    lightning_cluster_state.ignore_hpc_checkpoints(trainer)
+    lightning_cluster_state.leave_signals_alone(trainer)
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a strategy or a plugin may bring its own
+        trainer.strategy.checkpoint_io = CheckpointFiles()
+    return trainer
 
 
 def build_enabled(config: DictConfig, group: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """Saves the checkpoints by which a run can be resumed."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +14,17 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.callbacks.rates import Rates
-from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY
+from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY, read_checkpoint
+from lightning_text_buckets.cli.sharded import joined_weights
 
 
-class CheckedSaving(TorchCheckpointIO):
-    """Saves as Lightning does, and names the file and the remedy when that fails."""
+class CheckpointFiles(TorchCheckpointIO):
+    """Names the file and the remedy when saving fails, and loads the weights of a sharded checkpoint too."""
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if Path(path).is_dir():
+            return read_checkpoint(str(path)) | {"state_dict": joined_weights(path)}
+        return super().load_checkpoint(path, *args, **kwargs)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with _saving(path):
@@ -41,7 +48,7 @@ def _saving(path: Any) -> Iterator[None]:
 class LastCheckpoint(Checkpoint):
     """Keeps ``last.ckpt`` in the run folder: saved after each epoch, and every so many optimizer steps.
 
-    The file is replaced in one move, so a run that is killed while saving leaves the one before.
+    It is saved under another name first, so a run that is killed while saving leaves the one before.
     """
 
     def __init__(self, every_n_steps: int | None = 1000) -> None:
@@ -55,23 +62,51 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if self.every_n_steps and trainer.global_step >= self._last_step + self.every_n_steps:
-            self._save(trainer)
+            self.save(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._save(trainer)
+        self.save(trainer)
 
-    def _save(self, trainer: pl.Trainer) -> None:
+    def save(self, trainer: pl.Trainer) -> Path:
+        """Every rank must call this."""
         self._last_step = trainer.global_step
-        unfinished = Path(trainer.strategy.broadcast(trainer.default_root_dir), "last.ckpt.part")
+        unfinished = Path(trainer.default_root_dir, "last.ckpt.part")
+        if trainer.is_global_zero:
+            _remove(unfinished)  # a killed run may have left the shards of more ranks
+        unfinished = trainer.strategy.broadcast(unfinished)
+        last = unfinished.with_suffix("")
         try:
             trainer.save_checkpoint(unfinished, weights_only=False)
             if trainer.is_global_zero:
-                with _saving(unfinished):
-                    unfinished.replace(unfinished.with_suffix(""))
+                with _saving(last):
+                    _replace(last, unfinished)
         except OSError:
-            with suppress(OSError):
-                unfinished.unlink()
+            _remove(unfinished)
             raise
+        return last
+
+
+def last_checkpoint_in(folder: Path) -> Path | None:
+    """What ``LastCheckpoint`` has left there."""
+    return next(filter(Path.exists, (folder / "last.ckpt", folder / "last.ckpt.old")), None)
+
+
+def _replace(last: Path, new: Path) -> None:
+    """A file replaces a file in one move. A sharded checkpoint is a folder, which takes two."""
+    old = last.with_name("last.ckpt.old")
+    if last.exists() and (new.is_dir() or last.is_dir()):
+        _remove(old)
+        last.rename(old)
+    new.replace(last)
+    _remove(old)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 class KeepConfig(pl.Callback):

@@ -14,6 +14,8 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from lightning_text_buckets.cli.cluster import launched_rank
+
 FULL_ERROR = "HYDRA_FULL_ERROR"
 
 _USER_ERRORS = (ValueError, OSError, ImportError, HydraException, OmegaConfBaseException, YAMLError)
@@ -40,11 +42,6 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
             raise
         where = f" (rank {launched_rank()})" if launched_rank() else ""
         sys.exit(f"{command}{where}: error: {message}\nSet {FULL_ERROR}=1 to see where it was raised.")
-
-
-def launched_rank() -> int:
-    """This process's rank as its launcher gave it, or some positive number on any rank but the first."""
-    return max(int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
 
 
 def _explain(error: BaseException) -> str | None:

@@ -9,7 +9,6 @@ from typing import Any
 import pytorch_lightning as pl
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.callbacks import Checkpoint
-from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 
@@ -17,11 +16,13 @@ from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
+from lightning_text_buckets.cli.best import KeepBest
 from lightning_text_buckets.cli.build import (
     build_data,
     build_enabled,
     build_model,
     build_trainer,
+    check_type,
     data_node,
     enabled_nodes,
     model_node,
@@ -29,44 +30,56 @@ from lightning_text_buckets.cli.build import (
     resolved,
     run_folder,
 )
-from lightning_text_buckets.cli.checkpoints import CheckedSaving, KeepConfig
-from lightning_text_buckets.cli.errors import launched_rank
+from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint
+from lightning_text_buckets.cli.cluster import Start, launched_rank
 from lightning_text_buckets.cli.inputs import checked_output
+from lightning_text_buckets.cli.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.needless import needless_options
 from lightning_text_buckets.cli.overrides import was_typed
+from lightning_text_buckets.cli.restarts import Restarts
+from lightning_text_buckets.cli.sharded import CheckSharding, check_resumable
+from lightning_text_buckets.cli.signals import StopOnSignal
 from lightning_text_buckets.cli.trust import check_targets
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 _NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
 
-def train(config: DictConfig) -> None:
+def train(config: DictConfig, start: Start | None) -> None:
     resolved(config)
     parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
     check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
-    is_local = config.ckpt_path is not None and Path(str(config.ckpt_path)).is_file()
-    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path)) if is_local else {}
     whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
     _require_split(data, "train")
-    if state := checkpoint.get(type(data).__qualname__):
-        data.adopt(state)
-    validated = _LastValidation()
-    trainer = _trainer_to_fit(config, data, validated)
+    validated, restarts, stop = _LastValidation(), Restarts(start), StopOnSignal()
+    trainer = _trainer_to_fit(config, data, [validated, restarts, stop])
+    ckpt_path = restarts.find_checkpoint(trainer) or config.ckpt_path
+    with stop.handling(trainer):
+        _fit_and_test(config, data, trainer, ckpt_path, validated)
+
+
+def _fit_and_test(
+    config: DictConfig, data: TextDataModule, trainer: pl.Trainer, ckpt_path: str | None, validated: "_LastValidation"
+) -> None:
+    if ckpt_path is not None and Path(str(ckpt_path)).exists():
+        check_resumable(trainer, ckpt_path)
+        if state := saved_config.read_checkpoint(str(ckpt_path)).get(type(data).__qualname__):
+            data.adopt(state)
     if not launched_rank():
         OmegaConf.save(config, run_folder() / "config.yaml", resolve=True)
         _set_aside(run_folder() / "metrics.csv")
     prepare(data, "fit", "test")
     model = build_model(config, data)
-    if config.ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
+    if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training
     untested = data.has_split("test") and not is_overridden("test_step", model)
     note = f"data.test is not evaluated, since {type(model).__name__} has no test_step. Add one, or set data.test=null."
     if untested and not launched_rank():
         warnings.warn(note, stacklevel=1)
 
-    trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True)
+    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     metrics = dict(trainer.callback_metrics)
     if validated.step != trainer.global_step and data.has_split("val") and is_overridden("validation_step", model):
         trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
@@ -96,7 +109,8 @@ def predict(config: DictConfig) -> None:
     prepare(data, "predict")
 
     writer = OrderedPredictions(output)
-    trainer = build_trainer(config, callbacks=[writer], logger=False, enable_checkpointing=False)
+    callbacks = [writer, CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention"))]
+    trainer = build_trainer(config, callbacks=callbacks, logger=False, enable_checkpointing=False)
     model = build_model(config, data)
     trainer.predict(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, return_predictions=False)
     if trainer.is_global_zero:
@@ -128,6 +142,12 @@ def _require_split(data: TextDataModule, split: Any) -> None:
         raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
 
 
+def _flag(config: DictConfig, key: str) -> bool:
+    value = config.get(key, False)
+    check_type(key, value, bool)
+    return bool(value)
+
+
 def _set_aside(log: Path) -> None:
     """Lightning's CSVLogger would delete the log of a run that is resumed in its own folder."""
     if log.exists():
@@ -135,23 +155,25 @@ def _set_aside(log: Path) -> None:
         log.rename(next(name for name in names if not name.exists()))
 
 
-def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: pl.Callback) -> pl.Trainer:
+def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: list[pl.Callback]) -> pl.Trainer:
     unwanted: list[type] = []
     if config.model.get("lr") is not None:
         unwanted.append(LRFinder)
     if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
         unwanted.append(Checkpoint)
     callbacks = [each for each in build_enabled(config, "callbacks") if not isinstance(each, tuple(unwanted))]
-    trainer = build_trainer(
+    callbacks.sort(key=lambda each: isinstance(each, LastCheckpoint))  # last, so that it saves the new best score
+    own = [KeepConfig(saved_config.describe(config)), KeepBest(), CheckSharding()]
+    own.append(CudnnAttention(_flag(config, "cudnn_attention")))
+    if _flag(config, "compile"):
+        own.append(Compile(config.get("compile_backend", "inductor")))
+    return build_trainer(
         config,
-        callbacks=[KeepConfig(saved_config.describe(config)), extra, *callbacks],
+        callbacks=[*own, *callbacks, *extra],
         logger=build_enabled(config, "logger") or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
         **({} if data.has_split("val") else {"limit_val_batches": 0}),
     )
-    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a strategy or a plugin may bring its own
-        trainer.strategy.checkpoint_io = CheckedSaving()
-    return trainer
 
 
 def _conclude(metrics: dict[str, float], data: TextDataModule, world_size: int) -> None:

@@ -1,9 +1,11 @@
 """Starts a command under Hydra, in a way that suits DDP, sweeps and checkpoints."""
 
 import os
+import signal
 import subprocess
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 
 import hydra
@@ -12,8 +14,8 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_text_buckets.cli import saved_config
-from lightning_text_buckets.cli.errors import FULL_ERROR, launched_rank, short_errors
+from lightning_text_buckets.cli import cluster, saved_config
+from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
 from lightning_text_buckets.cli.overrides import as_typed
 
 # Advice from Lightning that does not apply to a run of ours.
@@ -22,18 +24,28 @@ _NEEDLESS_WARNINGS = (
     r"Experiment logs directory .* exists and is not empty",
     r"The number of training batches .* is smaller than the logging interval",
     r"Using `DistributedSampler` with the dataloaders",
+    r"torch.distributed is disabled, unavailable or uninitialized",
 )
 
 
 def launch(command: str) -> None:
     """Run the job called ``command`` on the config that ``conf/<command>.yaml`` and the command line make."""
     full_error = os.environ.get(FULL_ERROR, "0")
+    arguments = sys.argv[1:]
+    start = cluster.Start.detect(arguments)
+
+    @cache  # Hydra asks many times
+    def run_folder(dated: str) -> str:
+        return dated if start is None else str(start.claim_folder(Path(dated).parent))
 
     def run(config: DictConfig) -> None:
         os.environ[FULL_ERROR] = full_error
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             _run_apart(command)
             return
+        if cluster.slurm_tasks() > 1 and _has_one_device(config):
+            _run_as_only_task(command, arguments)
+        os.environ.update(cluster.port_setting())
         # Lightning starts the other ranks with these and appends overrides, which Hydra takes only after options.
         sys.argv[1:] = _job_arguments()
         sys.path.append(str(Path.cwd()))  # for the user's own models
@@ -43,14 +55,35 @@ def launch(command: str) -> None:
         with short_errors(f"ltb-{command}", str(model_target)):
             from lightning_text_buckets.cli import jobs  # torch takes seconds to import, and --help needs none
 
-            getattr(jobs, command)(config)
+            if command == "train":
+                jobs.train(config, start)
+            else:
+                getattr(jobs, command)(config)
 
     with short_errors(f"ltb-{command}"):
         config_name = saved_config.choose_config(command, sys.argv[1:])
-        if launched_rank():  # under torchrun, each rank would make a run folder of its own
+        OmegaConf.register_new_resolver("ltb_run_folder", run_folder, replace=True)
+        if cluster.launched_rank():  # each rank would make a run folder of its own
             sys.argv[1:] = _with_overrides(sys.argv[1:], "hydra.run.dir=.", "hydra.output_subdir=null")
         os.environ[FULL_ERROR] = "1"  # until the job starts, so that Hydra's errors too come here
         hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
+
+
+def _has_one_device(config: DictConfig) -> bool:
+    trainer = config.get("trainer") or {"devices": 1}
+    return (trainer.get("devices"), trainer.get("num_nodes", 1), trainer.get("strategy", "auto")) == (1, 1, "auto")
+
+
+def _run_as_only_task(command: str, arguments: list[str]) -> None:
+    """SLURM's tasks are no ranks of a run on one device: each is a run, and needs a folder like the first."""
+    is_first = not cluster.launched_rank()
+    os.environ["SLURM_NTASKS"] = "1"
+    if not is_first:
+        os.execv(sys.executable, _command_line(command, arguments))
+
+
+def _command_line(command: str, arguments: list[str]) -> list[str]:
+    return [sys.executable, "-m", f"{__package__}.{command}", *arguments]
 
 
 def _with_overrides(arguments: list[str], *overrides: str) -> list[str]:
@@ -75,12 +108,27 @@ def _job_arguments() -> list[str]:
 
 def _run_apart(command: str) -> None:
     """Give a sweep's job a process of its own: DDP starts its ranks by running the whole command again."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if cluster.under_torchrun():
         raise CompactHydraException(
             f"A sweep cannot run under torchrun. On one machine, run `ltb-{command} -m trainer=ddp ...`; "
             "on several, start torchrun once for each job."
         )
     settings = HydraConfig.get()
     print(f"Job {settings.job.num}: {' '.join(as_typed('task'))}", flush=True)
-    if status := subprocess.call([sys.executable, "-m", f"{__package__}.{command}", *_job_arguments()]):
+    environment = os.environ | cluster.port_setting(int(settings.job.num))
+    job = subprocess.Popen(_command_line(command, _job_arguments()), env=environment)
+    received = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        received.append(number)
+        job.send_signal(number)
+
+    numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_tasks() else [])]
+    before = {number: signal.signal(number, pass_on) for number in numbers}
+    status = job.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    if received:  # the job has saved its checkpoint, and no other must start
+        sys.exit(128 + received[0])
+    if status:
         raise CompactHydraException(f"The job in {settings.runtime.output_dir} failed with status {status}.")

@@ -26,6 +26,7 @@ _TRAINING_ONLY = ("trainer", "callbacks", "logger")
 # Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
 _NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
 _FROM_CHECKPOINT = "_from_checkpoint"
+_UNSHARDED_PART = "meta.pt"  # in the folder that a sharded strategy saves
 
 
 class SavedRun(NamedTuple):
@@ -41,17 +42,19 @@ def describe(config: DictConfig) -> dict[str, Any]:
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
-    """A checkpoint whose tensors are mapped, not read."""
+    """A checkpoint whose tensors are mapped, not read. Of a sharded one, all but the weights and the optimizers."""
     import torch
 
-    if not Path(path).is_file():
+    is_sharded = Path(path, _UNSHARDED_PART).is_file()
+    file = Path(path, _UNSHARDED_PART) if is_sharded else Path(path)
+    if not file.is_file():
         raise FileNotFoundError(f"ckpt_path={path}: there is no such file")
-    if not os.access(path, os.R_OK):
+    if not os.access(file, os.R_OK):
         raise PermissionError(f"ckpt_path={path} may not be read. Change its permissions, or use a copy.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file):
             raise ValueError(
                 f"ckpt_path={path} is not a checkpoint of plain values, and its objects could run code. "
                 "If you trust it, load it from Python with weights_only=False."
@@ -60,7 +63,7 @@ def read_checkpoint(path: str) -> dict[str, Any]:
             f"ckpt_path={path} cannot be read: it was cut short or damaged, or is not a checkpoint. "
             "Copy it again, or use an earlier checkpoint."
         ) from error
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+    if not isinstance(checkpoint, dict) or not (is_sharded or "state_dict" in checkpoint):
         raise ValueError(f"ckpt_path={path} is not a Lightning checkpoint")
     return checkpoint
 

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 import lightning_text_buckets
 from lightning_text_buckets.cli import saved_config
 from lightning_text_buckets.cli.build import check_type, resolved
-from lightning_text_buckets.cli.errors import launched_rank
+from lightning_text_buckets.cli.cluster import launched_rank
 from lightning_text_buckets.cli.overrides import leaves, typed_values
 
 
@@ -21,6 +21,11 @@ def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
     """Print, or refuse, the checkpoint's outside targets in ``nodes``: all that the command will build, by key."""
     trusted = config.get("trust_checkpoint", True)
     check_type("trust_checkpoint", trusted, bool)
+    if not trusted and config.ckpt_path is not None and Path(str(config.ckpt_path)).is_dir():
+        raise ValueError(
+            f"{config.ckpt_path} is a sharded checkpoint, whose index is a pickle that can run code. "
+            "trust_checkpoint=false refuses it."
+        )
     if (saved := saved_config.saved_run(config)) is None:
         return
     written = _targets(leaves(OmegaConf.to_container(config))) - _targets(leaves(saved.settings))

@@ -21,7 +21,10 @@ def ltb(command, *arguments):
     main = import_module(f"lightning_text_buckets.cli.{command}").main
     argv = [f"ltb-{command}", *arguments]
     with patch.dict(os.environ), patch.multiple(sys, argv=argv, path=sys.path[:]), warnings.catch_warnings():
-        main()
+        try:
+            main()
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def ltb_process(command, *arguments, launcher=()):

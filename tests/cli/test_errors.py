@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_text_buckets.cli.checkpoints import CheckedSaving
+from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, ltb_process
 
 FAULTY_CODE = """
@@ -154,12 +154,12 @@ def test_a_checkpoint_that_cannot_be_saved_is_named_with_a_remedy(callback, file
 
 def test_a_read_only_folder_does_not_lose_a_checkpoint_in_silence():
     with tempfile.TemporaryDirectory() as folder:  # unlike tmp_path, another user can reach it
-        CheckedSaving().save_checkpoint({}, f"{folder}/first.ckpt")
+        CheckpointFiles().save_checkpoint({}, f"{folder}/first.ckpt")
         Path(folder).chmod(0o555)
         user = os.geteuid()
         os.seteuid(user or 65534)  # root may write anywhere
         try:
             with pytest.raises(OSError, match=f"{folder}/best.ckpt: Permission denied.*writable"):
-                CheckedSaving().save_checkpoint({}, f"{folder}/best.ckpt")
+                CheckpointFiles().save_checkpoint({}, f"{folder}/best.ckpt")
         finally:
             os.seteuid(user)

@@ -1,0 +1,70 @@
+"""Lets a command that SLURM or torchrun has started again go on where it stopped."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.strategies import ParallelStrategy
+
+from lightning_text_buckets.cli.checkpoints import last_checkpoint_in
+from lightning_text_buckets.cli.cluster import Start, launched_rank
+from lightning_text_buckets.cli.saved_config import read_checkpoint
+from lightning_text_buckets.datamodules import lightning_cluster_state
+from lightning_text_buckets.states import check_version
+
+CHECKPOINT_KEY = "ltb_start"
+VERSION = 1
+
+
+class Restarts(pl.Callback):
+    """Notes in each checkpoint which start saved it, so that no other run in that folder is taken for this one."""
+
+    def __init__(self, start: Start | None) -> None:
+        self._start = start
+        self._stopped_early = False
+
+    def find_checkpoint(self, trainer: pl.Trainer) -> str | None:
+        """The checkpoint that this run saved before it was restarted. Rank 0 alone knows the run's folder."""
+        if self._start is None:
+            return None
+        found = None if launched_rank() else self._look_in_folder(trainer, self._start)
+        if isinstance(trainer.strategy, ParallelStrategy) and not lightning_cluster_state.spawns_ranks(trainer):
+            _connect_ranks(trainer)
+            found = trainer.strategy.broadcast(found)
+        if found is None:
+            return None
+        path, self._stopped_early = found
+        if not Path(path).exists():
+            raise FileNotFoundError(f"This machine lacks {path}. To restart, all machines must share the run folder.")
+        return path
+
+    def _look_in_folder(self, trainer: pl.Trainer, start: Start) -> tuple[str, bool] | None:
+        path = last_checkpoint_in(Path(trainer.default_root_dir))
+        if path is None or (saved := read_checkpoint(str(path)).get(CHECKPOINT_KEY)) is None:
+            return None
+        check_version(saved, VERSION, "checkpoint's record of its job")
+        return (str(path), saved["stopped_early"]) if start.continues(saved) else None
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._start is not None:
+            checkpoint[CHECKPOINT_KEY] = {
+                "version": VERSION,
+                **asdict(self._start),
+                "stopped_early": trainer.should_stop,
+            }
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        trainer.should_stop |= self._stopped_early  # Lightning would train on
+
+
+def _connect_ranks(trainer: pl.Trainer) -> None:
+    """Do what ``fit`` would do first, and will then find done."""
+    strategy = trainer.strategy
+    strategy.connect(pl.LightningModule())
+    if strategy.launcher is None:
+        strategy.setup_environment()
+    else:
+        strategy.launcher.launch(strategy.setup_environment, trainer=trainer)

@@ -1,0 +1,105 @@
+"""Ends a run that is told to stop with a checkpoint, and with a status that says it is unfinished."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import SLURMEnvironment
+from torch.multiprocessing import ProcessExitedException
+
+from lightning_text_buckets.cli.checkpoints import LastCheckpoint
+from lightning_text_buckets.cli.cluster import slurm_job
+from lightning_text_buckets.datamodules import lightning_cluster_state
+
+
+class StopOnSignal(pl.Callback):
+    """After SIGTERM on any rank, all ranks finish their batch, save ``last.ckpt`` and exit with status 143.
+
+    SLURM's requeue signal does the same, and requeues the job. Outside training there is nothing to save, so a
+    process exits at once.
+    """
+
+    def __init__(self) -> None:
+        self._received = 0
+        self._training = False
+
+    @contextmanager
+    def handling(self, trainer: pl.Trainer) -> Iterator[None]:
+        """Handle the signals in the command's own process, which under ``ddp_spawn`` is none of the ranks."""
+        before = self._install(trainer)
+        try:
+            yield
+        except ProcessExitedException as error:
+            if error.exit_code != 128 + signal.SIGTERM:
+                raise
+            sys.exit(error.exit_code)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._install(trainer)
+        self._training = stage == "fit"
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._stop_if_told(trainer)
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if self._training and not trainer.sanity_checking:
+            self._stop_if_told(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._stop_if_told(trainer)
+        self._training = False
+
+    def _install(self, trainer: pl.Trainer) -> dict[int, Any]:
+        handler = partial(self._receive, trainer)
+        numbers = filter(None, (signal.SIGTERM, _requeue_signal(trainer)))
+        return {number: signal.signal(number, handler) for number in numbers}
+
+    def _receive(self, trainer: pl.Trainer, number: int, _frame: Any) -> None:
+        if self._training:  # the signal may have come in the middle of a step, and to this rank alone
+            self._received = self._received or number
+            return
+        if trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(number)
+        if lightning_cluster_state.waits_for_spawned_ranks(trainer):
+            return  # they will end, and this process with them
+        _requeue_if_told(trainer, number)
+        sys.exit(128 + number)
+
+    def _stop_if_told(self, trainer: pl.Trainer) -> None:
+        number = self._received
+        if trainer.world_size > 1:
+            own = torch.tensor(number, device=trainer.strategy.root_device)
+            number = int(trainer.strategy.reduce(own, reduce_op="max"))
+        if not number:
+            return
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
+        outcome = f"Go on with ckpt_path={savers[0].save(trainer)}" if savers else "Checkpoints are off"
+        if trainer.is_global_zero:
+            print(
+                f"\n{signal.Signals(number).name} stopped the run at step {trainer.global_step}. {outcome}",
+                file=sys.stderr,
+            )
+        for logger in trainer.loggers:
+            logger.save()
+        _requeue_if_told(trainer, number)
+        trainer.strategy.barrier()  # a launcher kills all ranks once one has failed
+        sys.exit(128 + number)
+
+
+def _requeue_signal(trainer: pl.Trainer) -> int | None:
+    cluster = lightning_cluster_state.cluster_environment(trainer)
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+
+
+def _requeue_if_told(trainer: pl.Trainer, number: int) -> None:
+    if number == _requeue_signal(trainer) and trainer.is_global_zero and (job := slurm_job()):
+        subprocess.call(["scontrol", "requeue", job])

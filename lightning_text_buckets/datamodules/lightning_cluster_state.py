@@ -1,0 +1,51 @@
+"""The uses of Lightning's private state by which the commands take over signals and restarts."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.plugins.environments import ClusterEnvironment
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
+from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
+
+from lightning_text_buckets.datamodules.lightning_state import _write
+
+
+class _NoSignalHandlers(_SignalConnector):
+    def register_signal_handlers(self) -> None:
+        pass
+
+
+class _NoHpcCheckpoint(_CheckpointConnector):
+    @property
+    def _hpc_resume_path(self) -> None:
+        return None
+
+
+def leave_signals_alone(trainer: pl.Trainer) -> None:
+    """Keep a new Trainer from handling signals.
+
+    Its handlers save and broadcast wherever the signal finds a rank, such as halfway through an optimizer's step.
+    """
+    _write(trainer, _signal_connector=_NoSignalHandlers(trainer))
+
+
+def ignore_hpc_checkpoints(trainer: pl.Trainer) -> None:
+    """Keep a new Trainer under SLURM from loading an ``hpc_ckpt_*`` that lies in its folder, even to test."""
+    _write(trainer, _checkpoint_connector=_NoHpcCheckpoint(trainer))
+
+
+def cluster_environment(trainer: pl.Trainer) -> ClusterEnvironment:
+    """The cluster that the Trainer found or was given, which the strategy for one device does not keep."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def spawns_ranks(trainer: pl.Trainer) -> bool:
+    """Whether the ranks get a copy of the Trainer, as under ``ddp_spawn``, and do not run the program themselves."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def waits_for_spawned_ranks(trainer: pl.Trainer) -> bool:
+    """Whether this is the parent process of ``ddp_spawn``, and its ranks are running."""
+    launcher: Any = trainer.strategy.launcher
+    return spawns_ranks(trainer) and any(rank.is_alive() for rank in launcher.procs)
