@@ -42,10 +42,10 @@ def steps_taken():
 
 
 def send(trainer, place):
-    """With SEND="SIGTERM train 3 1", rank 1 gets SIGTERM in step 3 of training."""
+    """With SEND="SIGTERM train 3 1", rank 1 gets SIGTERM in step 3 of training. With SEND_TO, that process does."""
     name, _, where = os.environ.get("SEND", "").partition(" ")
     if where == f"{place} {trainer.global_step} {trainer.global_rank}":
-        os.kill(os.getpid(), signal.Signals[name])
+        os.kill(int(os.environ.get("SEND_TO", os.getpid())), signal.Signals[name])
 
 
 class Watch(pl.Callback):

@@ -1,9 +1,11 @@
 """The commands as real processes, started as a user starts them."""
 
+import os
 from pathlib import Path
 
 import pytest
 
+from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, ltb_process, metrics_in
 from tests.ranks import free_port
 
@@ -24,13 +26,23 @@ def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
     assert metrics_in("alone")["test/loss"] == pytest.approx(metrics_in("sweep/1")["test/loss"])
 
 
-def test_torchrun_makes_one_run_folder():
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
-    done = ltb_process("train", *classification(), *QUICK, *TWO_RANKS, launcher=torchrun)
+def test_torchrun_makes_one_run_folder_and_resumes_in_it(monkeypatch):
+    monkeypatch.setenv("SEND", "SIGTERM train 2 1")
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"
+    done = ltb_process("train", *classification(), *QUICK, *TWO_RANKS, WATCH, launcher=torchrun)
     assert done.returncode == 0, done.stderr
+    assert "SIGTERM stopped the run at step 3" in done.stderr
     (folder,) = Path("runs").iterdir()
     assert checkpoint_in(folder)["epoch"] == 1
+    assert steps_taken() == list(range(checkpoint_in(folder)["global_step"]))
     assert sorted(path.name for path in Path().iterdir()) == ["ltb-cache", "runs", "test.csv", "train.csv"]
+
+
+def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other():
+    arguments = *classification(), *QUICK, WATCH, "trainer.max_epochs=1000", "seed=0,1", "--multirun"
+    assert in_job("train", *arguments, SEND="SIGTERM train 2 0", SEND_TO=str(os.getpid())) == 143
+    (folder,) = Path("runs").glob("slurm-7-*/[0-9]")
+    assert checkpoint_in(folder)["global_step"] == len(steps_taken())
 
 
 def test_a_sweep_under_torchrun_is_refused(monkeypatch, capsys):
