@@ -77,7 +77,7 @@ def _has_one_device(config: DictConfig) -> bool:
 def _run_as_only_task(command: str, arguments: list[str]) -> None:
     """SLURM's tasks are no ranks of a run on one device: each is a run, and needs a folder like the first."""
     is_first = not cluster.launched_rank()
-    os.environ["SLURM_NTASKS"] = "1"
+    os.environ.update(SLURM_NTASKS="1", RANK="0")  # Lightning's loggers write only on rank 0
     if not is_first:
         os.execv(sys.executable, _command_line(command, arguments))
 

@@ -45,6 +45,15 @@ def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other
     assert checkpoint_in(folder)["global_step"] == len(steps_taken())
 
 
+def test_slurms_tasks_are_runs_of_their_own_where_the_trainer_has_one_device(monkeypatch):
+    for name, value in {"JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": 1, "LOCALID": 1}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    done = ltb_process("train", *classification(), *QUICK, "trainer.max_steps=1")
+    assert done.returncode == 0, done.stderr
+    (folder,) = Path("runs").iterdir()
+    assert {"config.yaml", "last.ckpt", "metrics.csv"} <= {path.name for path in folder.iterdir()}
+
+
 def test_a_sweep_under_torchrun_is_refused(monkeypatch, capsys):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(SystemExit):

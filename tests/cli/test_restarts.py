@@ -122,6 +122,22 @@ def test_a_signal_to_one_task_stops_all_with_a_checkpoint(scontrol):
     assert not list(Path().glob("*.ckpt")) + list(Path().glob("*.yaml"))
 
 
+def _stop_the_parent(folder, arguments):
+    os.chdir(folder)
+    for name in "RANK", "LOCAL_RANK", "WORLD_SIZE":
+        del os.environ[name]
+    os.environ.update(SEND="SIGTERM train 2 1", SEND_TO=str(os.getpid()))
+    with pytest.raises(SystemExit) as stop:
+        ltb(*arguments)
+    return stop.value.code
+
+
+def test_the_parent_of_spawned_ranks_passes_the_signal_on():
+    ranks = "trainer.strategy=ddp_fork", "trainer.devices=2", "trainer.max_epochs=1000", "hydra.run.dir=run"
+    assert on_ranks(1, _stop_the_parent, Path.cwd(), ("train", *classification(), *SHORT, *ranks)) == [143]
+    assert checkpoint_in("run")["global_step"] == len(steps_taken())
+
+
 def test_a_resumed_run_keeps_its_best_checkpoint_and_score():
     def best(folder):
         (state,) = (each for each in checkpoint_in(folder)["callbacks"].values() if "best_model_score" in each)

@@ -23,9 +23,14 @@ def _run_sharded(folder, arguments):
     os.chdir(folder)
     sharded = *arguments, f"trainer.strategy={{{MODEL_PARALLEL}, data_parallel_size: 2}}"
     by_value = "+trainer.gradient_clip_algorithm=value", "trainer.gradient_clip_val=0.01", "trainer.max_steps=2"
-    return [
+    statuses = [
         in_job(*arguments, "hydra.run.dir=ddp"),
         in_job(*sharded, "hydra.run.dir=run", SEND="SIGTERM train 4 1"),
+    ]
+    if os.environ["RANK"] == "0":  # as if it had been killed between the two moves that replace a folder
+        Path("run/last.ckpt").rename("run/last.ckpt.old")
+    return [
+        *statuses,
         in_job(*sharded, "hydra.run.dir=run", requeues=1),
         in_job(*sharded, *by_value, "hydra.run.dir=by_value"),
         in_job("train", "ckpt_path=run/last.ckpt", "trainer.max_epochs=3", "hydra.run.dir=longer"),
