@@ -10,8 +10,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import SLURMEnvironment
-from torch.multiprocessing import ProcessExitedException
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_text_buckets.cli.checkpoints import LastCheckpoint
 from lightning_text_buckets.cli.cluster import slurm_job
