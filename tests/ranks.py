@@ -14,10 +14,15 @@ _context.set_forkserver_preload(["lightning_text_buckets.datamodules.seq2seq", "
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
+def backend():
+    """Lightning has special cases for plain gloo. Two ranks avoid them, and so take the paths that NCCL would."""
+    return "cpu:gloo" if os.environ.get("TEST_RANKS") == "2" else "gloo"
+
+
 def make_trainer(package=pl, **options):
     """A quiet CPU Trainer for as many ranks as `on_ranks` has started."""
     world_size = int(os.environ.get("TEST_RANKS", 1))  # Lightning deletes WORLD_SIZE after each run
-    strategy = "ddp" if world_size > 1 else "auto"
+    strategy = "auto" if world_size == 1 else package.strategies.DDPStrategy(process_group_backend=backend())
     return package.Trainer(**{"accelerator": "cpu", "devices": world_size, "strategy": strategy, **QUIET, **options})
 
 

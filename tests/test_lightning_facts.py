@@ -109,6 +109,29 @@ def test_a_checkpoint_is_read_after_setup_and_before_the_optimizers_and_the_loop
     assert calls == ["setup", "load at step 0", "optimizers"]
 
 
+@pytest.mark.parametrize("estimates", [False, True])
+def test_a_loader_is_not_restored_once_the_steps_have_been_estimated(estimates):
+    loaded = []
+
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {"any": 1}
+
+        def load_state_dict(self, state_dict):
+            loaded.append(state_dict)
+
+    class Estimating(Model):
+        def configure_optimizers(self):
+            assert not estimates or self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    trainer = make_trainer(max_steps=1)
+    trainer.fit(Model(), Stateful(range(5)))
+    trainer.save_checkpoint("a.ckpt")
+    make_trainer(max_steps=2).fit(Estimating(), Stateful(range(5)), ckpt_path="a.ckpt")
+    assert bool(loaded) != estimates
+
+
 def test_a_loader_with_few_workers_draws_a_warning(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     with pytest.warns(UserWarning, match="does not have many workers"):

@@ -5,18 +5,21 @@ Reading a name that Lightning has dropped raises, but writing one would do nothi
 
 import copy
 import gc
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+from lightning_fabric.utilities.data import sized_len
 
-from lightning_text_buckets.loading.feed import Position, Run
+from lightning_text_buckets.loading.feed import Feed, Position, Run
+from lightning_text_buckets.loading.loader import TextLoader
 
 
 def _has_lightning_package() -> bool:
@@ -102,6 +105,10 @@ class TrainerRun(Run):
         return (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
 
     @property
+    def processes(self) -> int:
+        return self.trainer.world_size
+
+    @property
     def pins(self) -> bool:
         return self.trainer.strategy.root_device.type == "cuda"
 
@@ -119,24 +126,41 @@ class TrainerRun(Run):
         if checkpoint := loaded_checkpoint(self.trainer):
             _write_progress(self.trainer, progress, checkpoint["loops"]["fit_loop"], checkpoint["global_step"])
         else:
-            saved = loop.state_dict()
-            _write_progress(self.trainer, progress, saved, self.trainer.global_step)
-            loop.load_state_dict(saved)
+            _load_progress(self.trainer, progress)
         # Batches may have been fetched before the checkpoint was read, as by `estimated_stepping_batches` under FSDP.
         if (fetcher := loop._data_fetcher) is not None:
             iter(fetcher)
 
+    def on_iter(self, loader: Any) -> None:
+        """Resume from the loaders' own states, where no DataModule has taken its progress from the checkpoint."""
+        loop = calling_fit_loop("setup_data")
+        if loop is None or self._resumed is not None:
+            return
+        feeds = [each.sampler for each in train_loaders(self.trainer) if isinstance(each, TextLoader)]
+        if not feeds or loader.sampler is not feeds[0]:
+            return
+        if calling_fit_loop("run") is None:
+            # Lightning restores loaders only as it sets them up, and `estimated_stepping_batches` does that before
+            # the loop is restored. No hook lies between that and the loop's decision whether any epoch is left.
+            _write(loop, run=self._run_with_restored_loaders)
+        elif loop.is_resuming:
+            try:
+                self._resumed = _resume_from_loaders(self.trainer, feeds)
+            except Exception:
+                _write(loop, _data_fetcher=None)  # half made, it would fail in teardown and hide this error
+                raise
+
+    def _run_with_restored_loaders(self) -> None:
+        loop = self.trainer.fit_loop
+        del loop.run
+        if loop.is_resuming and self._resumed is None:
+            forget_loaders(self.trainer)
+        loop.run()
+
     def on_epoch_start(self) -> None:
         self._epoch_started = True
-        fit_loop = self.trainer.fit_loop
-        epoch_loop = fit_loop.epoch_loop
-        if self._resumed is None or not epoch_loop.restarting or fit_loop._data_fetcher is None:
-            return
-        # Left set, this would make a plateau scheduler miss the end of the resumed epoch.
-        _write(fit_loop, _restarting=False)
-        # Where validation is due, a restart runs the loop once with no batch, and loggers would count that as a step.
-        if epoch_loop._should_check_val_fx(fit_loop._data_fetcher) and not epoch_loop._should_accumulate():
-            epoch_loop._batches_that_stepped -= 1
+        if self._resumed is not None:
+            settle_restart(self.trainer.fit_loop)
 
     def on_next_batch(self) -> None:
         """At the first batch after a resume, check that Lightning has taken the counters that it was given."""
@@ -154,8 +178,74 @@ class TrainerRun(Run):
             raise _unsupported(f"resumes at {found} after {batches.total.processed} batches, not at {self._resumed}")
 
 
-def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> Progress:
-    """Tell from Lightning's counters where to resume. ``earliest_step(epoch)`` bounds how far back."""
+def calling_trainer() -> pl.Trainer | None:
+    """The Trainer that has led to this call by running or saving, if any. Lightning does not tell a loader."""
+    return _caller("pytorch_lightning.trainer.trainer", "_run", "save_checkpoint")
+
+
+def calling_fit_loop(method: str) -> Any:
+    """The fit loop whose ``method`` has led to this call, or None."""
+    return _caller("pytorch_lightning.loops.fit_loop", method)
+
+
+def _caller(module: str, *methods: str) -> Any:
+    modules, frame = (module, module.replace("pytorch_lightning", "lightning.pytorch")), inspect.currentframe()
+    while frame is not None and not (frame.f_code.co_name in methods and frame.f_globals.get("__name__") in modules):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def settle_restart(fit_loop: Any) -> None:
+    """At the start of a resumed epoch, undo what Lightning would get wrong in it."""
+    epoch_loop = fit_loop.epoch_loop
+    if not (fit_loop.restarting and epoch_loop.restarting) or fit_loop._data_fetcher is None:
+        return
+    # Left set, this would make a plateau scheduler miss the end of the resumed epoch.
+    _write(fit_loop, _restarting=False)
+    # Where validation is due, a restart runs the loop once with no batch, and loggers would count that as a step.
+    if epoch_loop._should_check_val_fx(fit_loop._data_fetcher):
+        epoch_loop._batches_that_stepped -= not epoch_loop._should_accumulate()
+    elif epoch_loop.batch_progress.is_last_batch:  # it would fetch one more, from a loader that is limited or cycled
+        _write(fit_loop._data_fetcher, done=True)
+
+
+def _resume_from_loaders(trainer: pl.Trainer, feeds: list[Feed]) -> Progress:
+    """Bring the restored counters and the feeds to the first batch whose gradient is not in the weights."""
+    loop: Any = trainer.fit_loop
+    # These are left where Lightning takes the epoch for finished.
+    loop._combined_loader._load_state_dicts(loop._combined_loader_states_to_load)
+    progress = read_progress(trainer, lambda _: 0, restored=True)
+    ahead = loop.epoch_loop.batch_progress.current.ready - progress.position.step
+    for feed in feeds:
+        feed.next, feed.reached = _go_back(feed, progress.position, ahead), None
+    if len(train_loaders(trainer)) == 1:  # its position moves with the number of ranks or the policy
+        position = feeds[0].next
+        progress = replace(progress, position=position) if position.step else Progress(position, progress.batches)
+    _load_progress(trainer, progress)
+    return progress
+
+
+def _go_back(feed: Feed, position: Position, ahead: int) -> Position:
+    """Where a restored feed has the batch that was at ``position``. It had handed out ``ahead`` batches from there."""
+    epoch, step = position
+    if not step or sized_len(feed) is None:
+        return position
+    if feed.next.epoch < epoch or (feed.next == (epoch, 0) and not ahead):  # it has no state of this epoch
+        return Position(epoch, 0)
+    if feed.next.epoch > epoch or feed.next.step - ahead < feed.earliest_step(epoch):
+        raise ValueError(
+            f"This checkpoint holds only the loader's state, which cannot go back to batch {step} of epoch {epoch}. "
+            "Resume with the ranks, batching and loaders that saved it. To be free of that, pass the DataModule "
+            "itself in the run that saves and in the one that resumes: trainer.fit(model, data, ckpt_path=...)."
+        )
+    return Position(epoch, feed.next.step - ahead)
+
+
+def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int], *, restored: bool = False) -> Progress:
+    """Tell from Lightning's counters where to resume. ``earliest_step(epoch)`` bounds how far back.
+
+    ``restored`` counters have just been loaded from a checkpoint.
+    """
     loop: Any = trainer.fit_loop
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     step, total = batches.current.processed, batches.total.processed
@@ -166,7 +256,7 @@ def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> P
     # Lightning counts an epoch as done when max_steps or a Timer cuts it short. We finish it.
     epoch = epochs.processed if inside_epoch else epochs.processed - 1
     between_batches = batches.current.ready == step
-    pending = inside_epoch and between_batches and _validation_is_pending(trainer)
+    pending = inside_epoch and between_batches and _validation_is_pending(trainer, restored)
     if step >= trainer.num_training_batches or (batches.is_last_batch and between_batches):
         if pending:
             return Progress(Position(epoch, step), total, validation_pending=True, is_last_batch=True)
@@ -177,18 +267,27 @@ def read_progress(trainer: pl.Trainer, earliest_step: Callable[[int], int]) -> P
     return Progress(Position(epoch, stepped), total - (step - stepped), pending and stepped == step)
 
 
-def _validation_is_pending(trainer: pl.Trainer) -> bool:
+def _validation_is_pending(trainer: pl.Trainer, restored: bool) -> bool:
     loop: Any = trainer.fit_loop.epoch_loop
-    if trainer.validating:
-        seen = loop.val_loop.batch_progress
-        return not (seen.is_last_batch and seen.current.completed == seen.current.ready)
+    seen = loop.val_loop.batch_progress
+    unfinished = not (seen.is_last_batch and seen.current.completed == seen.current.ready)
     in_batch_end = loop.batch_progress.current.completed < loop.batch_progress.current.processed
+    if restored:  # whether one is due is not known yet, and Lightning runs none that is not
+        return unfinished or in_batch_end
+    if trainer.validating:
+        return unfinished
     return in_batch_end and loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
 
 
 def loaded_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
     """The checkpoint that is being restored, or an empty dict."""
     return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def _load_progress(trainer: pl.Trainer, progress: Progress) -> None:
+    saved = trainer.fit_loop.state_dict()
+    _write_progress(trainer, progress, saved, trainer.global_step)
+    trainer.fit_loop.load_state_dict(saved)
 
 
 def _write_progress(trainer: pl.Trainer, progress: Progress, saved: dict[str, Any], global_step: int) -> None:
@@ -307,6 +406,12 @@ def forget_loaders(trainer: pl.Trainer) -> None:
     _write(fit_loop.epoch_loop.val_loop, _combined_loader=None)
 
 
+def communication_states(trainer: pl.Trainer) -> list[Any]:
+    """What DDP's communication hook, and the averaging that goes with one, carry from step to step."""
+    states = [state for _, state in getattr(trainer.strategy.model, "_comm_hooks", ())]
+    return [*states, getattr(trainer.strategy, "_model_averager", None)]
+
+
 def renew_ddp(trainer: pl.Trainer) -> None:
     """Wrap the model in a new ``DistributedDataParallel``.
 
@@ -314,10 +419,13 @@ def renew_ddp(trainer: pl.Trainer) -> None:
     are added. It also remembers which parameters were used.
     """
     strategy: Any = trainer.strategy
+    hooks = strategy.model._comm_hooks
     strategy.model._remove_autograd_hooks()
     _write(strategy, model=trainer.lightning_module, _pl_static_graph_delay_done=False)
     gc.collect()  # the old buckets are as large as the model
     strategy.configure_ddp()
+    for hook, state in () if strategy.model._comm_hooks else hooks:  # one that the user, not the strategy, registered
+        strategy.model.register_comm_hook(state, hook)
 
 
 def logs_this_batch(trainer: pl.Trainer) -> bool:

@@ -30,6 +30,8 @@ class Run:
 
     This one serves plain PyTorch; the DataModules have another that asks the Trainer. Every answer is
     given when it is needed, since a loader may be made before the process group is.
+
+    A rank is one share of the data. Under tensor parallelism, several processes have the same rank.
     """
 
     @property
@@ -41,12 +43,24 @@ class Run:
         return dist.get_world_size() if _in_group() else 1
 
     @property
+    def processes(self) -> int:
+        return self.world_size
+
+    @property
     def pins(self) -> bool:
-        return torch.cuda.is_available()
+        # Pinning starts CUDA, and so does asking if it is available. A process that is forked later could not use it.
+        return torch.cuda.is_initialized()
 
     def gather(self, value: T) -> list[T]:
-        """Exchange a small value with all other ranks."""
+        """Exchange a small value with all other ranks, and return one for each rank."""
         if self.world_size == 1:
+            return [value]
+        by_rank = dict(reversed(self.gather_from_processes((self.rank, value))))
+        return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def gather_from_processes(self, value: T) -> list[T]:
+        """The same, but return one value for each process."""
+        if self.processes == 1:
             return [value]
         values = [value] * dist.get_world_size()
         dist.all_gather_object(values, value)
@@ -54,19 +68,22 @@ class Run:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Raise on every rank if the block raises on any, so that none is left waiting for it."""
+        """Raise in every process if the block raises on any, so that none is left waiting for it."""
         try:
             yield
         except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
+            self.gather_from_processes(f"{type(error).__name__}: {error}")
             raise
-        for rank, failure in enumerate(self.gather("")):
+        for rank, failure in enumerate(self.gather_from_processes("")):
             if failure:
                 raise OtherRankFailed(f"rank {rank} could not read its data: {failure}")
 
     def start(self) -> Position | None:
         """Where the next pass over the training data begins, or None to let the loader count."""
         return None
+
+    def on_iter(self, loader: Any) -> None:
+        """Called by ``iter()`` of the training loader."""
 
     def on_epoch_start(self) -> None:
         """Called through ``set_epoch`` of the training loader's sampler."""

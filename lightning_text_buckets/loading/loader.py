@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position
@@ -29,13 +29,17 @@ class TextLoader(DataLoader[Any]):
         self,
         dataset: Any,
         *,
-        sampler: Feed,
+        sampler: Feed | None,
         transform: Callable[[Batch], Any] | None = None,
         name: str | None = None,
-        **_: Any,  # to predict, Lightning rebuilds a loader with DataLoader's arguments
+        **rebuilt: Any,  # to predict, Lightning rebuilds a loader with DataLoader's arguments
     ) -> None:
+        feed: Feed = rebuilt["batch_sampler"].sampler if sampler is None else sampler
         # No worker is ever started. These values keep Lightning from advising the user to add some.
-        super().__init__(dataset, batch_size=None, sampler=sampler, num_workers=2, persistent_workers=True)
+        super().__init__(dataset, batch_size=None, sampler=feed, num_workers=2, persistent_workers=True)
+        if feed.training:
+            # DeepSpeed's set-up reads a batch size here, for its log. One item of the feed is a whole batch.
+            vars(self)["batch_sampler"] = BatchSampler(feed, 1, drop_last=False)  # type: ignore[arg-type]
         self.transform = transform
         self.name = name
         self.seconds_waited = 0.0
@@ -48,6 +52,11 @@ class TextLoader(DataLoader[Any]):
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self.sampler.training:
+            self.sampler.run.on_iter(self)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         # A generator, since Lightning calls iter() before it sets the epoch and masks errors raised there.
         asked = time.perf_counter()
         feed = self.sampler

@@ -10,6 +10,11 @@ from tests.toys import Toy, pairs, rows_in
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def _cuda_in_use():
+    torch.cuda.init()  # as moving a model does
+
+
 def data():
     return Seq2SeqDataModule(pairs(200), batching=MaxTokens(128))
 

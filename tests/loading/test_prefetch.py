@@ -17,7 +17,7 @@ def pinning_threads(monkeypatch):
         threads.add(threading.current_thread())
         return tensor.clone()
 
-    monkeypatch.setattr("lightning_text_buckets.loading.feed.Run.pins", True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
@@ -26,6 +26,20 @@ def pinning_threads(monkeypatch):
 
 def loader():
     return Seq2SeqDataModule(pairs(200), batching=MaxTokens(128)).train_dataloader()
+
+
+def test_a_look_at_a_batch_leaves_cuda_alone_until_the_program_has_started_it(pinning_threads, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in "is_available", "current_device":  # after either, a forked process cannot use CUDA
+        monkeypatch.setattr(torch.cuda, name, lambda: pytest.fail("CUDA was touched"))
+    looked_at = loader()
+    next(iter(looked_at))
+    assert not pinning_threads
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    list(looked_at)
+    assert pinning_threads
 
 
 def test_prefetched_batches_are_not_lost_on_resume_and_their_threads_end(request):
