@@ -9,9 +9,10 @@ import sacrebleu
 import torch
 from torch import Tensor
 
+from lightning_text_buckets.datamodules.lightning_state import TrainerRun
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.models.metrics import Outcome, mean_loss, text_metrics
+from lightning_text_buckets.models.sharding import is_sharded
 
 WARM_UP_SHARE = 0.1
 ENDLESS_WARM_UP_STEPS = 100
@@ -37,7 +38,7 @@ class ReferenceModel(pl.LightningModule):
     def outcome(self, batch: Batch) -> Outcome:
         """What the metrics are computed from: here the loss and, where there are references, the generated texts."""
         data, texts = getattr(self.trainer, "datamodule", None), []
-        if batch.references and data:
+        if batch.references is not None and data:
             texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
         return Outcome(self.summed_loss(batch).item(), batch.num_targets, texts, batch.references)
 
@@ -53,6 +54,8 @@ class ReferenceModel(pl.LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         if batch.num_rows:
             self._outcomes[dataloader_idx].append(self.outcome(batch))
+        elif is_sharded(self):  # the other ranks need this one's parameters for each of their forward passes
+            self.outcome(batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
@@ -65,7 +68,7 @@ class ReferenceModel(pl.LightningModule):
 
     def _log_metrics(self, stage: str, loaders: Any) -> None:
         # Batches and ranks differ in size, so a mean of their metrics would be off.
-        ranks = Run().gather(self._outcomes) if self.trainer.world_size > 1 else [self._outcomes]
+        ranks = TrainerRun(self.trainer).gather(self._outcomes)
         self._outcomes = defaultdict(list)
         loaders = loaders if isinstance(loaders, list) else [loaders]
         for index, loader in enumerate(loaders):

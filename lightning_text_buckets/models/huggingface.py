@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from typing_extensions import Self
 
 try:
@@ -26,7 +25,9 @@ from lightning_text_buckets.models.metrics import (
     class_metrics,
     class_outcome,
     class_predictions,
+    token_loss,
 )
+from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.tasks.base import SplitName
 from lightning_text_buckets.tasks.labels import LabelKind
 from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
@@ -163,7 +164,7 @@ class HuggingFaceModel(ReferenceModel):
         if self.hparams.task != "seq2seq":
             return class_loss(self.hparams.task, logits, batch)
         labels = batch["labels"][:, : logits.shape[1]].masked_fill(~batch.row_mask[:, None], IGNORED_LABEL)
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return token_loss(logits.flatten(0, 1), labels.flatten())
 
     def outcome(self, batch: Batch) -> Outcome:
         if self.hparams.task != "seq2seq":
@@ -187,7 +188,11 @@ class HuggingFaceModel(ReferenceModel):
         source = {key: batch[key] for key in ("input_ids", "attention_mask")}
         positions.check_batch(source, self._positions, batch.indices.tolist())
         source = positions.as_if_alone(source, self.net.config, self._positions)
-        return self.net.generate(**source, generation_config=greedy)[: batch.num_rows]
+        return call_as_forward(self, "_generate", **source, generation_config=greedy)[: batch.num_rows]
+
+    def _generate(self, **arguments: Any) -> Tensor:
+        # Either this module or the network may be the one that is sharded.
+        return call_as_forward(self.net, "generate", **arguments, synced_gpus=is_sharded(self))
 
     def _logits(self, batch: Batch) -> Tensor:
         positions.check_batch(batch, self._positions, batch.indices.tolist())

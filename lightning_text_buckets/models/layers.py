@@ -69,15 +69,19 @@ class DecoderLayer(nn.Module):
         self.feed_forward = _feed_forward(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor, source: Tensor, mask: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Take a whole target, or one position after ``past``. Return the states, and the next ``past``."""
+    def forward(
+        self, states: Tensor, source: Tensor, mask: Tensor, past: list[Tensor] | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Take a target from its start, or one position after ``past``. Return the states, and the next ``past``."""
         normed = self.norm(states)
         memory = self.attention.remember(normed)
-        if past is not None:
-            memory = torch.cat([past, memory], dim=1)
+        if past is None:
+            source_memory = self.source_attention.remember(source)
+        else:
+            memory, source_memory = torch.cat([past[0], memory], dim=1), past[1]
         states = states + self.dropout(self.attention(normed, memory, causal=past is None))
-        states = states + self.dropout(self.source_attention(self.source_norm(states), source, mask))
-        return states + self.dropout(self.feed_forward(states)), memory
+        states = states + self.dropout(self.source_attention(self.source_norm(states), source_memory, mask))
+        return states + self.dropout(self.feed_forward(states)), [memory, source_memory]
 
 
 class Encoder(nn.Module):

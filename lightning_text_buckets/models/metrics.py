@@ -1,4 +1,4 @@
-"""A classifier's loss and predictions, and the metrics of all the reference models."""
+"""The losses, predictions and metrics of the reference models."""
 
 import warnings
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 def class_loss(kind: LabelKind, logits: Tensor, batch: Batch) -> Tensor:
     """The loss, added up over the real rows."""
-    labels = batch["labels"]
+    logits, labels = _widened(logits), batch["labels"]
     if kind == "multiclass":
         losses = F.cross_entropy(logits, labels, reduction="none")
     elif kind == "multilabel":
@@ -41,6 +41,16 @@ def class_loss(kind: LabelKind, logits: Tensor, batch: Batch) -> Tensor:
     else:
         losses = (logits[:, 0] - labels).square()
     return (losses * batch.row_mask).sum()
+
+
+def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The loss, added up over the labels that are not -100."""
+    return _widened(F.cross_entropy(logits, labels, reduction="none")).sum()
+
+
+def _widened(values: Tensor) -> Tensor:
+    """In float32 at least. A batch's summed loss passes 65,504, the largest float16, at some thousand tokens."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def class_predictions(kind: LabelKind, logits: Tensor) -> Tensor:

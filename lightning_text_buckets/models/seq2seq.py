@@ -11,7 +11,8 @@ from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
-from lightning_text_buckets.models.metrics import check_bleu_tokenizer
+from lightning_text_buckets.models.metrics import check_bleu_tokenizer, token_loss
+from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
 
 
 class TransformerSeq2Seq(ReferenceModel):
@@ -69,48 +70,54 @@ class TransformerSeq2Seq(ReferenceModel):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Tensor) -> Tensor:
         """For each label, the vector that is compared with the target's tokens: ``[rows, positions, width]``."""
-        *sources, tokens = self._encode(input_ids, attention_mask)
+        source, source_tokens = self._encode(input_ids, attention_mask)
         previous = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.hparams.start_id)
         states = self.embedding(previous, torch.arange(previous.shape[1], device=previous.device))
-        for layer, source in zip(self.layers, sources, strict=True):
+        for layer in self.layers:
             states = layer(states, source, attention_mask, None)[0]
-        return self._output(states, tokens, attention_mask)
+        return self._output(states, source_tokens, attention_mask)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """Decode greedily. Each row has its ids up to EOS, and then -100."""
-        rows, device = len(input_ids), input_ids.device
-        output = torch.full((rows, self.hparams.max_new_tokens), IGNORED_LABEL, device=device)
-        unfinished = torch.arange(rows, device=device)
-        tokens = torch.full_like(unfinished, self.hparams.start_id)
-        sources = self._encode(input_ids, attention_mask)
-        pasts = [source[:, :0] for source in sources[:-1]]
-        for position in range(output.shape[1]):
-            states = self.embedding(tokens[:, None], torch.tensor([position], device=device))
-            for index, layer in enumerate(self.layers):
-                states, pasts[index] = layer(states, sources[index], attention_mask, pasts[index])
-            states = self._output(states, sources[-1], attention_mask)
-            output[unfinished, position] = tokens = self._logits(states[:, 0]).argmax(1)
-            going = tokens != self.hparams.eos_id
-            if not going.any():
-                return output[:, : position + 1]
-            if not going.all():  # finished rows leave, so that one long row costs little
-                unfinished, tokens, attention_mask = unfinished[going], tokens[going], attention_mask[going]
-                sources, pasts = [source[going] for source in sources], [past[going] for past in pasts]
-        return output
+        """Decode greedily. Each row has its ids up to EOS, and then -100. All ranks of a sharded model must call it."""
+        return call_as_forward(self, "_generate", input_ids, attention_mask)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         scored = (batch["labels"] != IGNORED_LABEL) & batch.row_mask[:, None]
-        return F.cross_entropy(self._logits(self(**batch)[scored]), batch["labels"][scored], reduction="sum")
+        return token_loss(call_as_forward(self, "_logits", self(**batch)[scored]), batch["labels"][scored])
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.generate(batch["input_ids"], batch["attention_mask"])[: batch.num_rows]
 
-    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
-        """The source, as each decoder layer attends to it and, last, as the pointer does."""
+    def _generate(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        rows, device, sharded = len(input_ids), input_ids.device, is_sharded(self)
+        output = torch.full((rows, self.hparams.max_new_tokens), IGNORED_LABEL, device=device)
+        unfinished = torch.arange(rows, device=device)
+        tokens = torch.full_like(unfinished, self.hparams.start_id)
+        source, source_tokens = self._encode(input_ids, mask)
+        pasts: list[Any] = [None] * len(self.layers)
+        width, finished = 0, False
+        for position in range(output.shape[1]):
+            states = self.embedding(tokens[:, None], torch.tensor([position], device=device))
+            for index, layer in enumerate(self.layers):
+                states, pasts[index] = layer(states, source, mask, pasts[index])
+            tokens = F.linear(self._output(states, source_tokens, mask)[:, 0], self.embedding.weight).argmax(1)
+            if not finished:
+                output[unfinished, position], width = tokens, position + 1
+                going = tokens != self.hparams.eos_id
+                finished = not going.any()
+                if not finished and not going.all():  # finished rows leave, so that one long row costs little
+                    unfinished, tokens, mask = unfinished[going], tokens[going], mask[going]
+                    source_tokens, pasts = source_tokens[going], [[part[going] for part in past] for past in pasts]
+            # A rank that has finished goes on while others need its share of the parameters.
+            if on_all_ranks(finished, device) if sharded else finished:
+                break
+        return output[:, :width]
+
+    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The source, as the decoder's layers take it and as the pointer attends to it."""
         states = self.encoder(input_ids, attention_mask)
-        tokens = torch.cat([states, self.encoder.embedding.vectors(input_ids)], dim=-1)
-        return [*(layer.source_attention.remember(states) for layer in self.layers), tokens]
+        return states, torch.cat([states, self.encoder.embedding.vectors(input_ids)], dim=-1)
 
     def _output(self, states: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
         """Add the vectors of the source tokens pointed at, so that a rare name can be copied."""
