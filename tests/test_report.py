@@ -30,6 +30,7 @@ def test_the_figures_are_those_of_the_loader(train):
     real = sum(int(lengths.sum()) for batch in batches for lengths in batch.lengths.values())
     assert (chosen.steps, chosen.largest_batch) == (len(batches), max(padded))
     assert chosen.step_efficiency == pytest.approx(real / sum(padded))
+    assert chosen.distinct_shapes == len({(batch["input_ids"].shape, batch["labels"].shape) for batch in batches})
 
 
 def test_mate_repeat_is_1_where_batches_never_change():
@@ -70,6 +71,7 @@ def test_names_stay_text_in_the_table_and_the_plot():
     name = r"[/bold] $\nosuch$"
     report = ClassificationDataModule(of_lengths(1), val=NamedSets({name: of_lengths(1)}), batching=Singles()).report(2)
     assert "[/bold]" in str(report)
+    assert "shapes" in str(report)
     assert "Singles(), yours" in str(report)
     report.plot("report.png")
     assert Path("report.png").read_bytes().startswith(b"\x89PNG")

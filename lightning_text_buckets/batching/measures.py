@@ -21,6 +21,12 @@ def step_efficiency(plan: Plan, lengths: ArrayLike) -> float:
     return float(real / (plan.world_size * areas.max(axis=1).sum()))
 
 
+def distinct_shapes(plan: Plan) -> int:
+    """The number of different shapes of batch, on the rank that meets most. Some kernels are built anew for each."""
+    shapes = np.dstack([plan.sizes, plan.widths])
+    return max(len(np.unique(shapes[:, rank], axis=0)) for rank in range(plan.world_size))
+
+
 def mate_repeat(plan: Plan, next_plan: Plan) -> float:
     """Of the pairs of rows that share a batch in `plan`, the share that do so again in `next_plan`."""
     return shared_pairs((plan.rows_from(0), plan.counts.ravel()), (next_plan.rows_from(0), next_plan.counts.ravel()))

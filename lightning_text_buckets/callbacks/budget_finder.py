@@ -18,6 +18,9 @@ from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.loader import TextLoader
 
+# Lightning's own test misses these. The second is what MPS says of one tensor that is too large.
+_OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size", "_STATUS_ALLOC_FAILED")
+
 
 class BudgetFinder(Callback):
     """Before training, takes a step on each of the worst batches, so that memory runs out at once or not at all.
@@ -61,7 +64,7 @@ class BudgetFinder(Callback):
                     f"Training would run out of memory. Lower max_tokens or max_length, or use "
                     f"BudgetFinder(search=True). {failure}"
                 )
-        garbage_collection_cuda()
+        _free_memory(trainer)
         if searching or not was_loaded:
             lightning_state.forget_loaders(trainer)
         if searching:
@@ -117,15 +120,26 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
             trial.step([transformed(loader, batch).batch for _ in range(min(trainer.accumulate_grad_batches, 2))])
             _allocate_skipped_state(trainer)
         except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or is_oom_error(error)):
+            if not _is_out_of_memory(error):
                 raise
             shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
             failure = f"On rank {run.rank}, a batch with {shapes} gave: {error}"
             break
     if failure:
         trial.undo()
-        garbage_collection_cuda()
+        _free_memory(trainer)
     return next(filter(None, run.gather(failure)), None)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    says_so = any(words in str(error) for words in _OUT_OF_MEMORY)
+    return says_so or isinstance(error, torch.OutOfMemoryError) or is_oom_error(error)
+
+
+def _free_memory(trainer: pl.Trainer) -> None:
+    garbage_collection_cuda()
+    if trainer.strategy.root_device.type == "mps":
+        torch.mps.empty_cache()
 
 
 def _allocate_skipped_state(trainer: pl.Trainer) -> None:

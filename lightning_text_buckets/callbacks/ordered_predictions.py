@@ -10,8 +10,7 @@ import pytorch_lightning as pl
 from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from lightning_text_buckets.callbacks.prediction_files import write_predictions
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.lightning_state import Callback
-from lightning_text_buckets.loading.feed import Run
+from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
 
@@ -64,7 +63,7 @@ class OrderedPredictions(Callback):
             self._by_row.update(zip(original.indices.tolist(), values, strict=True))
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        ranks = Run().gather(self._by_row) if trainer.world_size > 1 else [self._by_row]
+        ranks = TrainerRun(trainer).gather(self._by_row)
         found = {row: value for rank in ranks for row, value in rank.items()}
         dataset: Any = _loader_of(trainer).dataset
         self.predictions = [found.get(row) for row in range(max(len(dataset), max(found, default=0) + 1))]

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
-import torch.distributed as dist
 
 from lightning_text_buckets.datamodules import lightning_state
-from lightning_text_buckets.datamodules.lightning_state import Callback
+from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.batch import count_tokens
 from lightning_text_buckets.loading.loader import TextLoader
 
 
 class PaddingMonitor(Callback):
-    """Logs four figures every ``log_every_n_steps`` and at the end of each epoch, without waiting for the device.
+    """Logs five figures every ``log_every_n_steps`` and at the end of each epoch. It counts on the CPU.
 
     Each covers all ranks and all fields, over the steps since the last were logged:
 
@@ -23,10 +22,11 @@ class PaddingMonitor(Callback):
     - ``batching/step_efficiency``: real tokens, as a share of those computed on or waited for. A step lasts as long
       as its largest batch.
     - ``batching/data_wait_share``: the share of the time spent waiting for the loader, on the worst rank.
+    - ``batching/distinct_shapes``: the shapes of batch that the worst rank has met since ``fit`` began.
     """
 
     def __init__(self) -> None:
-        self._group: Any = None
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()
         self._steps: list[tuple[int, int, float, float]] = []  # real tokens, padded tokens, seconds, seconds waited
         self._loader: TextLoader | None = None
         self._waited_before = self._waited = 0.0
@@ -35,10 +35,7 @@ class PaddingMonitor(Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not isinstance(loader := trainer.train_dataloader, TextLoader):
             raise ValueError(f"PaddingMonitor needs the training loader of a text DataModule, got {loader!r}")
-        self._steps, self._clock = [], None
-        # NCCL would pass the counts through the device, and wait for it.
-        if trainer.loggers and trainer.world_size > 1 and dist.get_backend() != "gloo":
-            self._group = dist.new_group(backend="gloo")
+        self._steps, self._shapes, self._clock = [], set(), None
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         loader: Any = trainer.train_dataloader
@@ -54,7 +51,9 @@ class PaddingMonitor(Callback):
         if not trainer.loggers or self._loader is None or self._clock is None:
             return
         began, self._clock = self._clock, time.perf_counter()
-        self._steps.append((*count_tokens(self._loader.batch_at(batch_idx)), self._clock - began, self._waited))
+        original = self._loader.batch_at(batch_idx)
+        self._steps.append((*count_tokens(original), self._clock - began, self._waited))
+        self._shapes.add(tuple(tensor.shape for tensor in original.values()))
         if lightning_state.logs_this_batch(trainer):
             self._log(trainer, lightning_state.logger_step(trainer))
 
@@ -67,14 +66,12 @@ class PaddingMonitor(Callback):
             self._log(trainer, lightning_state.logger_step(trainer) - 1)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if self._group is not None:
-            dist.destroy_process_group(self._group)
-        self._group = self._loader = None
+        self._loader = None
 
     def _log(self, trainer: pl.Trainer, step: int) -> None:
-        ranks, self._steps = [self._steps] * trainer.world_size, []
-        if len(ranks) > 1:
-            dist.all_gather_object(ranks, ranks[0], self._group)
+        # Under NCCL this waits for the device, as Lightning does anyway before each step of a distributed run.
+        ranks, shapes = zip(*TrainerRun(trainer).gather((self._steps, len(self._shapes))), strict=True)
+        self._steps = []
         real, padded, seconds, waited = np.moveaxis(np.array(ranks), 2, 0)  # each [ranks, steps]
         elapsed = seconds.sum(axis=1).max()
         metrics = {
@@ -82,6 +79,7 @@ class PaddingMonitor(Callback):
             "padding_share": 1 - real.sum() / padded.sum(),
             "step_efficiency": real.sum() / (len(ranks) * padded.max(axis=0).sum()),
             "data_wait_share": waited.sum(axis=1).max() / elapsed,
+            "distinct_shapes": max(shapes),
         }
         # Not through `self.log`, which puts each number on the device and reads it back.
         for logger in trainer.loggers:

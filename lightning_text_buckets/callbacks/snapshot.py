@@ -21,13 +21,19 @@ class Snapshot:
 
     A ``state_dict`` is not enough: it leaves out what a training step changes in torchmetrics, in buffers that
     are not persistent, and in plain attributes. This follows attributes through containers, as far as tensors
-    and random generators. It does not look inside objects of other classes.
+    and random generators. It does not look inside objects of other classes, unless they are among the ``roots``.
     """
 
     def __init__(self, *roots: object) -> None:
         self._undo: list[Callable[[], object]] = []
         self._seen: set[int] = set()
         self._save(roots)
+        for root in roots:
+            self._save(getattr(root, "__dict__", None))
+            for name in getattr(root, "__slots__", ()):
+                if hasattr(root, name):
+                    self._undo.append(partial(setattr, root, name, getattr(root, name)))
+                    self._save(getattr(root, name))
 
     def restore(self) -> None:
         """Go back to the saved state. This may be done any number of times."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytorch_lightning as pl
@@ -20,7 +20,8 @@ def why_unsupported(trainer: pl.Trainer) -> str | None:
     """Why steps under this Trainer could not be run or undone, if they could not."""
     module = trainer.lightning_module
     wrapped_by_ddp = isinstance(trainer.model, DistributedDataParallel)
-    if not wrapped_by_ddp and (trainer.model is not module or trainer.world_size > 1):
+    is_parallel = trainer.world_size > 1 or module.device_mesh is not None
+    if not wrapped_by_ddp and (trainer.model is not module or is_parallel):
         return f"it works on one device or under DDP, and the strategy is {type(trainer.strategy).__name__}"
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         return "the model has lazy parameters, which have no values yet to go back to"
@@ -39,7 +40,8 @@ class Trial:
         self._manual_loss: Tensor | None = None
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         scaler = lightning_state.gradient_scaler(trainer)
-        self._snapshot = Snapshot(self._module, *trainer.optimizers, *schedulers, scaler)
+        communication = lightning_state.communication_states(trainer)
+        self._snapshot = Snapshot(self._module, *trainer.optimizers, *schedulers, scaler, *communication)
 
     def undo(self) -> None:
         """Put the model and its optimizers back as they were before the trial."""
@@ -131,9 +133,15 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
             lightning_state.renew_ddp(trainer)
 
 
-def kept_generators(trainer: pl.Trainer) -> AbstractContextManager[None]:
+@contextmanager
+def kept_generators(trainer: pl.Trainer) -> Iterator[None]:
     """Leave the global random generators as they were. A run on the CPU does not start CUDA for that."""
-    return isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda")
+    device = trainer.strategy.root_device.type
+    mps_state = torch.mps.get_rng_state() if device == "mps" else None  # Lightning leaves this one out
+    with isolate_rng(include_cuda=device == "cuda"):
+        yield
+    if mps_state is not None:
+        torch.mps.set_rng_state(mps_state)
 
 
 class _Muted(DummyLogger):

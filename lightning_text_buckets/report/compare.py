@@ -15,6 +15,7 @@ from lightning_text_buckets.batching import (
     step_efficiency,
 )
 from lightning_text_buckets.batching.epochs import EpochPlanner
+from lightning_text_buckets.batching.measures import distinct_shapes
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.unknown_tokens import unknown_id
 from lightning_text_buckets.report.findings import FieldSummary, PolicySummary, describe_saving
@@ -60,7 +61,8 @@ class Comparison:
         # Plans hold slots, and in a mix a slot holds another row each epoch.
         repeat = mate_repeat(first.plan.renumber(first.rows), second.plan.renumber(second.rows))
         largest = int((first.plan.sizes * first.plan.widths.sum(axis=2)).max(initial=0))
-        return PolicySummary(policy, planner.steps, step_efficiency(first.plan, self._lengths), repeat, largest)
+        efficiency = step_efficiency(first.plan, self._lengths)
+        return PolicySummary(policy, planner.steps, efficiency, repeat, largest, distinct_shapes(first.plan))
 
     def _unknown_shares(self, field: str) -> dict[str, float]:
         if (unknown := unknown_id(self._pipeline.tokenizers[field])) is None:

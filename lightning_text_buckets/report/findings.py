@@ -34,6 +34,7 @@ class PolicySummary:
         step_efficiency: The share of real tokens among all that the ranks compute on or wait for.
         mate_repeat: The share of pairs of rows in one batch that meet again in the next epoch.
         largest_batch: The padded tokens of the largest batch, all fields added.
+        distinct_shapes: The number of different shapes of batch, on the rank that meets most.
     """
 
     policy: BatchingPolicy
@@ -41,6 +42,7 @@ class PolicySummary:
     step_efficiency: float
     mate_repeat: float
     largest_batch: int
+    distinct_shapes: int
 
     @property
     def name(self) -> str:

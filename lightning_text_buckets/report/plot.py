@@ -16,14 +16,14 @@ _MOST_BINS = 128
 
 def plot_report(report: Findings, path: str | os.PathLike[str]) -> None:
     # A bare Figure needs no display, and leaves the user's pyplot alone.
-    figure = Figure(figsize=(10, 7), dpi=120, layout="constrained")
+    figure = Figure(figsize=(11, 7), dpi=120, layout="constrained")
     grid = figure.add_gridspec(2, 1)
     above, below = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     above.suptitle(textwrap.fill(describe_rows(report), 110), parse_math=False)
     for name, axes in zip(report.fields, above.subplots(1, len(report.fields), squeeze=False)[0], strict=True):
         _draw_lengths(axes, name, report)
     below.suptitle(f"An epoch on {describe_ranks(report)}")
-    _draw_policies(below.subplots(1, 4, sharey=True, width_ratios=[2, 1, 1, 1]), report)
+    _draw_policies(below.subplots(1, 5, sharey=True, width_ratios=[3, 3, 2, 2, 2]), report)
     figure.supxlabel(report.saving, fontsize="medium")
     figure.savefig(path)
 
@@ -50,6 +50,7 @@ def _draw_policies(panels: list[Axes], report: Findings) -> None:
         "mate_repeat": ("Mate repeat\n(lower is more random)", "{:.2f}"),
         "steps": ("Steps", "{:,.0f}"),
         "largest_batch": ("Largest batch\n(padded tokens)", "{:,.0f}"),
+        "distinct_shapes": ("Distinct\nshapes", "{:,.0f}"),
     }
     places = range(len(report.policies))
     colors = ["tab:blue", *["lightsteelblue"] * (len(places) - 2), "0.65"]

@@ -18,11 +18,12 @@ def tabulate_report(report: Findings) -> Group:
         unknown = "\n".join(f"{split} {share:.2%}" for split, share in field.unknown.items())
         lengths.add_row(Text(name), *quantiles, Text(unknown or "none"))
 
-    policies = _table("policy", "steps", "step\nefficiency", "mate\nrepeat", "largest\nbatch")
+    policies = _table("policy", "steps", "step\nefficiency", "mate\nrepeat", "largest\nbatch", "distinct\nshapes")
     for summary, label in zip(report.policies, policy_labels(report), strict=True):
         shares = f"{summary.step_efficiency:.3f}", f"{summary.mate_repeat:.2f}"
+        counts = f"{summary.largest_batch:,}", f"{summary.distinct_shapes:,}"
         style = "bold" if summary is report.policies[0] else None
-        policies.add_row(Text(label), f"{summary.steps:,}", *shares, f"{summary.largest_batch:,}", style=style)
+        policies.add_row(Text(label), f"{summary.steps:,}", *shares, *counts, style=style)
 
     # Names come from the user, and Text keeps them from being read as markup.
     heading = Text(f"\nAn epoch on {describe_ranks(report)}:")

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_text_buckets import BudgetFinder, FixedSize, LRFinder, Seq2SeqDataModule
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
+from lightning_text_buckets.callbacks.trial import kept_generators
 from tests.callbacks.learners import Learner, learnable, make_data, saved_curve, train
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, pairs
@@ -139,6 +141,31 @@ def test_no_budget_is_chosen_that_a_row_does_not_fit(capacity, data):
 def test_a_search_that_cannot_be_made_says_why(data, limit, message):
     with pytest.raises(ValueError, match=message):
         train(Learner(), data(), BudgetFinder(search=True, limit=limit))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "MPS backend out of memory (MPS allocated: 9.01 GB, other allocations: 1.20 MB, max allowed: 9.07 GB).",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_memory_errors_that_lightning_misses_are_known(message):
+    class Failing(Learner):
+        def training_step(self, batch, batch_idx):
+            raise RuntimeError(message)
+
+    with pytest.raises(torch.OutOfMemoryError, match="would run out"):
+        train(Failing(), make_data(), BudgetFinder())
+
+
+def test_the_generator_of_mps_is_put_back(monkeypatch):
+    generator = torch.Generator()  # stands in for the device's
+    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
+    with kept_generators(SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("mps")))):
+        drawn = torch.rand(3, generator=generator)
+    assert torch.equal(torch.rand(3, generator=generator), drawn)
 
 
 def test_other_errors_are_not_taken_for_memory():

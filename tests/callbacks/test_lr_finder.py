@@ -12,13 +12,14 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.fx.immutable_collections import immutable_dict
 from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_text_buckets import BudgetFinder, LRFinder, PaddingMonitor
 from tests.callbacks.learners import Learner, LearnerSteps, learnable, make_data, saved_curve, train
-from tests.ranks import make_trainer, on_ranks
+from tests.ranks import backend, make_trainer, on_ranks
 
 quick = functools.partial(LRFinder, start_lr=1e-3, end_lr=1.0, num_steps=20, smoothing=0.08)
 
@@ -140,12 +141,32 @@ def test_the_other_lightning_package():
 
 def exact_on_this_rank(folder, ddp_options):
     os.chdir(folder)
-    return check_exact(options=lambda: {"strategy": DDPStrategy(**ddp_options)})
+    return check_exact(options=lambda: {"strategy": DDPStrategy(process_group_backend=backend(), **ddp_options)})
 
 
 @pytest.mark.parametrize(("world_size", "ddp_options"), [(2, {"static_graph": True}), (3, {})])
 def test_training_is_exact_on_several_ranks(world_size, ddp_options, tmp_path):
     assert set(on_ranks(world_size, exact_on_this_rank, tmp_path, ddp_options)) == {saved_curve()["suggestion"]}
+
+
+class Compressing(Learner):
+    """Its hook counts steps, draws random numbers and carries errors over. Lightning registers hooks on CUDA alone."""
+
+    def on_fit_start(self):
+        self.hook_state = PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+        self.trainer.model.register_comm_hook(self.hook_state, powerSGD_hook)
+
+
+def train_compressing():
+    models = Compressing(), Compressing()
+    plain, swept = train(models[0], make_data()), train(models[1], make_data(), quick(apply=False))
+    return plain == swept, [model.hook_state.iter for model in models], plain["steps"]
+
+
+def test_a_communication_hook_stays_and_keeps_nothing_of_the_sweep():
+    for same, counted, steps in on_ranks(2, train_compressing, timeout=100):
+        assert counted == [steps, steps]
+        assert same
 
 
 def test_spawned_ranks_train_at_the_found_rate(monkeypatch):

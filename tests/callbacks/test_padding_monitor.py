@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_text_buckets import FixedSize, PaddingMonitor, Seq2SeqDataModule, WordVocab
-from lightning_text_buckets.callbacks import padding_monitor
 from tests.callbacks.learners import Learner, Recorder, learnable, make_data, train
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, pairs
@@ -18,25 +17,25 @@ def figures(lines, name):
 
 
 def monitored(streaming=False):
-    """What was logged once an epoch, and the real and padded tokens of each batch as the model saw it."""
+    """What was logged once an epoch, the real and padded tokens of each batch as the model saw it, and their shapes."""
     tokenizer = Seq2SeqDataModule(pairs(50), tokenizer=WordVocab()).tokenizers["source"]
     data = Seq2SeqDataModule(pairs(50), batching=FixedSize(7), tokenizer=tokenizer, streaming=streaming)
     model, logger = Toy(), Recorder()
     make_trainer(max_epochs=1, logger=logger, log_every_n_steps=99, callbacks=[PaddingMonitor()]).fit(model, data)
     real = [int(b["attention_mask"][b.row_mask].sum() + (b["labels"][b.row_mask] >= 0).sum()) for b in model.batches]
-    return logger.lines, real, [batch["input_ids"].numel() + batch["labels"].numel() for batch in model.batches]
+    padded = [batch["input_ids"].numel() + batch["labels"].numel() for batch in model.batches]
+    return logger.lines, real, padded, len({(b["input_ids"].shape, b["labels"].shape) for b in model.batches})
 
 
 def monitored_twice():
-    indexed = monitored()
-    # As under NCCL, where the counts go through a group of their own.
-    padding_monitor.dist = type("Nccl", (), {**vars(dist), "get_backend": lambda: "nccl"})
-    return indexed, monitored(streaming=True)
+    dist.new_group = None  # another group would need connections of its own between the machines
+    return monitored(), monitored(streaming=True)
 
 
 def test_the_figures_are_those_of_all_ranks_batches():
     for ranks in zip(*on_ranks(2, monitored_twice), strict=True):
-        ((line,), _), real, padded = zip(*ranks, strict=True)
+        ((line,), _), real, padded, shapes = zip(*ranks, strict=True)
+        assert line["batching/distinct_shapes"] == max(shapes)
         assert line["batching/padding_share"] == pytest.approx(1 - np.sum(real) / np.sum(padded))
         assert line["batching/step_efficiency"] == pytest.approx(np.sum(real) / (2 * np.max(padded, axis=0).sum()))
 
