@@ -128,7 +128,7 @@ def test_a_loader_is_not_restored_once_the_steps_have_been_estimated(estimates):
     trainer = make_trainer(max_steps=1)
     trainer.fit(Model(), Stateful(range(5)))
     trainer.save_checkpoint("a.ckpt")
-    make_trainer(max_steps=2).fit(Estimating(), Stateful(range(5)), ckpt_path="a.ckpt")
+    make_trainer(max_steps=2, max_epochs=2).fit(Estimating(), Stateful(range(5)), ckpt_path="a.ckpt")
     assert bool(loaded) != estimates
 
 

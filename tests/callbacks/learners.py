@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens
 from lightning_text_buckets.callbacks import curve_files
-from tests.ranks import make_trainer
+from tests.ranks import backend, make_trainer
 from tests.toys import sentences
 
 
@@ -56,7 +56,8 @@ class LearnerSteps:
         loss = F.cross_entropy(logits, labels)
         self.accuracy.update(logits.detach().nan_to_num(), labels)
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True, batch_size=len(ids))
-        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=len(ids), sync_dist=True)
+        syncs = backend() == "gloo"  # otherwise Lightning averages whole numbers, which only NCCL can
+        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=len(ids), sync_dist=syncs)
         self.steps += 1
         self.losses.append(loss.item())
         self.draws.append((ids.sum().item(), random.random(), np.random.rand(), self.steps.item()))  # noqa: NPY002
