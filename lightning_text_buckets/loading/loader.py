@@ -39,7 +39,7 @@ class TextLoader(DataLoader[Any]):
         super().__init__(dataset, batch_size=None, sampler=feed, num_workers=2, persistent_workers=True)
         if feed.training:
             # DeepSpeed's set-up reads a batch size here, for its log. One item of the feed is a whole batch.
-            vars(self)["batch_sampler"] = BatchSampler(feed, 1, drop_last=False)  # type: ignore[arg-type]
+            vars(self)["batch_sampler"] = BatchSampler(feed, 1, drop_last=False)
         self.transform = transform
         self.name = name
         self.seconds_waited = 0.0

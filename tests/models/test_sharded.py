@@ -139,7 +139,8 @@ def run_in_groups(tensor_parallel):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(model, stream)
-    found["skipped"] = [str(each.message).split()[0] for each in caught if "ModelParallelStrategy" in str(each.message)]
+    skipped = [str(each.message).split()[0] for each in caught if "ModelParallelStrategy" in str(each.message)]
+    assert skipped == ["BudgetFinder", "LRFinder"] or not trainer.is_global_zero
     found["scales"] = [batch.loss_scale for batch in model.batches]
     found["logged"] = {
         name: value for name, value in logger.lines[-1].items() if "efficiency" in name or "shapes" in name
@@ -178,4 +179,4 @@ def test_tensor_parallelism_changes_nothing_of_the_data():
         assert found == expected
     assert sum(first["scales"] + second["scales"]) == pytest.approx(2 * len(first["scales"]))
     assert sorted(first["rows"] + second["rows"]) == list(range(40))
-    assert (first["gathered"], first["scored"], first["skipped"]) == ([0, 1], 7, ["BudgetFinder", "LRFinder"])
+    assert (first["gathered"], first["scored"]) == ([0, 1], 7)
