@@ -15,6 +15,7 @@ from lightning_text_buckets.arguments import one_of, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
+from lightning_text_buckets.datamodules.bare_loaders import BareRun
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
 from lightning_text_buckets.loading.batch import Batch
@@ -336,7 +337,7 @@ class TextDataModule(LightningDataModule):
                 checkpoint.refuse_changes(state, self._pipeline, training=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feeds": {}, "_train_feed": None, "_run": Run()}
+        return vars(self) | {"_feeds": {}, "_train_feed": None, "_run": BareRun()}
 
     def _running_trainer(self) -> pl.Trainer | None:
         """A Trainer stays attached when it is done, but loaders that are made after that do not follow it."""
@@ -351,7 +352,7 @@ class TextDataModule(LightningDataModule):
         return self.trainer is not None and self.trainer.state.fn == "fit"
 
     def _forget_feeds(self) -> None:
-        self._run = Run()
+        self._run: Run = BareRun()
         self._feeds: dict[SplitName, list[Feed]] = {}
         self._train_feed = None
 
@@ -367,7 +368,7 @@ class TextDataModule(LightningDataModule):
     def _feeds_of(self, name: SplitName) -> list[Feed]:
         trainer = self._running_trainer()
         if getattr(self._run, "trainer", None) is not trainer:
-            self._run = Run() if trainer is None else TrainerRun(trainer)
+            self._run = BareRun() if trainer is None else TrainerRun(trainer)
             self._feeds = {}
         if name not in self._feeds:
             # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.

@@ -70,7 +70,7 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
 
 def make_agreed_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: Run) -> list[Feed]:
     """The same, by all ranks at once: they all succeed with the same plans, or they all raise."""
-    if run.world_size == 1:
+    if run.processes == 1:
         return make_feeds(pipeline, name, options, run)
     task = pipeline.task
     facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
@@ -84,7 +84,7 @@ def make_agreed_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions,
         if indexed := [feed for feed in feeds if isinstance(feed, IndexedFeed)]:
             facts["the corpus"] = [prepared.split.fingerprint for prepared in pipeline.prepare(name)]
             facts["the planned batches"] = [feed.digest() for feed in indexed]
-    first, *others = run.gather(plain(facts))
+    first, *others = run.gather_from_processes(plain(facts))
     for rank, theirs in enumerate(others, 1):
         if differ := [fact for fact in first if first[fact] != theirs.get(fact)]:
             raise ValueError(

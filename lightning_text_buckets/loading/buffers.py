@@ -71,7 +71,7 @@ def read_buffers(stream: Stream, start: BufferStart, run: Run, *, endless: bool)
         with run.failing_together():
             filled = next(ahead, None)
         mine = (None, 0) if filled is None else (filled[0].text_digest, filled[2].steps)
-        digests, steps = zip(*run.gather(mine), strict=True)
+        digests, steps = zip(*run.gather_from_processes(mine), strict=True)
         if len(set(digests)) > 1:
             raise ValueError(
                 "the ranks read different training data: a stream must give the same rows in the same order "
@@ -148,10 +148,11 @@ def _plan_together(
     np.add.at(
         by_corpus, (np.repeat(np.arange(steps), plan.counts[:, 0]), table.columns["corpus"][plan.rows_from(0)]), 1
     )
-    mine = own.digest, table.total_weight(rows), selection.counts, by_corpus
-    digests, weights, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
+    mine = table.total_weight(rows), selection.counts, by_corpus
+    weights, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
     if len(stream.corpora) > 1:
         plan = plan.reorder(_even_order(np.sum(all_by_corpus, axis=0)))
+    digests = run.gather_from_processes(own.digest)  # as checkpoints have it
     start = replace(start, digest=xxhash.xxh3_64_hexdigest("".join(digests).encode()))
     return Buffer(start, table, plan, sum(weights), sum(filtered, Counter()))
 
