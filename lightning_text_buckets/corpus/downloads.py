@@ -1,6 +1,7 @@
 """Keeping the copy of a URL, and telling whether it is still what was downloaded."""
 
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
-from filelock import FileLock
+
+from lightning_text_buckets import locks
 
 from .block import BLOCK_BYTES
 from .compression import GZIP_MAGIC
@@ -35,17 +37,20 @@ class Download:
 
     def intact_copy(self) -> Path | None:
         """The copy, if there is one that can be used."""
-        return next(filter(self._is_intact, self.copies()), None)
+        if copy := next(filter(self._is_intact, self.copies()), None):
+            locks.note_use(self._folder)
+        return copy
 
     def fetch(self, open_remote: Callable[[], AbstractContextManager[BinaryIO]], *, again: bool = False) -> Path:
         """The copy, which is downloaded unless an intact one is there. An empty file is not kept."""
         if not again and (copy := self.intact_copy()):
             return copy
-        partial = self._folder.with_suffix(".partial")
+        partial = locks.partial_of(self._folder)
         with ExitStack() as stack:
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self._folder.with_suffix(".lock")))
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                locks.remove_abandoned(partial.parent)
+                stack.enter_context(locks.writer_lock(self._folder))
                 stored = stack.enter_context(partial.open("w+b"))
             except OSError as error:
                 raise CorpusError(
@@ -64,9 +69,17 @@ class Download:
             os.fsync(stored.fileno())
             copy = self._folder / checksum(stored)
             stored.close()
-            for outdated in set(self.copies()) - {copy}:
-                outdated.unlink()
-            return partial.replace(copy)
+            return self._publish(partial, copy, again)
+
+    def _publish(self, partial: Path, copy: Path, again: bool) -> Path:
+        # A machine that the lock does not reach may have been first, and may be reading its copy by now.
+        if (first := self.intact_copy()) and (first == copy or not again):
+            return first
+        for outdated in set(self.copies()) - {copy}:
+            outdated.unlink(missing_ok=True)
+        self._folder.mkdir(exist_ok=True)
+        self._folder.with_suffix(".json").write_text(json.dumps({"version": 2, "url": without_secrets(self.url)}))
+        return partial.replace(copy)
 
     @property
     def _folder(self) -> Path:

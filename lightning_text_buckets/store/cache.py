@@ -1,8 +1,8 @@
 """Arrays that are built once, kept on disk and mapped into memory.
 
-An entry is a folder with one raw file for each array, and a manifest. It is written under another name
-by the holder of its lock, then renamed. Every open checks every byte, so nothing needs to be synced: an
-entry that a power cut left incomplete is found and built again.
+An entry is a folder with one raw file for each array, and a manifest. It is written under another name,
+then renamed. Every byte is verified before it is used, so nothing needs to be synced: an entry that a power
+cut left incomplete is found and built again.
 """
 
 import errno
@@ -21,17 +21,17 @@ from typing import Any, BinaryIO
 import numpy as np
 import platformdirs
 import xxhash
-from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from lightning_text_buckets import locks
 from lightning_text_buckets.plain import digest
+from lightning_text_buckets.store.verification import verify
 
 # Raise this when the same key comes to mean other arrays. Entries of version 1 may mix two versions of a file.
 VERSION = 2
 _MANIFEST = "manifest.json"
 _QUIET_SECONDS = 2
-_CHUNK_BYTES = 1 << 20
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room there"),
     **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT), "Make it writable"),
@@ -44,7 +44,7 @@ class DamagedEntry(OSError):
 
 
 class Entry:
-    """A published entry. It pickles as its path.
+    """A published entry. It pickles as its path, and is not pruned while any of its arrays is alive.
 
     Attributes:
         arrays: Read-only views of the mapped files.
@@ -54,29 +54,38 @@ class Entry:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            stored = json.loads((path / _MANIFEST).read_bytes())
-            manifest = stored["manifest"]
-            if digest(manifest) != stored["xxh3"] or manifest["name"] != path.name:
-                raise ValueError(f"{_MANIFEST} does not match its checksum")
-            arrays = {name: _map(path, **array) for name, array in manifest["arrays"].items()}
+            manifest = read_manifest(path)
+            arrays = _map(path, manifest["arrays"])
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedEntry(f"The cache entry {path} is damaged: {error}") from error
         self.arrays: Mapping[str, NDArray[Any]] = MappingProxyType(arrays)
         self.meta: Any = manifest["meta"]
+        locks.note_use(path)
 
     def __reduce__(self) -> tuple[type["Entry"], tuple[Path]]:
         return Entry, (self.path,)
 
 
-def _map(folder: Path, file: str, dtype: str, xxh3: str) -> NDArray[Any]:
-    with (folder / file).open("rb") as stream:
-        checksum = xxhash.xxh3_128()
-        while chunk := stream.read(_CHUNK_BYTES):
-            checksum.update(chunk)
-        if checksum.hexdigest() != xxh3:
-            raise ValueError(f"{file} does not match its checksum")
-        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.tell() else b""
-    return np.frombuffer(data, dtype)
+def read_manifest(path: Path) -> dict[str, Any]:
+    """The manifest of the entry at `path`, if it matches its checksum."""
+    stored = json.loads((path / _MANIFEST).read_bytes())
+    manifest = stored["manifest"]
+    if digest(manifest) != stored["xxh3"] or manifest["name"] != path.name:
+        raise ValueError(f"{_MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _map(folder: Path, arrays: Mapping[str, Mapping[str, str]]) -> dict[str, NDArray[Any]]:
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / array["file"]).open("rb")) for name, array in arrays.items()}
+        for file in files.values():
+            locks.hold(file)
+        verify(folder, {file: arrays[name]["xxh3"] for name, file in files.items()})
+        return {name: np.frombuffer(_contents(file), arrays[name]["dtype"]) for name, file in files.items()}
+
+
+def _contents(file: BinaryIO) -> mmap.mmap | bytes:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
 @dataclass
@@ -133,28 +142,29 @@ class Cache:
         """Whether an entry was published for `key`."""
         return os.path.exists(self._path(key))  # noqa: PTH110 - pathlib raises where the folder may not be read
 
-    def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str) -> Entry:
+    def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str, corpus: str = "") -> Entry:
         """Open the entry for `key`, which one process builds if need be while the others wait.
 
         Args:
             key: Plain JSON values that determine the content.
             build: Writes the arrays, and returns plain JSON metadata.
-            description: The label of the progress bar.
+            description: The label of the progress bar, and of the entry in `ltb-cache`.
+            corpus: What the entry is made from, for `ltb-cache` to show. It must hold no secret.
         """
         path = self._path(key)
         try:
             with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
                 return Entry(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
+            locks.remove_abandoned(path.parent)
+            with locks.writer_lock(path):
                 if path.exists():
                     try:
                         return Entry(path)
                     except DamagedEntry as error:
                         warnings.warn(f"{error}. It is being built again.", stacklevel=2)
-                        shutil.rmtree(path)
-                _remove_abandoned(path.parent)
-                _publish(path, build, description)
+                        locks.remove(path)
+                _publish(path, build, description, corpus)
                 return Entry(path)
         except OSError as error:
             file = Path(str(error.filename or path))  # a build may fail on a file of its own
@@ -171,9 +181,8 @@ class Cache:
         return self.directory / f"tokens-v{VERSION}" / digest(key)
 
 
-def _publish(path: Path, build: Callable[[Writer], Any], description: str) -> None:
-    partial = path.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
+def _publish(path: Path, build: Callable[[Writer], Any], description: str, corpus: str) -> None:
+    partial = locks.partial_of(path)
     partial.mkdir()
     try:
         progress = tqdm(desc=description, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS)
@@ -181,14 +190,12 @@ def _publish(path: Path, build: Callable[[Writer], Any], description: str) -> No
             writer = Writer(partial, open_files, progress)
             meta = json.loads(json.dumps(build(writer)))  # hash what a reader will see
         manifest = {"version": VERSION, "name": path.name, "arrays": writer._arrays(), "meta": meta}
+        manifest |= {"description": description, "corpus": corpus}
         (partial / _MANIFEST).write_text(json.dumps({"xxh3": digest(manifest), "manifest": manifest}))
-        partial.rename(path)
+        try:
+            partial.rename(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else another machine was first, with the same
+                raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed builds left. A build that is still running holds its lock."""
-    for partial in folder.glob("*.partial"):
-        with suppress(OSError), FileLock(partial.with_suffix(".lock"), timeout=0):
-            shutil.rmtree(partial)

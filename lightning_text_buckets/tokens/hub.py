@@ -26,7 +26,7 @@ def from_folder(folder: Path, cache: Cache | None) -> Tokenizer:
     def find(file: str) -> Path | None:
         return folder / file if (folder / file).is_file() else None
 
-    return _remembered(partial(pretrained.from_files, str(folder), find), folder, cache)
+    return _remembered(partial(pretrained.from_files, str(folder), find), folder, cache, str(folder))
 
 
 def from_hub(repo: str, cache: Cache | None) -> Tokenizer:
@@ -35,10 +35,10 @@ def from_hub(repo: str, cache: Cache | None) -> Tokenizer:
     if snapshot is None or cache is None or not cache.holds(_key(snapshot)):
         read()  # first, since it may fetch files that the key is made of
         snapshot = _snapshot(repo)
-    return read() if snapshot is None else _remembered(read, snapshot, cache)
+    return read() if snapshot is None else _remembered(read, snapshot, cache, repo)
 
 
-def _remembered(read: Callable[[], Tokenizer], folder: Path, cache: Cache | None) -> Tokenizer:
+def _remembered(read: Callable[[], Tokenizer], folder: Path, cache: Cache | None, name: str) -> Tokenizer:
     def build(writer: Writer) -> Any:
         tokenizer = read()
         if not isinstance(tokenizer, HuggingFace):
@@ -47,7 +47,7 @@ def _remembered(read: Callable[[], Tokenizer], folder: Path, cache: Cache | None
         return {"settings": tokenizer._settings, "lacks_languages": tokenizer._lacks_languages}
 
     if cache is not None:
-        entry = cache.entry(_key(folder), build, description="Reading the tokenizer")
+        entry = cache.entry(_key(folder), build, description="pretrained tokenizer", corpus=name)
         if entry.meta is not None:
             return HuggingFace(entry.arrays["definition"].tobytes().decode(), **entry.meta)
     return read()
@@ -84,7 +84,9 @@ def _download(repo: str, file: str) -> Path | None:
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         # A file is absent if the Hub says so (a mirror says it with a bare 404), or the user is offline by
         # choice. Taking a failed connection for that would set the tokenizer up without its configuration.
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        response = getattr(error, "response", None)
+        if response is None:
+            response = getattr(error.__cause__, "response", None)
         absent = response.status_code == 404 if response is not None else constants.HF_HUB_OFFLINE and _snapshot(repo)
         if absent and isinstance(error, errors.EntryNotFoundError):
             return None
