@@ -19,11 +19,13 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from lightning_text_buckets import locks
+
 from .archives import expand_members, has_glob, open_member
 from .block import BLOCK_BYTES
 from .compression import DECOMPRESSORS
 from .downloads import Download, checksum
-from .remote import expand_url, open_by_ranges, open_url
+from .remote import expand_url, explain_failure, open_by_ranges, open_url
 from .spec import CorpusError, CorpusFile, changed_in_use
 from .urls import Member, hide_secrets, is_url, join_chain, links, split_chain, without_secrets
 
@@ -125,7 +127,7 @@ class StoredFile:
 
     @cached_property
     def _digest(self) -> str:
-        with self._reporting(), self._local[0].open("rb") as stored:
+        with self._reporting(), self._open_local() as stored:
             return self._checksum(stored)
 
     def _checksum(self, stored: BinaryIO) -> str:
@@ -136,10 +138,9 @@ class StoredFile:
     def _open_unchanged(self) -> Iterator[BinaryIO]:
         """Open the file on this machine, and raise afterwards if it is not the one that was first read."""
         expected = None if self.stream else self._digest
-        path, members = self._local
         # A reader may close what it is given, so it gets a handle of its own to the same file.
-        with path.open("rb") as stored, io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own:
-            with self._unpack(own, members) as content:
+        with self._open_local() as stored, io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own:
+            with self._unpack(own, self._local[1]) as content:
                 yield content
             if expected is not None and self._checksum(stored) != expected:
                 raise changed_in_use(self.name)
@@ -176,6 +177,16 @@ class StoredFile:
     def _unpack(self, stored: BinaryIO, members: list[Member]) -> AbstractContextManager[BinaryIO]:
         return open_member(stored, without_secrets(self.source), members)
 
+    def _open_local(self) -> BinaryIO:
+        """Open the file or its archive on this machine. A copy that was pruned while closed is downloaded again."""
+        if not is_url(self.source):
+            return self._local[0].open("rb")
+        if not self._local[0].exists():
+            del vars(self)["_local"]
+        copy = self._local[0].open("rb")
+        locks.hold(copy)
+        return copy
+
     @cached_property
     def _local(self) -> tuple[Path, list[Member]]:
         """A file on this machine, and the members that lead from it to this one, which matches `sha256`."""
@@ -209,8 +220,7 @@ class StoredFile:
                 # Every remote file system and archive has exceptions of its own.
                 if not (damaged or is_url(self.location)):
                     raise
-                cause = (error.__cause__ if isinstance(error, FileNotFoundError) else None) or error
-                reason = f"HTTP status {cause.status}" if hasattr(cause, "status") else str(cause) or repr(cause)
+                reason = explain_failure(error, self.source)
                 message = f"{self.name} cannot be {action}: {hide_secrets(reason, self.location)}"
                 # A traceback would print the whole URL with the cause.
                 raise CorpusError(message) from (None if is_url(self.source) else error)
@@ -281,7 +291,7 @@ def _expand_archive(pattern: StoredFile, members: list[Member], source: str) -> 
     if not has_glob(members):
         return [file]
     archive = replace(file, options=replace(file.options, sha256=None))._at([], source)
-    with file._reporting("listed"), archive._open_by_ranges() or archive._local[0].open("rb") as stored:
+    with file._reporting("listed"), archive._open_by_ranges() or archive._open_local() as stored:
         return [file._at(found, source) for found in expand_members(stored, archive.name, members)]
 
 

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import fsspec
 
@@ -19,7 +19,6 @@ from .urls import is_http, without_secrets
 
 HEAD_BYTES = 1 << 13
 
-_STALL_SECONDS = 60
 _HTML_START = re.compile(
     rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|<!--(?:(?!-->).)*-->)*<(?:!doctype\s+html|html|head|body)[\s>]",
     re.IGNORECASE | re.DOTALL,
@@ -29,20 +28,24 @@ _HTML_START = re.compile(
 @contextmanager
 def open_url(url: str, *, allow_html: bool) -> Iterator[BinaryIO]:
     """Read a file from its start, as the server stores it."""
-    if not is_http(url):
+    if not (is_http(url) or is_hub(url)):
         with _open(url) as remote:
             yield remote
         return
-    # Many servers call a .gz "Content-Encoding: gzip", and to decode that would give another file than was named.
-    as_sent = {"auto_decompress": False, "headers": {"Accept-Encoding": "gzip"}} if is_gzip(url) else {}
-    with _open_http(url, block_size=0, **as_sent) as remote:
-        # The inner reader waits for as many bytes as the outer one peeks at.
-        body = io.BufferedReader(cast(io.RawIOBase, io.BufferedReader(remote)), HEAD_BYTES)
+    from .http_file import HttpStream  # requests is slow to import, and most runs need no download
+
+    allow_html = allow_html or is_hub(url)  # the Hub refuses with a status, and never with a page
+    with HttpStream(*_request(url), without_secrets(url)) as remote:
+        body: Any = io.BufferedReader(remote)
+        # Many servers call a .gz "Content-Encoding: gzip", and to decode that would give another file than was named.
+        if remote.is_gzipped and not is_gzip(url):
+            body = gzip.open(body)  # noqa: SIM115
+        body = io.BufferedReader(body, HEAD_BYTES)  # the inner reader waits for as many bytes as this one peeks at
         head = body.peek()
-        if as_sent and head.startswith(GZIP_MAGIC):
+        if is_gzip(url) and head.startswith(GZIP_MAGIC):
             content = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
             if content.startswith(GZIP_MAGIC) or (not allow_html and is_web_page(url, content)):
-                body, head = cast(Any, gzip.open(body)), content  # the server did compress what it sent  # noqa: SIM115
+                body, head = gzip.open(body), content  # the server did compress what it sent  # noqa: SIM115
         if not allow_html and is_web_page(url, head):
             raise CorpusError(
                 f"{without_secrets(url)}: the server sent an HTML page, such as a login or a preview, and it was not "
@@ -53,7 +56,15 @@ def open_url(url: str, *, allow_html: bool) -> Iterator[BinaryIO]:
 
 def open_by_ranges(url: str) -> BinaryIO | None:
     """Open a file so that any part of it can be read, if the server allows that."""
-    remote = _open_http(url, block_size=BLOCK_BYTES) if is_http(url) else _open(url)
+    if is_http(url) or is_hub(url):
+        from .http_file import HttpRanges
+
+        ranges = HttpRanges(*_request(url), without_secrets(url))
+        if ranges.seekable():
+            return io.BufferedReader(ranges, BLOCK_BYTES)
+        ranges.close()
+        return None
+    remote = _open(url)
     try:
         remote.seek(-1, os.SEEK_END)
         remote.read(1)
@@ -68,10 +79,27 @@ def expand_url(pattern: str) -> list[str]:
     """The URLs that a glob matches. Any other URL stands for itself."""
     if is_http(pattern) or not glob.has_magic(without_secrets(pattern)):
         return [pattern]
-    system, path = fsspec.url_to_fs(pattern)
-    matches = [match for match, info in system.glob(path, detail=True).items() if info["type"] == "file"]
+    with _file_system(pattern) as (system, path):
+        matches = [match for match, info in system.glob(path, detail=True).items() if info["type"] == "file"]
     before, found, after = pattern.partition(path)  # a match lacks the host and the login
     return [before + match + after if found else system.unstrip_protocol(match) for match in matches]
+
+
+def explain_failure(error: Exception, url: str) -> str:
+    """Why a file could not be read or listed, in a few words. They may hold the URL's secrets."""
+    cause = (error.__cause__ if isinstance(error, FileNotFoundError) else None) or error
+    if isinstance(cause, FileNotFoundError) and cause.errno is None:  # fsspec's message is only the path
+        return "no such file"
+    status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+    reason = f"HTTP status {status}" if status else str(cause) or repr(cause)
+    if is_hub(url) and re.fullmatch("HTTP status 40[134]", reason):
+        return f"{reason}. Check its name and revision. If it is private or gated, set HF_TOKEN to a token for it."
+    return reason
+
+
+def is_hub(url: str) -> bool:
+    """Whether a URL names a file on the Hugging Face Hub."""
+    return url.startswith("hf://")
 
 
 def is_gzip(url: str) -> bool:
@@ -85,14 +113,29 @@ def is_web_page(url: str, head: bytes) -> bool:
 
 
 def _open(url: str) -> Any:
+    with _file_system(url) as (system, path):
+        return system.open(path, "rb")
+
+
+@contextmanager
+def _file_system(url: str) -> Iterator[tuple[Any, str]]:
     system, path = fsspec.url_to_fs(url)
-    return system.open(path, "rb")
+    try:
+        yield system, path
+    except FileNotFoundError:
+        system.invalidate_cache()  # or a private repository would still be missing once the user has logged in
+        raise
 
 
-def _open_http(url: str, block_size: int, **client: Any) -> Any:
-    import aiohttp  # slow to import, and most runs need no download
+def _request(url: str) -> tuple[str, dict[str, str]]:
+    """The HTTP address of a file, and the headers to send there."""
+    headers = {"Accept-Encoding": "gzip" if is_gzip(url) else "identity"}  # some servers would unpack a .gz
+    if is_http(url):
+        return url, headers | fsspec.config.conf.get("http", {}).get("headers", {})
+    from huggingface_hub.utils import build_hf_headers
 
-    # aiohttp's default gives up five minutes after the start, however well the transfer goes.
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=_STALL_SECONDS, sock_read=_STALL_SECONDS)
-    system = fsspec.filesystem("http", client_kwargs={"timeout": timeout, "trust_env": True, **client})
-    return system.open(url, "rb", block_size=block_size)
+    # The Hub's own file objects do not notice a commit between two of their requests.
+    with _file_system(url) as (hub, path):
+        if hub.info(path)["type"] != "file":
+            raise CorpusError(f"{url} is a folder. Name its files with a glob, such as '{url.rstrip('/')}/*.parquet'.")
+        return hub.url(path), headers | build_hf_headers(token=hub.token)

@@ -1,0 +1,183 @@
+"""Reading one version of a file over HTTP, through dropped connections and a busy server."""
+
+import io
+import os
+import re
+import ssl
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import requests
+import xxhash
+from urllib3 import Retry
+from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError
+
+from .block import BLOCK_BYTES
+from .spec import changed_in_use
+
+# The waits double, and add up to two minutes unless the server sends Retry-After.
+RETRY = Retry(total=8, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504))
+_FIRST_CONTACT_RETRIES = 3  # a server that has never answered is more likely mistyped than down
+_STALL_SECONDS = 60
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+
+T = TypeVar("T")
+
+
+class _HttpFile(io.RawIOBase):
+    """Checks that every response is about the same file as the first.
+
+    Attributes:
+        is_gzipped: Whether the server declared ``Content-Encoding: gzip``. The bytes are given as they were sent.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
+        self._session, self._response = requests.Session(), requests.Response()
+        self._session.headers.update(headers)
+        self._session.verify = ssl.get_default_verify_paths().cafile or True  # which may hold a company's own roots
+        self._url, self._name, self._position = url, name, 0
+        self._has_answered = False
+        self._version: str | None = None
+        self._size: int | None = None
+        self.is_gzipped = False
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._disconnect()
+        self._session.close()
+        super().close()
+
+    def _disconnect(self) -> None:
+        if self._response.raw is not None:
+            self._response.close()
+        self._response = requests.Response()
+
+    def _request(self, span: str | None) -> int:
+        """Ask for a range of bytes, such as ``100-``, and return the position at which the body begins."""
+        self._disconnect()
+        headers = {"Range": f"bytes={span}"} if span else {}
+        self._response = response = self._session.get(self._url, headers=headers, stream=True, timeout=_STALL_SECONDS)
+        if response.status_code == 416 and self._has_answered:  # the file has shrunk
+            raise changed_in_use(self._name)
+        response.raise_for_status()
+        start, size = 0, response.raw.length_remaining
+        if response.status_code == 206:
+            if not (part := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))):
+                raise OSError("the server sent a part of the file, and did not say which.")
+            start, size = int(part[1]), None if part[2] == "*" else int(part[2])
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        is_gzipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
+        if not self._has_answered:
+            self._has_answered, self._version, self.is_gzipped = True, version, is_gzipped
+        self._size = size if self._size is None else self._size
+        if (version, is_gzipped) != (self._version, self.is_gzipped) or size not in (None, self._size):
+            raise changed_in_use(self._name)
+        return start
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        # An adapter that is given RETRY would not cover the body, and would log the URL with its secrets.
+        retry = RETRY
+        while True:
+            try:
+                return attempt()
+            except requests.HTTPError:
+                refusal, reason = self._response.raw, f"HTTP status {self._response.status_code}"
+                is_passing = retry.is_retry("GET", refusal.status)
+            except (requests.ConnectionError, requests.Timeout, HTTPError) as error:
+                refusal, reason = None, str(getattr(error.args[0], "reason", error))  # which leaves out the URL
+                is_passing = self._has_answered or len(retry.history) < _FIRST_CONTACT_RETRIES
+            self._disconnect()
+            if not is_passing:
+                raise OSError(reason)
+            try:
+                retry = retry.increment("GET", response=refusal)
+            except MaxRetryError:
+                raise OSError(f"{reason}, after {len(retry.history)} retries") from None
+            retry.sleep(refusal)
+
+
+class HttpStream(_HttpFile):
+    """Reads from the start over one connection, and takes up where it stopped if that is lost."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
+        super().__init__(url, headers, name)
+        self._digest = xxhash.xxh3_128()
+        self._retrying(self._connect)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._retrying(partial(self._read, len(buffer)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        self._digest.update(data)
+        return len(data)
+
+    def _read(self, count: int) -> bytes:
+        if self._position == self._size:
+            return b""
+        if self._response.raw is None:
+            self._connect()
+        data = self._response.raw.read1(count)
+        if not data and self._size is not None:
+            raise ProtocolError("the connection was closed before the end of the file")
+        return data
+
+    def _connect(self) -> None:
+        # Without a version to compare, or where the server may compress anew, only the bytes can show a change.
+        can_resume = self._position and self._version and not (self.is_gzipped and self._version.startswith("W/"))
+        start = self._request(f"{self._position}-" if can_resume else None)
+        if start == self._position:
+            return
+        if start:
+            raise OSError("the server sent another part of the file than was asked for.")
+        digest, left = xxhash.xxh3_128(), self._position
+        while left and (data := self._response.raw.read(min(left, BLOCK_BYTES))):
+            digest.update(data)
+            left -= len(data)
+        if digest.digest() != self._digest.digest():
+            raise changed_in_use(self._name)
+
+
+class HttpRanges(_HttpFile):
+    """Reads any part with a request of its own. It is of use only if it is ``seekable()``."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
+        super().__init__(url, headers, name)
+        self._sends_ranges = self._retrying(self._probe)
+
+    def seekable(self) -> bool:
+        return self._sends_ranges
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size or 0}[whence]
+        if position < 0:
+            raise OSError("the file is too short for its format.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), (self._size or 0) - self._position)
+        data = self._retrying(partial(self._read, count)) if count > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(partial(self.read, BLOCK_BYTES), b""))  # the default would make a request for each 8 KB
+
+    def _read(self, count: int) -> bytes:
+        if self._request(f"{self._position}-{self._position + count - 1}") != self._position:
+            raise OSError("the server sent another part of the file than was asked for.")
+        if not (data := self._response.raw.read(count)):
+            raise ProtocolError("the connection was closed before the end of the file")
+        return data
+
+    def _probe(self) -> bool:
+        try:
+            self._request("0-0")
+        except requests.HTTPError:
+            if self._response.status_code != 416:  # an empty file has no range
+                raise
+        return self._response.status_code == 206 and self._size is not None and not self.is_gzipped
