@@ -6,16 +6,17 @@ import sys
 
 BATCHING = ["efficiency", "planning", "loader", "training"]
 OTHERS = ["tokenizing", "streaming", "lr_finder"]
+WITHOUT_DATA = ["loader", "gpu"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BATCHING + OTHERS, default=BATCHING + OTHERS)
+    parser.add_argument("--only", nargs="+", choices=[*BATCHING, *OTHERS, "gpu"], default=BATCHING + OTHERS)
     parser.add_argument("--data", default="../shared", help="the folder that holds corpora/ and lengths/")
     options = parser.parse_args()
     for name in options.only:
         print(f"\n## {name}\n", flush=True)
-        data = [] if name == "loader" else ["--data", options.data]
+        data = [] if name in WITHOUT_DATA else ["--data", options.data]
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *data], check=True)
 
 

@@ -1,0 +1,245 @@
+"""Runs the CUDA tests, then trains on one GPU under each way of batching: speed, waiting and memory.
+
+It needs no network: the models are made from configs, and the rows are random ids of log-normal lengths.
+"""
+
+import argparse
+import gc
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytorch_lightning as pl
+import torch
+import transformers
+from pytorch_lightning.profilers import Profiler
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from lightning_text_buckets import (
+    BatchingPolicy,
+    Buckets,
+    ClassificationDataModule,
+    FixedSize,
+    MaxTokens,
+    Seq2SeqDataModule,
+    SortedPool,
+    TokenIds,
+)
+from lightning_text_buckets.loading.batch import count_tokens
+
+ROOT = Path(__file__).parents[1]
+LAST_START_SECONDS = 6.5 * 60  # which leaves the last run time to compile, and to end within 8 minutes
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int
+    longest: int
+    max_tokens: int
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    static_buckets: int
+    warm_up_steps: int
+    seconds: float
+    compiler: str
+
+
+FULL = Size(100_000, 512, 8192, 30_000, 768, 12, 12, 4, warm_up_steps=20, seconds=8, compiler="inductor")
+TOY = Size(200, 32, 64, 50, 8, 2, 1, 1, warm_up_steps=1, seconds=0.02, compiler="eager")
+
+
+@dataclass
+class GroupByLength(BatchingPolicy):
+    """The sampler of transformers' `Trainer`, as a policy."""
+
+    batch_size: int
+
+    def group(self, lengths, rng):
+        generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
+        rows = list(LengthGroupedSampler(self.batch_size, lengths=lengths.sum(axis=1).tolist(), generator=generator))
+        return [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
+
+
+def write_corpus(path, size):
+    """Sources whose median length is an eighth of the longest, and targets of about their length."""
+    rng = np.random.default_rng(0)
+    source = rng.lognormal(np.log(size.longest / 8), 0.8, size.rows)
+    columns = {"label": rng.integers(2, size=size.rows)}
+    for name, lengths in {"source": source, "target": source * rng.lognormal(0, 0.2, size.rows)}.items():
+        offsets = np.cumsum([0, *lengths.clip(2, size.longest - 1).astype(int)])
+        columns[name] = pa.ListArray.from_arrays(offsets, rng.integers(3, size.vocab_size, size=offsets[-1]))
+    pq.write_table(pa.table(columns), path)
+
+
+def bert(size):
+    config = transformers.BertConfig(
+        vocab_size=size.vocab_size,
+        hidden_size=size.width,
+        intermediate_size=4 * size.width,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+    )
+    network = transformers.BertForSequenceClassification(config)
+    return network, network.bert.encoder.layer
+
+
+def bart(size):
+    side = {"layers": size.layers // 2, "attention_heads": size.heads, "ffn_dim": 4 * size.width}
+    sides = {f"{name}_{key}": value for name in ("encoder", "decoder") for key, value in side.items()}
+    config = transformers.BartConfig(vocab_size=size.vocab_size, d_model=size.width, use_cache=False, **sides)
+    network = transformers.BartForConditionalGeneration(config)
+    return network, [*network.model.encoder.layers, *network.model.decoder.layers]
+
+
+# For each model: what makes it and lists its layers, its DataModule, and the columns that it reads.
+MODELS = {
+    "bert": (bert, ClassificationDataModule, {"text": "source"}),
+    "bart": (bart, Seq2SeqDataModule, {}),
+}
+
+
+class LoaderClock(Profiler):
+    """Adds up the time for which the training loop waits for its next batch."""
+
+    seconds = 0.0
+
+    def start(self, action_name):
+        if action_name.endswith("train_dataloader_next"):
+            self._began = time.perf_counter()
+
+    def stop(self, action_name):
+        if action_name.endswith("train_dataloader_next"):
+            self.seconds += time.perf_counter() - self._began
+
+
+class Timed(pl.LightningModule):
+    """Trains until it has been timed for long enough. The clock starts after the warm-up and the last compilation."""
+
+    def __init__(self, network, size, compiled):
+        super().__init__()
+        self.network, self.size, self.compiled = network, size, compiled
+        self.shapes = set()
+
+    def training_step(self, batch, _):
+        return self.network(**batch).loss * batch.loss_scale
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-5, fused=self.device.type == "cuda")
+
+    def on_train_batch_end(self, _, batch, __):
+        shape = tuple(tensor.shape for tensor in batch.values())
+        is_warming_up = self.global_step <= self.size.warm_up_steps or (self.compiled and shape not in self.shapes)
+        self.shapes.add(shape)
+        if is_warming_up:
+            self.tokens, self.trainer.profiler.seconds, self.began = np.zeros(2), 0.0, self.clock()
+            return
+        self.tokens += count_tokens(batch)
+        if time.perf_counter() - self.began > self.size.seconds:
+            self.seconds, self.trainer.should_stop = self.clock() - self.began, True
+
+    def clock(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def measure(make_network, data, size, device, compiled):
+    """Real tokens a second, and the cells that follow the speed-up."""
+    torch.manual_seed(0)
+    network, layers = make_network(size)
+    for layer in layers if compiled else ():  # like layers share their code, which compiles sooner than a whole model
+        layer.compile(dynamic=False, backend=size.compiler)
+    precision = "32-true"
+    if device == "cuda":
+        precision = "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+        gc.collect()  # a Trainer and its model refer to each other
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    model, waiting = Timed(network, size, compiled), LoaderClock()
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = pl.Trainer(accelerator=device, devices=1, precision=precision, max_epochs=-1, profiler=waiting, **quiet)
+    with torch._dynamo.config.patch(cache_size_limit=64):
+        trainer.fit(model, data)
+    real, padded = model.tokens
+    memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if device == "cuda" else "-"
+    shares = f"{1 - real / padded:.1%} | {waiting.seconds / model.seconds:.2%}"
+    return real / model.seconds, f"{shares} | {memory} | {len(model.shapes)}"
+
+
+def compare(name, corpus, size, device, last_start):
+    make_network, datamodule, columns = MODELS[name]
+
+    def load(policy):
+        ids = TokenIds(size.vocab_size, bos_id=1, eos_id=2)
+        return datamodule(corpus, **columns, tokenizer=ids, batching=policy, cache_dir=corpus.parent)
+
+    budget = size.max_tokens
+    batch_size = round(size.rows / len(load(MaxTokens(budget)).train_dataloader()))
+    static = Buckets(size.static_buckets, max_tokens=budget, static_shapes=True)
+    policies = {
+        "random (`FixedSize`)": FixedSize(batch_size),
+        "transformers `group_by_length`": GroupByLength(batch_size),
+        "`SortedPool`": SortedPool(max_tokens=budget),
+        "`Buckets`": Buckets(max_tokens=budget),
+        "`MaxTokens`": MaxTokens(budget),
+        "`MaxTokens`, multiples of 8": MaxTokens(budget, row_multiple=8, width_multiple=8),
+        "`Buckets`, static shapes": static,
+        "`Buckets`, static shapes, compiled": static,
+    }
+    print(f"\n{name}, {budget} tokens or {batch_size} rows a batch:\n")
+    print(f"| Batches | Real tokens a second | Speed-up | Padding | Waiting | Peak GB | Shapes |\n|---{'|---:' * 6}|")
+    speeds = {}
+    for title, policy in policies.items():
+        if time.monotonic() > last_start:
+            print(f"| {title} | not run, for lack of time |")
+            continue
+        try:
+            speeds[title], cells = measure(make_network, load(policy), size, device, title.endswith("compiled"))
+        except torch.OutOfMemoryError:
+            print(f"| {title} | out of memory |", flush=True)
+            continue
+        speed_up = speeds[title] / next(iter(speeds.values()))
+        print(f"| {title} | {speeds[title]:,.0f} | {speed_up:.2f} | {cells} |", flush=True)
+
+
+def run_cuda_tests():
+    return subprocess.call([sys.executable, "-m", "pytest", "-q", *ROOT.glob("tests/**/test_*cuda*.py")], cwd=ROOT)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, which only shows that it runs")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--cudnn-attention", action="store_true", help="allow it, though it plans each shape anew")
+    options = parser.parse_args(arguments)
+    if not (options.toy or torch.cuda.is_available()):
+        parser.error("there is no CUDA device. --toy runs at toy size on the CPU.")
+
+    last_start = time.monotonic() + LAST_START_SECONDS
+    size, device, status = (TOY, "cpu", 0) if options.toy else (FULL, "cuda", run_cuda_tests())
+    if device == "cuda" and not options.cudnn_attention:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    hardware = "CPU at toy size, without the CUDA tests" if options.toy else torch.cuda.get_device_name()
+    print(f"{hardware}; torch {torch.__version__}, transformers {transformers.__version__}")
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(corpus := Path(folder, "rows.parquet"), size)
+        for name in options.models:
+            compare(name, corpus, size, device, last_start)
+    if status:
+        sys.exit("The CUDA tests failed; see above.")
+
+
+if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+    main()
