@@ -132,7 +132,7 @@ def _request(url: str) -> tuple[str, dict[str, str]]:
     headers = {"Accept-Encoding": "gzip" if is_gzip(url) else "identity"}  # some servers would unpack a .gz
     if is_http(url):
         return url, headers | fsspec.config.conf.get("http", {}).get("headers", {})
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     # The Hub's own file objects do not notice a commit between two of their requests.
     with _file_system(url) as (hub, path):
