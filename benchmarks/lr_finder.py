@@ -50,7 +50,7 @@ class ScoredByLoss(TransformerSeq2Seq):
     """Decoding for BLEU would take longer than training."""
 
     def outcome(self, batch: Any) -> Outcome:
-        return Outcome(self.summed_loss(batch).item(), batch.num_targets, [], [])
+        return Outcome(self.summed_loss(batch).item(), batch.total_weight, [], [])
 
 
 @dataclass(frozen=True)

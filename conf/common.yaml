@@ -1,4 +1,4 @@
-# What all three commands share.
+# What the commands that read a corpus share.
 defaults:
   - _self_
   - override hydra/job_logging: none

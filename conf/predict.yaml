@@ -9,7 +9,8 @@ defaults:
   - data: classification
 
 ckpt_path: null
-output: ${hydra:runtime.output_dir}/predictions.jsonl # or .csv, .tsv; any other gives one plain line a row
+output: ${hydra:runtime.output_dir}/predictions.jsonl # or .csv, .tsv, .parquet; any other gives plain lines
+scores: false # true adds the probability of each class
 cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few
 
 trainer:

@@ -11,6 +11,8 @@ defaults:
   - data: docstrings
 
 ckpt_path: null # go on from this checkpoint, with its run's settings
+test_checkpoint: last # best tests and exports the checkpoint that callbacks.best_checkpoint keeps
+export: true # whether a Hugging Face model is written to model/
 compile: false # true trains the model's networks under torch.compile
 compile_backend: inductor
 cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few

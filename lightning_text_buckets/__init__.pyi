@@ -17,6 +17,7 @@ from .datamodules.classification import ClassificationDataModule as Classificati
 from .datamodules.seq2seq import Seq2SeqDataModule as Seq2SeqDataModule
 from .datamodules.token_classification import TokenClassificationDataModule as TokenClassificationDataModule
 from .loading.batch import Batch as Batch
+from .loading.leaks import check_packing as check_packing
 from .loading.padding import PadCollate as PadCollate
 from .loading.sampler import LengthBatchSampler as LengthBatchSampler
 from .report.report import Report as Report

@@ -24,6 +24,13 @@ def pairs(count, seed=0, longest=20):
     return [{"source": source, "target": target} for source, target in zip(*sides, strict=True)]
 
 
+def tagged(count, seed=0, longest=20):
+    """A word's tag follows from the word."""
+    tags = ["O", "B-X", "I-X", "O", "B-Y", "I-Y"]
+    texts = sentences(count, seed, longest)
+    return [{"words": text, "tags": " ".join(tags[int(word[1:]) % 6] for word in text.split())} for text in texts]
+
+
 def write_csv(path, rows):
     with Path(path).open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))

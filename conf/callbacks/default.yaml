@@ -37,11 +37,11 @@ best_checkpoint:
   dirpath: ${hydra:runtime.output_dir}/best
   filename: best
   monitor: val/loss
-  mode: min
+  mode: auto # max for a score such as accuracy, F1 or BLEU, and else min
 
 early_stopping:
   enabled: false
   _target_: pytorch_lightning.callbacks.EarlyStopping
   monitor: val/loss
-  mode: min
+  mode: auto # max for a score such as accuracy, F1 or BLEU, and else min
   patience: 3

@@ -1,11 +1,17 @@
-# A pretrained model with its own tokenizer, for either kind of data. Needs the hf extra.
+# A pretrained model with its own tokenizer, for any kind of data. Needs the hf extra.
 defaults:
   - override /tokenizer@_global_.tokenizer: huggingface
 
 _target_: lightning_text_buckets.models.HuggingFaceModel.from_data
 name: ??? # a Hub name or a folder
 max_new_tokens: 200
+num_beams: 1 # one is greedy decoding
+length_penalty: 1.0 # above 1 favours long texts among the beams
+text_metrics: [bleu, chrf, rouge] # with [], evaluation generates nothing
+generation: {} # other options of transformers, as in +model.generation.no_repeat_ngram_size=3
 bleu_tokenizer: null # sacreBLEU's: zh for Chinese, char for any script without spaces
+lora: null # true, or options of peft such as {r: 16}. Needs the lora extra
+attn_implementation: null
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
 max_suggested_lr: 1e-4 # the most that LRFinder may suggest: a short sweep does not show forgetting

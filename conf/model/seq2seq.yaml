@@ -5,6 +5,9 @@ layers: 1
 heads: 4
 dropout: 0.1
 max_new_tokens: 200
+num_beams: 1 # one is greedy decoding
+length_penalty: 1.0 # above 1 favours long texts among the beams
+text_metrics: [bleu, chrf, rouge] # with [], evaluation generates nothing
 bleu_tokenizer: null # sacreBLEU's: zh for Chinese, char for any script without spaces
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default

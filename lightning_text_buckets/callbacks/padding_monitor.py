@@ -53,7 +53,7 @@ class PaddingMonitor(Callback):
         began, self._clock = self._clock, time.perf_counter()
         original = self._loader.batch_at(batch_idx)
         self._steps.append((*count_tokens(original), self._clock - began, self._waited))
-        self._shapes.add(tuple(tensor.shape for tensor in original.values()))
+        self._shapes.add(tuple(getattr(value, "shape", ()) for value in original.values()))
         if lightning_state.logs_this_batch(trainer):
             self._log(trainer, lightning_state.logger_step(trainer))
 

@@ -1,52 +1,72 @@
 """Writes predictions in the format that a file's extension names."""
 
-import csv
 import json
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lightning_text_buckets.spreadsheets import write_rows
+
+TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # JSON lets these stand in a string, and some readers end a line at them.
 _ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_FORMULA = re.compile(r"\s*[=+@-].")  # a sign alone, as the name of a class, computes nothing
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+Columns = Mapping[Any, Sequence[Any]]
 
 
-def write_predictions(path: Path, predictions: Iterable[Any]) -> None:
-    """One line for each prediction: JSON for ``.jsonl``, a table's row for ``.csv`` and ``.tsv``, or else plain."""
-    suffix = path.suffix.lower()
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        if suffix in _DELIMITERS:
-            _write_table(file, predictions, _DELIMITERS[suffix])
-        elif suffix == ".jsonl":
-            file.writelines(_json_line(row, value) + "\n" for row, value in enumerate(predictions))
-        else:
-            file.writelines(_plain_line(value) + "\n" for value in predictions)
+def write_predictions(
+    path: Path, predictions: Sequence[Any], extras: Columns, scores: Columns, separator: str = ","
+) -> None:
+    """One line or row for each prediction. ``separator`` joins the items of a list where that is written as text."""
+    suffix, columns = path.suffix.lower(), _named_columns(predictions, extras, scores)
+    if suffix == ".parquet":
+        pq.write_table(pa.table({name: _arrow(values) for name, values in columns.items()}), path)
+    elif suffix in _DELIMITERS and (extras or scores):
+        columns["prediction"] = [_plain_line(value, separator) for value in predictions]
+        write_rows(path, [list(columns), *zip(*columns.values(), strict=True)], _DELIMITERS[suffix])
+    elif suffix in _DELIMITERS:
+        write_rows(path, (_cells(value, separator) for value in predictions), _DELIMITERS[suffix])
+    elif suffix == ".jsonl":
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        _write_lines(path, (json.dumps(row, ensure_ascii=False).translate(_ESCAPED_BREAKS) for row in rows))
+    else:
+        _write_lines(path, (_plain_line(value, separator) for value in predictions))
 
 
-def _write_table(file: TextIO, predictions: Iterable[Any], delimiter: str) -> None:
-    usual = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    quoted = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    for value in predictions:
-        items = value if isinstance(value, list) else [value]
-        if items and all(isinstance(item, int | float) for item in items):
-            usual.writerow(items)
-            continue
-        text = _plain_line(value)
-        if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-            text = f"'{text}"  # a spreadsheet runs a formula even in double quotes
-        # A spreadsheet may split at any of these, whatever the extension, and a formula may follow.
-        (quoted if re.search("[,;\t]", text) else usual).writerow([text])
+def _named_columns(predictions: Sequence[Any], extras: Columns, scores: Columns) -> dict[str, Sequence[Any]]:
+    """Extras and scores have their own names or, if one of those is taken, all of their kind get a prefix."""
+    columns: dict[str, Sequence[Any]] = {"index": range(len(predictions)), "prediction": predictions}
+    for kind, added in ("extra", extras), ("score", scores):
+        prefix = ""
+        while any(f"{prefix}{name}" in columns for name in added):
+            prefix += f"{kind}_"
+        columns |= {f"{prefix}{name}": values for name, values in added.items()}
+    return columns
 
 
-def _json_line(row: int, value: Any) -> str:
-    return json.dumps({"index": row, "prediction": value}, ensure_ascii=False).translate(_ESCAPED_BREAKS)
+def _arrow(values: Sequence[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):  # a JSON file may mix types in a column, and Parquet may not
+        return pa.array(value if isinstance(value, str | None) else json.dumps(value) for value in values)
 
 
-def _plain_line(value: Any) -> str:
+def _cells(value: Any, separator: str) -> list[Any]:
+    items = value if isinstance(value, list) else [value]
+    return items if items and all(isinstance(item, int | float) for item in items) else [_plain_line(value, separator)]
+
+
+def _plain_line(value: Any, separator: str) -> str:
     if isinstance(value, list):
-        return ",".join(map(_plain_line, value))
+        return separator.join(_plain_line(item, separator) for item in value)
     text = json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
     return " ".join(text.splitlines())
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in lines)

@@ -1,1 +1,1 @@
-"""The Hydra commands: ``ltb-train``, ``ltb-predict`` and ``ltb-report``."""
+"""The Hydra commands: ``ltb-train``, ``ltb-test``, ``ltb-predict``, ``ltb-report`` and ``ltb-cache``."""

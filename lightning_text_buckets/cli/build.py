@@ -15,6 +15,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from lightning_text_buckets.cli.cluster import launched_rank
+from lightning_text_buckets.cli.monitors import mode_for
 from lightning_text_buckets.cli.saved_config import SPLITS
 from lightning_text_buckets.cli.sharded import refuse_deepspeed
 from lightning_text_buckets.corpus import CorpusFile
@@ -49,7 +50,8 @@ def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
         enabled = node.get("enabled", True) if isinstance(node, DictConfig) else node is not None
         check_type(f"{key}.enabled", enabled, bool)
         if enabled:
-            nodes[key] = _edited(node, {}, without=("enabled",))
+            is_auto = isinstance(node, DictConfig) and node.get("mode") == "auto" and "monitor" in node
+            nodes[key] = _edited(node, {"mode": mode_for(node.monitor)} if is_auto else {}, without=("enabled",))
     return nodes
 
 
@@ -62,7 +64,7 @@ def build_data(config: DictConfig, omit_if_default: Collection[str] = (), **repl
     splits = {name: _as_split(make.keywords[name], name) for name in SPLITS if name in make.keywords}
     data = _call(make, "data", **splits)
     if not isinstance(data, TextDataModule):
-        raise ValueError(f"data must be a ClassificationDataModule or a Seq2SeqDataModule, got {data!r}")
+        raise ValueError(f"data must be a text DataModule, such as ClassificationDataModule, got {data!r}")
     return data
 
 

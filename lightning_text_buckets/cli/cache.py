@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from rich.filesize import decimal
 
 from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
+from lightning_text_buckets.cli.tables import print_table
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.inventory import Listed, list_entries, prune
 
@@ -43,7 +44,7 @@ def _run(config: DictConfig) -> None:
     states |= {entry.path: "removed" if config.prune else "to remove" for entry in chosen}
     if entries:
         header = ("Last use", "Size", "State", "Content", "Corpus")
-        _print_table([header, *(_row(entry, states.get(entry.path, "")) for entry in entries)])
+        print_table([header, *(_row(entry, states.get(entry.path, "")) for entry in entries)])
     if config.prune:
         print(f"Removed {_total(chosen)}.")
         entries = [entry for entry in entries if states.get(entry.path) != "removed"]
@@ -68,13 +69,6 @@ def _row(entry: Listed, state: str) -> list[str]:
     # A name could hold a line break, or a code for the terminal.
     names = [name if name.isprintable() else repr(name) for name in (entry.content, entry.corpus or "(not recorded)")]
     return [last_use, decimal(entry.size), state, *names]
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    """One line for each row, however long, so that it can be searched."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _total(entries: Sequence[Listed]) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig, OmegaConf
-from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.arguments import one_of, whole_number
 from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
@@ -31,15 +31,17 @@ from lightning_text_buckets.cli.build import (
     run_folder,
 )
 from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint
+from lightning_text_buckets.cli.class_scores import WriteClassScores
 from lightning_text_buckets.cli.cluster import Start, launched_rank
 from lightning_text_buckets.cli.inputs import checked_output
 from lightning_text_buckets.cli.kernels import Compile, CudnnAttention
-from lightning_text_buckets.cli.needless import needless_options
+from lightning_text_buckets.cli.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.overrides import was_typed
 from lightning_text_buckets.cli.restarts import Restarts
 from lightning_text_buckets.cli.sharded import CheckSharding, check_resumable
 from lightning_text_buckets.cli.signals import StopOnSignal
 from lightning_text_buckets.cli.trust import check_targets
+from lightning_text_buckets.cli.unused_options import unused_options
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 _NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
@@ -47,6 +49,8 @@ _NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
 def train(config: DictConfig, start: Start | None) -> None:
     resolved(config)
+    if _tests_best(config) and "best_checkpoint" in (config.get("callbacks") or {}):
+        config.callbacks.best_checkpoint.enabled = True
     parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
     check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
     whole_number("seed", config.seed, 0)
@@ -81,40 +85,49 @@ def _fit_and_test(
 
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     metrics = dict(trainer.callback_metrics)
-    if validated.step != trainer.global_step and data.has_split("val") and is_overridden("validation_step", model):
+    validates = data.has_split("val") and is_overridden("validation_step", model)
+    if validates and validated.step != trainer.global_step:
         trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
         metrics |= trainer.callback_metrics
-    if data.has_split("test") and not untested:
-        trainer.test(model, datamodule=data, verbose=False)
+    best: dict[str, Any] = {"ckpt_path": _best_path(trainer), "weights_only": True} if _tests_best(config) else {}
+    if best and validates:
+        trainer.validate(model, datamodule=data, verbose=False, **best)
         metrics |= trainer.callback_metrics
+    if data.has_split("test") and not untested:
+        trainer.test(model, datamodule=data, verbose=False, **best)
+        metrics |= trainer.callback_metrics
+    elif best.get("ckpt_path") and not validates:  # no run has loaded the weights that are to be exported
+        trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(best["ckpt_path"], weights_only=True))
+    _export(config, model)
     if trainer.is_global_zero:
-        _conclude({name: float(value) for name, value in metrics.items()}, data, trainer.world_size)
+        _conclude(metrics)
+        if saving := data.describe_saving(trainer.world_size):
+            print(saving)
         if untested:
             print(note)
 
 
-def predict(config: DictConfig) -> None:
-    if config.ckpt_path is None:
-        raise ValueError("ckpt_path is not set: give it the last.ckpt of a run of ltb-train")
-    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path))
-    replaced = dict.fromkeys(needless_options(config, checkpoint)) | _NOT_STREAMED
-    check_targets(config, {"data": data_node(config, **replaced), "model": model_node(config)})
-    # The configs spell out these defaults, and a DataModule takes the checkpoint's only for what it is not given.
-    data = build_data(config, [name for name in ("max_length", "task") if not was_typed(f"data.{name}")], **replaced)
-    _require_split(data, "predict")
-    if type(data).__qualname__ not in checkpoint:
-        raise ValueError(f"{config.ckpt_path} was not saved with a {type(data).__qualname__}; choose its data=")
-    data.load_state_dict(checkpoint[type(data).__qualname__])
-    output = checked_output(config, data)
-    prepare(data, "predict")
+def test(config: DictConfig) -> None:
+    data = _restored_data(config, "test")
+    if not launched_rank():
+        OmegaConf.save(config, run_folder() / "config.yaml")
+    prepare(data, "test")
+    trainer, model = _trainer_to_evaluate(config, WriteClassScores(run_folder())), build_model(config, data)
+    if not is_overridden("test_step", model):
+        raise ValueError(f"{type(model).__name__} has no test_step, so it cannot be tested")
+    trainer.test(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, verbose=False)
+    if trainer.is_global_zero:
+        _conclude(trainer.callback_metrics)
 
-    writer = OrderedPredictions(output)
-    callbacks = [writer, CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention"))]
-    trainer = build_trainer(config, callbacks=callbacks, logger=False, enable_checkpointing=False)
-    model = build_model(config, data)
+
+def predict(config: DictConfig) -> None:
+    data = _restored_data(config, "predict")
+    writer = OrderedPredictions(checked_output(config, data), scores=_flag(config, "scores"))
+    prepare(data, "predict")
+    trainer, model = _trainer_to_evaluate(config, writer), build_model(config, data)
     trainer.predict(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, return_predictions=False)
     if trainer.is_global_zero:
-        print(f"The predictions are in {output}")
+        print(f"The predictions are in {writer.path}")
 
 
 def report(config: DictConfig) -> None:
@@ -137,13 +150,58 @@ class _LastValidation(pl.Callback):
         self.step = trainer.global_step
 
 
+def _restored_data(config: DictConfig, split: str) -> TextDataModule:
+    """A DataModule of one split, with the tokenizers and the classes of the checkpoint."""
+    if config.ckpt_path is None:
+        raise ValueError("ckpt_path is not set: give it the last.ckpt of a run of ltb-train")
+    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path))
+    replaced = dict.fromkeys(unused_options(config, checkpoint, split)) | _NOT_STREAMED
+    check_targets(config, {"data": data_node(config, **replaced), "model": model_node(config)})
+    pl.seed_everything(whole_number("seed", config.seed, 0), verbose=False)  # for generation that samples
+    # The configs spell out these defaults, and a DataModule takes the checkpoint's only for what it is not given.
+    data = build_data(config, [name for name in ("max_length", "task") if not was_typed(f"data.{name}")], **replaced)
+    _require_split(data, split)
+    if type(data).__qualname__ not in checkpoint:
+        raise ValueError(f"{config.ckpt_path} was not saved with a {type(data).__qualname__}; choose its data=")
+    data.load_state_dict(checkpoint[type(data).__qualname__])
+    return data
+
+
+def _trainer_to_evaluate(config: DictConfig, writer: pl.Callback) -> pl.Trainer:
+    callbacks = [writer, CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention"))]
+    return build_trainer(config, callbacks=callbacks, logger=False, enable_checkpointing=False)
+
+
+def _tests_best(config: DictConfig) -> bool:
+    chosen = one_of("test_checkpoint", config.get("test_checkpoint", "last"), ("last", "best"))
+    return chosen == "best" and not config.trainer.get("fast_dev_run")
+
+
+def _best_savers(callbacks: list[Any]) -> list[ModelCheckpoint]:
+    return [each for each in callbacks if isinstance(each, ModelCheckpoint) and each.monitor]
+
+
+def _best_path(trainer: pl.Trainer) -> str | None:
+    if not (path := _best_savers(trainer.checkpoint_callbacks)[0].best_model_path):
+        warnings.warn("Training ended before any checkpoint was scored, so the last weights are used.", stacklevel=1)
+    return path or None
+
+
+def _export(config: DictConfig, model: Any) -> None:
+    if _flag(config, "export", True) and hasattr(model, "save_pretrained") and not config.trainer.get("fast_dev_run"):
+        try:
+            model.save_pretrained(run_folder() / "model")
+        except NotImplementedError as error:
+            warnings.warn(f"{error}, so the run has no model/.", stacklevel=1)
+
+
 def _require_split(data: TextDataModule, split: Any) -> None:
     if not data.has_split(split):
         raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
 
 
-def _flag(config: DictConfig, key: str) -> bool:
-    value = config.get(key, False)
+def _flag(config: DictConfig, key: str, default: bool = False) -> bool:
+    value = config.get(key, default)
     check_type(key, value, bool)
     return bool(value)
 
@@ -165,6 +223,14 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: list[pl.Cal
     callbacks.sort(key=lambda each: isinstance(each, LastCheckpoint))  # last, so that it saves the new best score
     own = [KeepConfig(saved_config.describe(config)), KeepBest(), CheckSharding()]
     own.append(CudnnAttention(_flag(config, "cudnn_attention")))
+    if _tests_best(config) and not _best_savers(callbacks):
+        raise ValueError(
+            "test_checkpoint=best needs callbacks.best_checkpoint, or another ModelCheckpoint with a monitor"
+        )
+    given: dict[str, Any] = {} if data.has_split("val") else {"limit_val_batches": 0}
+    if monitors_of(callbacks):
+        own.append(CheckMonitors())
+        given["num_sanity_val_steps"] = config.trainer.get("num_sanity_val_steps") or 1
     if _flag(config, "compile"):
         own.append(Compile(config.get("compile_backend", "inductor")))
     return build_trainer(
@@ -172,15 +238,14 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, extra: list[pl.Cal
         callbacks=[*own, *callbacks, *extra],
         logger=build_enabled(config, "logger") or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
-        **({} if data.has_split("val") else {"limit_val_batches": 0}),
+        **given,
     )
 
 
-def _conclude(metrics: dict[str, float], data: TextDataModule, world_size: int) -> None:
+def _conclude(logged: dict[str, Any]) -> None:
+    metrics = {name: float(value) for name, value in logged.items()}
     (run_folder() / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
     print(f"\nThe run is in {run_folder()}")
     for name, value in metrics.items():
         if name.startswith(("val", "test")):
             print(f"  {name:<{max(map(len, metrics))}}  {value:.4f}")
-    if saving := data.describe_saving(world_size):
-        print(saving)

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_text_buckets.cli import cluster, saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
 from lightning_text_buckets.cli.overrides import as_typed
+from lightning_text_buckets.cli.sweep_table import Job, conclude_sweep
 
 # Advice from Lightning that does not apply to a run of ours.
 _NEEDLESS_WARNINGS = (
@@ -34,6 +35,8 @@ def launch(command: str) -> None:
     arguments = sys.argv[1:]
     start = cluster.Start.detect(arguments)
 
+    swept: list[Job] = []
+
     @cache  # Hydra asks many times
     def run_folder(dated: str) -> str:
         return dated if start is None else str(start.claim_folder(Path(dated).parent))
@@ -41,7 +44,7 @@ def launch(command: str) -> None:
     def run(config: DictConfig) -> None:
         os.environ[FULL_ERROR] = full_error
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            _run_apart(command)
+            _run_apart(command, swept)
             return
         if cluster.slurm_tasks() > 1 and _has_one_device(config):
             _run_as_only_task(command, arguments)
@@ -66,7 +69,13 @@ def launch(command: str) -> None:
         if cluster.launched_rank():  # each rank would make a run folder of its own
             sys.argv[1:] = _with_overrides(sys.argv[1:], "hydra.run.dir=.", "hydra.output_subdir=null")
         os.environ[FULL_ERROR] = "1"  # until the job starts, so that Hydra's errors too come here
-        hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
+        try:
+            hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
+        finally:
+            if swept and command in ("train", "test") and not cluster.launched_rank():
+                conclude_sweep(
+                    swept, Path(os.path.commonpath([swept[0].folder.parent, *(job.folder for job in swept)]))
+                )
 
 
 def _has_one_device(config: DictConfig) -> bool:
@@ -106,7 +115,7 @@ def _job_arguments() -> list[str]:
     return [*options, *as_typed("hydra"), *as_typed("task"), "hydra.mode=RUN", f"hydra.run.dir='{folder}'"]
 
 
-def _run_apart(command: str) -> None:
+def _run_apart(command: str, swept: list[Job]) -> None:
     """Give a sweep's job a process of its own: DDP starts its ranks by running the whole command again."""
     if cluster.under_torchrun():
         raise CompactHydraException(
@@ -126,6 +135,7 @@ def _run_apart(command: str) -> None:
     numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_tasks() else [])]
     before = {number: signal.signal(number, pass_on) for number in numbers}
     status = job.wait()
+    swept.append(Job(as_typed("task"), Path(settings.runtime.output_dir), succeeded=not status))
     for number, handler in before.items():
         signal.signal(number, handler)
     if received:  # the job has saved its checkpoint, and no other must start

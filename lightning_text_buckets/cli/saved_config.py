@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -25,6 +26,7 @@ SPLITS = ("train", "val", "test", "predict")
 _TRAINING_ONLY = ("trainer", "callbacks", "logger")
 # Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
 _NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
+_LATER_OPTIONS = ("extras", "num_beams", "length_penalty", "generation", "text_metrics")
 _FROM_CHECKPOINT = "_from_checkpoint"
 _UNSHARDED_PART = "meta.pt"  # in the folder that a sharded strategy saves
 
@@ -106,7 +108,15 @@ def _run_in(checkpoint: Mapping[str, Any]) -> SavedRun:
     moved = {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
         model = model | {"architecture": plain(checkpoint.get("hyper_parameters", {}).get("architecture"))}
-    return SavedRun(settings | {"data": data | moved, "model": model}, folder)
+    return SavedRun(settings | {"data": _completed("data", data | moved), "model": _completed("model", model)}, folder)
+
+
+def _completed(group: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """With the options of evaluation that an older checkpoint lacks, so that they can be overridden without a plus."""
+    for file in (files(CONFIG_PACKAGE) / group).iterdir():
+        if (shipped := yaml.safe_load(file.read_bytes())).get("_target_", "") == saved.get("_target_"):
+            return saved | {key: shipped[key] for key in _LATER_OPTIONS if key in shipped and key not in saved}
+    return saved
 
 
 def _found_from_here(split: Any, folder: Path) -> Any:

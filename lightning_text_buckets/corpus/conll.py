@@ -83,7 +83,7 @@ class _Table:
                 continue
             if len(cells) != self._width:
                 raise CorpusError(
-                    f"{self._file.name}, line {number}: expected {self._width} columns, as on the lines of other words, "
+                    f"{self._file.name}, line {number}: expected {self._width} columns, as the other words have, "
                     f"but found {len(cells)}: {listing(cells)}. {_OTHER_FORMATS}"
                 )
             if any(" " in cells[at].strip() for field, at in self._positions.items() if field != "words"):

@@ -178,6 +178,10 @@ class TextDataModule(LightningDataModule):
         """What makes the ids of a field, and knows its special tokens."""
         return self._text_task.encoders("train", self.tokenizers)[field]
 
+    def given_tokenizer(self, field: str) -> Any:
+        """What was passed as a field's ``tokenizer``."""
+        return self._pipeline.tokenizers.given(field)
+
     def adopt(self, state: dict[str, Any]) -> None:
         """Before a resume, read the corpus as the run that saved ``state`` did, so that a model made now fits it."""
         check_version(state, checkpoint.VERSION, "DataModule state")
@@ -202,6 +206,15 @@ class TextDataModule(LightningDataModule):
     def read_prediction(self, value: Any) -> Any:
         """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
         return self._text_task.read_prediction(value, self)
+
+    def read_scores(self, probabilities: Any) -> tuple[Any, dict[str, Any]]:
+        """From a row's probability of each class to a value for ``read_prediction``, and the same by class name."""
+        return self._text_task.read_scores(probabilities, self)
+
+    @property
+    def list_separator(self) -> str:
+        """What stands between the items of a prediction that is a list, in a line of text."""
+        return self._text_task.list_separator
 
     def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
         """Keep what is needed of the values of a batch's real rows, until all rows of the split are predicted."""

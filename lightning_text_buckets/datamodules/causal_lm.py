@@ -114,3 +114,9 @@ class CausalLMDataModule(TextDataModule):
     def end_ids(self) -> list[int]:
         """The ids at which generation should stop: the end token and, for chats, the one that ends a turn."""
         return self._text_task.end_ids(self.tokenizers)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja template that chats are written with, or None without ``messages=``."""
+        task = self._text_task
+        return task.template(self.tokenizers).source if isinstance(task, ChatTask) else None

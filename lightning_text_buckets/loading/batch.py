@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
-from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from torch.utils._pytree import tree_map
 IGNORED_LABEL = -100
 NO_WORD = -1
 
+T = TypeVar("T")
+
 
 class RowFacts:
     """What a batch knows of its rows. It is no dataclass, so that Lightning neither casts nor moves its arrays.
 
     Attributes:
         places: The tokens of all fields, with padding and filler.
-        weight: That of all real targets, or 1 if they have none. As an array, it is an input to ``torch.compile``.
+        weight: That of all real targets.
+        divisor: The same, or 1 if they have none. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
     """
@@ -35,8 +38,8 @@ class RowFacts:
         causal: bool,
     ) -> None:
         self.numbers, self.lengths, self.places, self.extras = numbers, lengths, places, extras
-        self.causal = causal
-        self.weight = np.array(weight or 1, np.float32)
+        self.causal, self.weight = causal, weight
+        self.divisor = np.array(weight or 1, np.float32)
 
 
 class Uncast:
@@ -56,6 +59,16 @@ class _LossScale:
 
     def __set__(self, batch: Any, value: float) -> None:
         batch._scale, batch._scale_array = value, np.array(float(value), np.float32)
+
+
+class settable_property(Generic[T]):
+    """A property that gives way when it is set, as a ``transform`` may have a use of its own for the name."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, batch: Any, owner: type | None = None) -> T:
+        return cast(T, self) if batch is None else self._compute(batch)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -108,17 +121,22 @@ class Batch:
         """For each field, every row's length before padding. Stays on the CPU."""
         return {name: torch.from_numpy(lengths).long() for name, lengths in self._facts.lengths.items()}
 
-    @property
+    @settable_property
     def weights(self) -> Tensor:
         """Each row's weight: its column's times its class's, or 1 without either. It is 0 for filler."""
         return self._uncast.tensors["weights"] if "weights" in self._uncast.tensors else self.row_mask.float()
 
-    @property
+    @settable_property
+    def total_weight(self) -> float:
+        """The weights of all real targets, added up. Without weights, it is ``num_targets``."""
+        return self._facts.weight
+
+    @settable_property
     def prompts(self) -> dict[str, Tensor] | None:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
         return self._uncast.tensors.get("prompts")
 
-    @property
+    @settable_property
     def word_ids(self) -> Tensor | None:
         """In token classification, the number in its sentence of each token's word, or -1 where it has none."""
         return self._uncast.tensors.get("word_ids")
@@ -134,7 +152,7 @@ class Batch:
             losses: One for each row, which is the mean over its labels; or one for each label, flat or not.
                 A causal language model's may lack the first of each sequence, which nothing predicts.
         """
-        return self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.weight))
+        return self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.divisor))
 
     def weighted_sum(self, losses: Tensor) -> Tensor:
         """The loss of every real target times its weight, added up in at least single precision."""
@@ -164,7 +182,7 @@ class Batch:
     def _at_each_label(self, by_row: Tensor) -> Tensor:
         return by_row[:, None]
 
-    @property
+    @settable_property
     def segment_ids(self) -> Tensor:
         """For each place of ``input_ids``, the number of its row in the batch, from 1; or 0 for padding."""
         mask = self["attention_mask"]
@@ -183,7 +201,7 @@ class Batch:
         shapes = [f"{key}={list(value.shape)}" for key, value in self.items() if hasattr(value, "shape")]
         parts = [
             self.split,
-            f"{self.num_rows}{' packed' * self.packed} rows{filler}",
+            f"{self.num_rows}{' packed' * type(self).packed} rows{filler}",
             *shapes,
             f"loss_scale={self.loss_scale:.3g}",
         ]
@@ -241,7 +259,7 @@ class Batch:
         )
         moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
         moved._uncast = Uncast(tree_map(move, self._uncast.tensors) if self._uncast.tensors else {})
-        for name in vars(self).keys() - {*Batch.__dataclass_fields__, "_scale", "_scale_array"}:
+        for name in vars(self).keys() - {*(each.name for each in fields(self)), "_scale", "_scale_array"}:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))
         return moved

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch, RowFacts, Uncast
-from lightning_text_buckets.loading.packing import PackedBatch, Packing, Placement
+from lightning_text_buckets.loading.packing import FieldKeys, PackedBatch, Packing, Placement
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.table import ExampleTable
@@ -155,7 +156,8 @@ class Collator:
             tensors["prompts"] = self._gather_prompts(columns["prompts"], rows)
         extras = {name: columns[key] for name, key in self.extras.items()}
         exact = {name: values.take(real) for name, values in extras.items()}
-        return (Batch if self.packing is None else PackedBatch)(
+        make: Any = Batch if self.packing is None else partial(PackedBatch, _keys=self._field_keys)
+        return make(
             loss_scale=weight / mean_weight if weight else 0.0,
             split=self.split,
             num_rows=len(real),
@@ -168,6 +170,12 @@ class Collator:
             _facts=RowFacts(row_numbers, lengths, planned.size * sum(planned.widths), weight, exact, self.causal),
             _uncast=Uncast(tensors),
         )
+
+    @cached_property
+    def _field_keys(self) -> dict[str, FieldKeys]:
+        return {
+            name: FieldKeys(each.ids_key, each.positions_key, each.mask_key) for name, each in self.paddings.items()
+        }
 
     def _pad(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:
         inputs, lengths = dict[str, Any](), {}

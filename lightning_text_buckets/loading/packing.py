@@ -1,16 +1,34 @@
 """Batches whose rows lie end to end."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_text_buckets.loading.batch import Batch, attention_bias
+from lightning_text_buckets.loading.batch import (
+    IGNORED_LABEL,
+    Batch,
+    RowFacts,
+    Uncast,
+    attention_bias,
+    settable_property,
+)
 from lightning_text_buckets.store.ragged import Array, spans
+
+_FOR_KERNELS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class FieldKeys(NamedTuple):
+    """The inputs that hold a field's ids and its positions and, in a padded batch, its mask."""
+
+    ids: str
+    positions: str
+    mask: str | None
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -22,8 +40,9 @@ class PackedBatch(Batch):
     """
 
     packed: ClassVar[bool] = True
+    _keys: Mapping[str, FieldKeys]
 
-    @property
+    @settable_property
     def segment_ids(self) -> Tensor:
         return self.segment_ids_of(None)
 
@@ -54,8 +73,48 @@ class PackedBatch(Batch):
         places = (self._uncast.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
         return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
 
+    def alone(self, row: int) -> Batch:
+        """One real row as a batch of its own that is not packed, to compare a model's results with."""
+        inputs, main = dict[str, Any](), next(iter(self._keys))
+        field_of = {keys.ids: name for name, keys in self._keys.items()}
+        if "labels" in field_of:
+            field_of["decoder_input_ids"] = field_of["labels"]
+
+        def tokens(values: Tensor, field: str) -> Tensor:
+            fill = IGNORED_LABEL if values is self.get("labels") else 0
+            return self.unpack(values, field, fill=fill)[row : row + 1, : max(self._facts.lengths[field][row], 1)]
+
+        for key in self.keys() - {keys.positions for keys in self._keys.values()} - set(_FOR_KERNELS):
+            value, shape = self[key], getattr(self[key], "shape", ())
+            if key in field_of or (shape[:2] == self.segment_ids.shape and not _is_label_by_class(key, value)):
+                value = tokens(value, field_of.get(key, main))
+            elif shape[:1] == self.row_mask.shape:
+                value = value[row : row + 1]
+            inputs[key] = value
+        for name, keys in self._keys.items():
+            if keys.mask is not None:
+                inputs[keys.mask] = tokens(torch.ones_like(self[keys.ids]), name)
+        lengths = {name: each[row : row + 1] for name, each in self._facts.lengths.items()}
+        targets = int((inputs["labels"] != IGNORED_LABEL).sum()) if "label segments" in self._uncast.tensors else 1
+        places = sum(int(each[0]) for each in lengths.values())
+        return Batch(
+            split=self.split,
+            num_rows=1,
+            num_targets=targets,
+            inputs=inputs,
+            row_mask=self.row_mask[row : row + 1],
+            extras={name: values[row : row + 1] for name, values in self.extras.items()},
+            _facts=RowFacts(self._facts.numbers[row : row + 1], lengths, places, targets, {}, self._facts.causal),
+            _uncast=Uncast({}),
+        )
+
     def _at_each_label(self, by_row: Tensor) -> Tensor:
         return F.pad(by_row, (1, 0))[self._uncast.tensors["label segments"]]
+
+
+def _is_label_by_class(key: str, value: Tensor) -> bool:
+    """Multi-label rows of 0 and 1 could have the tokens' shape by chance."""
+    return key == "labels" and value.is_floating_point()
 
 
 @dataclass(frozen=True)
@@ -104,7 +163,7 @@ class Placement:
         ends = np.cumsum(self.lengths)
         ends = np.concatenate([[0], ends, np.full(rows - len(ends) + static, self.shape[1])]).astype(np.int32)
         longest = self.shape[1] if static else int(self.lengths.max())
-        return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+        return dict(zip(_FOR_KERNELS, (ends, ends, longest, longest), strict=True))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun
 from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.models import classifying
+from lightning_text_buckets.models.classifying import ClassCounts, ClassTask
 from lightning_text_buckets.models.metrics import Outcome, mean_loss, text_metrics
 from lightning_text_buckets.models.sharding import is_sharded
 
@@ -19,35 +21,64 @@ ENDLESS_WARM_UP_STEPS = 100
 
 
 class ReferenceModel(pl.LightningModule):
-    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters, and has a loss and a ``predict_step``."""
+    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters.
+
+    One that classifies rows or words has a ``class_task`` and ``logits``. One that generates has ``summed_loss`` and
+    ``generate_for``.
+
+    Attributes:
+        predicts_scores: Whether ``predict_step`` gives each class's probability. ``OrderedPredictions`` sets it.
+        class_counts: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
+    """
 
     hparams: Any
+    predicts_scores = False
 
     def __init__(self) -> None:
         super().__init__()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
+        self.class_counts: dict[str, ClassCounts] = {}
+
+    @property
+    def class_task(self) -> ClassTask | None:
+        """What the logits mean, or None for a model that generates."""
+        return None
+
+    def logits(self, batch: Batch) -> Tensor:
+        """The model's output for a batch, whether that is padded or packed."""
+        return self(**batch)
+
+    def generate_for(self, batch: Batch) -> Tensor:
+        """The ids that the model writes for each row of a batch, filler included."""
+        raise NotImplementedError
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        """The loss of each real target times its weight, added up."""
+        if self.class_task is None:
+            raise NotImplementedError
+        return classifying.summed_loss(self.class_task, self.logits(batch), batch)
+
+    def outcome(self, batch: Batch) -> Outcome:
+        """What the metrics are computed from: the loss, and the classes or the generated texts."""
+        if self.class_task is not None:
+            return classifying.outcome(self.class_task, self.logits(batch), batch)
+        data, texts = getattr(self.trainer, "datamodule", None), []
+        if batch.references is not None and data and self.hparams.get("text_metrics", True):
+            texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
+        return Outcome(self.summed_loss(batch).item(), batch.total_weight, texts, batch.references)
+
+    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+        """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
+        if self.class_task is not None:
+            return classifying.metrics(self.class_task, outcomes, self._tags())
+        return text_metrics(outcomes, self.hparams.get("text_metrics"), self.hparams.get("bleu_tokenizer"))
 
     def setup(self, stage: str) -> None:
         if stage != "predict" and (name := self.hparams.get("bleu_tokenizer")):
             sacrebleu.BLEU(tokenize=name)  # some need a further package, which is better missed before training
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        """The loss, added up over the targets of the real rows."""
-        raise NotImplementedError
-
-    def outcome(self, batch: Batch) -> Outcome:
-        """What the metrics are computed from: here the loss and, where there are references, the generated texts."""
-        data, texts = getattr(self.trainer, "datamodule", None), []
-        if batch.references is not None and data:
-            texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
-        return Outcome(self.summed_loss(batch).item(), batch.num_targets, texts, batch.references)
-
-    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
-        """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
-        return text_metrics(outcomes, self.hparams.get("bleu_tokenizer"))
-
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.summed_loss(batch) / max(batch.num_targets, 1)
+        loss = self.summed_loss(batch) / (batch.total_weight or 1)
         self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
         return loss * batch.loss_scale
 
@@ -60,16 +91,26 @@ class ReferenceModel(pl.LightningModule):
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
 
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        if self.class_task is None:
+            return self.generate_for(batch)[: batch.num_rows]
+        read = classifying.probabilities if self.predicts_scores else classifying.predictions
+        return read(self.class_task, self.logits(batch))[: batch.num_rows]
+
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val", self.trainer.val_dataloaders)
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test", self.trainer.test_dataloaders)
 
+    def _tags(self) -> list[str] | None:
+        """The name of each class of a tagger, which tells where its entities begin and end."""
+        return None
+
     def _log_metrics(self, stage: str, loaders: Any) -> None:
         # Batches and ranks differ in size, so a mean of their metrics would be off.
         ranks = TrainerRun(self.trainer).gather(self._outcomes)
-        self._outcomes = defaultdict(list)
+        self._outcomes, self.class_counts = defaultdict(list), {}
         loaders = loaders if isinstance(loaders, list) else [loaders]
         for index, loader in enumerate(loaders):
             name = loader.name or (index if len(loaders) > 1 else None)
@@ -78,9 +119,18 @@ class ReferenceModel(pl.LightningModule):
                 found = {"loss": mean_loss(outcomes), **self.metrics(outcomes)}
                 metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
+                if self.class_task not in (None, "regression"):
+                    self.class_counts[prefix] = classifying.count_classes(self.class_task, outcomes)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr, weight_decay=self.hparams.weight_decay)
+        # A fused step is several times as fast, but Lightning refuses to clip its gradients in mixed precision.
+        is_plain = self.trainer.precision.endswith("-true") and not is_sharded(self) and self.device_mesh is None
+        optimizer = torch.optim.AdamW(
+            self.parameters(),
+            self.hparams.lr,
+            weight_decay=self.hparams.weight_decay,
+            fused=(is_plain and self.device.type in ("cpu", "cuda")) or None,
+        )
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -23,11 +23,29 @@ class Embedding(nn.Module):
         return F.embedding(ids, self.weight) * self.weight.shape[1] ** 0.5
 
 
+def same_row(query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """A mask for packed sequences, in which each position 0 begins a row."""
+    queries, keys = ((positions == 0).cumsum(1) for positions in (query_positions, key_positions))
+    return queries[:, None, :, None] == keys[:, None, None, :]
+
+
+def positions_and_mask(attention_mask: Tensor | None, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """From the mask of a padded batch, or else the positions of a packed one."""
+    if attention_mask is not None:
+        return attention_mask.cumsum(1) - 1, attention_mask  # so padding on either side changes nothing
+    if position_ids is None:
+        raise ValueError("The model needs attention_mask or, for a packed batch, position_ids")
+    return position_ids, same_row(position_ids, position_ids)
+
+
 def attend(queries: Tensor, memory: Tensor, mask: Tensor | None, heads: int, causal: bool = False) -> Tensor:
-    """Attend to a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``."""
+    """Attend to a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``.
+
+    ``mask`` says which keys are real or, as ``[rows, 1, queries, keys]``, which of them each query sees.
+    """
     parts = queries, *memory.chunk(2, dim=-1)
     queries, keys, values = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    visible = None if mask is None else mask.bool()[:, None, None]
+    visible = mask if mask is None or mask.ndim == 4 else mask.bool()[:, None, None]
     return F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal).transpose(1, 2).flatten(2)
 
 
@@ -61,6 +79,16 @@ class EncoderLayer(nn.Module):
         return states + self.dropout(self.feed_forward(states))
 
 
+class CausalLayer(EncoderLayer):
+    def forward(self, states: Tensor, mask: Tensor, past: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Take the positions that follow ``past``. Return the states, and the next ``past``."""
+        normed = self.norm(states)
+        memory = self.attention.remember(normed)
+        memory = memory if past is None else torch.cat([past, memory], dim=1)
+        states = states + self.dropout(self.attention(normed, memory, mask))
+        return states + self.dropout(self.feed_forward(states)), memory
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -70,7 +98,7 @@ class DecoderLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, states: Tensor, source: Tensor, mask: Tensor, past: list[Tensor] | None
+        self, states: Tensor, source: Tensor, mask: Tensor, past: list[Tensor] | None, own_mask: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """Take a target from its start, or one position after ``past``. Return the states, and the next ``past``."""
         normed = self.norm(states)
@@ -79,7 +107,7 @@ class DecoderLayer(nn.Module):
             source_memory = self.source_attention.remember(source)
         else:
             memory, source_memory = torch.cat([past[0], memory], dim=1), past[1]
-        states = states + self.dropout(self.attention(normed, memory, causal=past is None))
+        states = states + self.dropout(self.attention(normed, memory, own_mask, past is None and own_mask is None))
         states = states + self.dropout(self.source_attention(self.source_norm(states), source_memory, mask))
         return states + self.dropout(self.feed_forward(states)), [memory, source_memory]
 
@@ -87,18 +115,22 @@ class DecoderLayer(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, vocab_size: int, width: int, layers: int, heads: int, dropout: float) -> None:
         super().__init__()
-        if width < 1 or layers < 1:
-            raise ValueError(f"width and layers must be at least 1, got width={width}, layers={layers}")
+        check_sizes(width, layers)
         self.embedding = Embedding(vocab_size, width, dropout)
         self.layers = nn.ModuleList(EncoderLayer(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        # Positions count real tokens, so padding on either side changes nothing.
-        states = self.embedding(ids, mask.cumsum(1) - 1)
+    def forward(self, ids: Tensor, mask: Tensor | None, position_ids: Tensor | None = None) -> Tensor:
+        positions, mask = positions_and_mask(mask, position_ids)
+        states = self.embedding(ids, positions)
         for layer in self.layers:
             states = layer(states, mask)
         return self.norm(states)
+
+
+def check_sizes(width: int, layers: int) -> None:
+    if width < 1 or layers < 1:
+        raise ValueError(f"width and layers must be at least 1, got width={width}, layers={layers}")
 
 
 def _feed_forward(width: int) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.models.token_ids import count_embeddings
 
-_SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask")
+_SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask", "at")
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -19,6 +19,7 @@ class Positions(NamedTuple):
 
     size: int
     has_table: bool
+    first: int = 0
 
     @classmethod
     def of(cls, part: Any, role: str) -> "Positions | None":
@@ -31,7 +32,8 @@ class Positions(NamedTuple):
             if re.search("position|pos_enc|wpe", name) and table.ndim == 2 and count <= len(table) <= count + 2:
                 # RoBERTa and its kin count from one past the pad id.
                 pad_id = getattr(part.get_submodule(name.rpartition(".")[0]), "padding_idx", None)
-                return cls(count if pad_id is None else min(count, len(table) - pad_id - 1), True)
+                first = 0 if pad_id is None else pad_id + 1
+                return cls(min(count, len(table) - first), True, first)
         return cls(count, False)
 
     def refuse(self, field: str, length: int, place: str) -> None:
@@ -45,8 +47,8 @@ class Positions(NamedTuple):
         warnings.warn(message, stacklevel=2)
 
 
-def positions_by_field(net: Any, generates: bool) -> dict[str, Positions]:
-    if generates:
+def positions_by_field(net: Any, has_two_sides: bool) -> dict[str, Positions]:
+    if has_two_sides:
         found = {"source": Positions.of(net.get_encoder(), "encoder")}
         found["target"] = Positions.of(net.get_decoder(), "decoder")
     else:
@@ -54,9 +56,18 @@ def positions_by_field(net: Any, generates: bool) -> dict[str, Positions]:
     return {field: positions for field, positions in found.items() if positions}
 
 
+def is_packed(inputs: Any) -> bool:
+    return "position_ids" in inputs and "attention_mask" not in inputs
+
+
 def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[int] = ()) -> None:
     """Refuse a row that is too long. ``numbers`` are those of the rows in their split."""
     for field, positions in limits.items():
+        if is_packed(inputs):
+            found = inputs["decoder_position_ids" if field == "target" else "position_ids"]
+            if positions.has_table and found.shape[1] > positions.size <= found.max():
+                positions.refuse(field, int(found.max()) + 1, "In this batch")
+            continue
         values = inputs.get("labels" if field == "target" else "attention_mask")
         if positions.has_table and values is not None and values.shape[1] > positions.size:
             length, row = map(int, (values != (IGNORED_LABEL if field == "target" else 0)).sum(1).max(0))
@@ -72,17 +83,34 @@ def as_if_alone(inputs: Mapping[str, Tensor], config: Any, limits: Mapping[str, 
     """
     inputs = dict(inputs)
     if "attention_mask" in inputs and "input_ids" in inputs:
-        reads_last = getattr(config, "summary_type", None) == "last"  # XLNet, whose padding belongs on the left
-        order = inputs["attention_mask"].argsort(dim=1, descending=not reads_last, stable=True)
+        order = _order(inputs["attention_mask"], config)
         inputs |= {key: inputs[key].expand_as(order).gather(1, order) for key in _SOURCE_KEYS if key in inputs}
         if has_pad_id(config):
             inputs["input_ids"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, config.pad_token_id)
-        inputs["attention_mask"][:, -1 if reads_last else 0] = 1  # or an empty row would attend to all its padding
+        inputs["attention_mask"][:, -1 if _reads_last(config) else 0] = (
+            1  # or an empty row would attend to all its padding
+        )
     for field, positions in limits.items():
         if positions.has_table:  # padding alone may reach past it, as with static shapes
             keys = _TARGET_KEYS if field == "target" else _SOURCE_KEYS
             inputs |= {key: inputs[key][:, : positions.size].contiguous() for key in keys if key in inputs}
     return inputs
+
+
+def in_given_places(logits: Tensor, mask: Tensor | None, config: Any) -> Tensor:
+    """Undo ``as_if_alone`` for an output that has a value for each token."""
+    if mask is None:
+        return logits
+    places = _order(mask, config).argsort(dim=1).clamp(max=logits.shape[1] - 1)
+    return logits.take_along_dim(places[..., None], 1)
+
+
+def _order(mask: Tensor, config: Any) -> Tensor:
+    return mask.argsort(dim=1, descending=not _reads_last(config), stable=True)
+
+
+def _reads_last(config: Any) -> bool:
+    return getattr(config, "summary_type", None) == "last"  # XLNet, whose padding belongs on the left
 
 
 def has_pad_id(config: Any) -> bool:

@@ -1,5 +1,6 @@
 """The reference model for ``Seq2SeqDataModule``."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,23 +9,28 @@ from torch.nn import functional as F
 from typing_extensions import Self
 
 from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
-from lightning_text_buckets.models.metrics import check_bleu_tokenizer, token_loss
-from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
+from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend, same_row
+from lightning_text_buckets.models.metrics import TEXT_METRICS, check_text_metrics, scored_labels, token_loss
+from lightning_text_buckets.models.search import beam_search, check_search
+from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 
 
 class TransformerSeq2Seq(ReferenceModel):
-    """A Transformer encoder-decoder with greedy decoding, and a pointer that lets it copy from the source.
+    """A Transformer encoder-decoder with a pointer that lets it copy from the source.
 
-    Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``.
+    Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``,
+    ``chrf``, ``rouge1``, ``rouge2`` and ``rougeL``.
 
     Args:
         vocab_size: That of the target.
         start_id, eos_id: The decoder's first input, and the token at which it stops.
         source_vocab_size: None where the source has the target's vocabulary; the two then share their vectors.
         max_new_tokens: The most tokens to generate for a row.
+        num_beams: The hypotheses kept for each row. One is greedy decoding.
+        length_penalty: A hypothesis ranks by its log-probability over its length to this power.
+        text_metrics: Which of ``"bleu"``, ``"chrf"`` and ``"rouge"`` to log. With none, evaluation generates nothing.
         bleu_tokenizer: How sacreBLEU finds words, such as ``"zh"`` or ``"char"``. By default, as ``"13a"`` does.
     """
 
@@ -40,12 +46,16 @@ class TransformerSeq2Seq(ReferenceModel):
         heads: int = 4,
         dropout: float = 0.1,
         max_new_tokens: int = 200,
+        num_beams: int = 1,
+        length_penalty: float = 1.0,
+        text_metrics: Sequence[str] = TEXT_METRICS,
         bleu_tokenizer: str | None = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__()
-        check_bleu_tokenizer(bleu_tokenizer)
+        check_search(max_new_tokens, num_beams, length_penalty)
+        check_text_metrics(text_metrics, bleu_tokenizer)
         self.save_hyperparameters()
         self.encoder = Encoder(source_vocab_size or vocab_size, width, layers, heads, dropout)
         self.embedding = Embedding(vocab_size, width, dropout) if source_vocab_size else self.encoder.embedding
@@ -68,56 +78,69 @@ class TransformerSeq2Seq(ReferenceModel):
             raise ValueError("the target's tokenizer has no EOS; pass eos_id=, the token that ends each target")
         return cls(data.vocab_size, **found)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Tensor) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        decoder_position_ids: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
         """For each label, the vector that is compared with the target's tokens: ``[rows, positions, width]``."""
-        source, source_tokens = self._encode(input_ids, attention_mask)
-        previous = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.hparams.start_id)
-        states = self.embedding(previous, torch.arange(previous.shape[1], device=previous.device))
+        if labels is None:
+            raise ValueError("forward needs labels; without them, call generate")
+        source, source_tokens = self._encode(input_ids, attention_mask, position_ids)
+        if attention_mask is not None:
+            mask, own_mask, positions = attention_mask, None, torch.arange(labels.shape[1], device=labels.device)
+        else:
+            assert position_ids is not None
+            assert decoder_position_ids is not None
+            positions = decoder_position_ids
+            mask, own_mask = same_row(positions, position_ids), same_row(positions, positions).tril()
+        previous = labels.roll(1, 1).clamp(min=0).masked_fill(positions == 0, self.hparams.start_id)
+        states = self.embedding(previous, positions)
         for layer in self.layers:
-            states = layer(states, source, attention_mask, None)[0]
-        return self._output(states, source_tokens, attention_mask)
+            states = layer(states, source, mask, None, own_mask)[0]
+        return self._output(states, source_tokens, mask)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """Decode greedily. Each row has its ids up to EOS, and then -100. All ranks of a sharded model must call it."""
+        """Each row's ids up to EOS, and then -100. All ranks of a sharded model must call it."""
         return call_as_forward(self, "_generate", input_ids, attention_mask)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        scored = (batch["labels"] != IGNORED_LABEL) & batch.row_mask[:, None]
-        return token_loss(call_as_forward(self, "_logits", self(**batch)[scored]), batch["labels"][scored])
+    def generate_for(self, batch: Batch) -> Tensor:
+        return self.generate(batch["input_ids"], batch["attention_mask"])
 
-    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        return self.generate(batch["input_ids"], batch["attention_mask"])[: batch.num_rows]
+    def summed_loss(self, batch: Batch) -> Tensor:
+        scored = scored_labels(batch)
+        return token_loss(call_as_forward(self, "_logits", self(**batch)[scored]), scored, batch)
 
     def _generate(self, input_ids: Tensor, mask: Tensor) -> Tensor:
-        rows, device, sharded = len(input_ids), input_ids.device, is_sharded(self)
-        output = torch.full((rows, self.hparams.max_new_tokens), IGNORED_LABEL, device=device)
-        unfinished = torch.arange(rows, device=device)
-        tokens = torch.full_like(unfinished, self.hparams.start_id)
         source, source_tokens = self._encode(input_ids, mask)
-        pasts: list[Any] = [None] * len(self.layers)
-        width, finished = 0, False
-        for position in range(output.shape[1]):
-            states = self.embedding(tokens[:, None], torch.tensor([position], device=device))
+
+        def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
+            positions, mask, pointed_at, *pasts = state
+            states = self.embedding(tokens, positions)
             for index, layer in enumerate(self.layers):
                 states, pasts[index] = layer(states, source, mask, pasts[index])
-            tokens = F.linear(self._output(states, source_tokens, mask)[:, 0], self.embedding.weight).argmax(1)
-            if not finished:
-                output[unfinished, position], width = tokens, position + 1
-                going = tokens != self.hparams.eos_id
-                finished = not going.any()
-                if not finished and not going.all():  # finished rows leave, so that one long row costs little
-                    unfinished, tokens, mask = unfinished[going], tokens[going], mask[going]
-                    source_tokens, pasts = source_tokens[going], [[part[going] for part in past] for past in pasts]
-            # A rank that has finished goes on while others need its share of the parameters.
-            if on_all_ranks(finished, device) if sharded else finished:
-                break
-        return output[:, :width]
+            logits = F.linear(self._output(states, pointed_at, mask)[:, 0], self.embedding.weight)
+            return logits, [positions + 1, mask, pointed_at, *pasts]
 
-    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        positions = input_ids.new_zeros(len(input_ids), 1)
+        return beam_search(
+            step,
+            positions + self.hparams.start_id,
+            [positions, mask, source_tokens, *[None] * len(self.layers)],
+            end_ids=[self.hparams.eos_id],
+            sharded=is_sharded(self),
+            **{name: self.hparams[name] for name in ("max_new_tokens", "num_beams", "length_penalty")},
+        )
+
+    def _encode(self, ids: Tensor, mask: Tensor | None, position_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The source, as the decoder's layers take it and as the pointer attends to it."""
-        states = self.encoder(input_ids, attention_mask)
-        return states, torch.cat([states, self.encoder.embedding.vectors(input_ids)], dim=-1)
+        states = self.encoder(ids, mask, position_ids)
+        return states, torch.cat([states, self.encoder.embedding.vectors(ids)], dim=-1)
 
     def _output(self, states: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
         """Add the vectors of the source tokens pointed at, so that a rare name can be copied."""

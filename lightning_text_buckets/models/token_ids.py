@@ -47,8 +47,11 @@ def difference(tokenizer: Tokenizer, own: Mapping[str, int], embeddings: int) ->
     return f"it lacks tokens such as {missing[0]!r}" if len(missing) > _MOST_MISSING * len(own) else None
 
 
-def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> None:
-    """Give the tokens that were added to a tokenizer their vectors. ``is_own`` says that the others were compared."""
+def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> bool:
+    """Give the tokens that were added to a tokenizer their vectors, and tell whether there were any.
+
+    ``is_own`` says that the other tokens were compared with the model's.
+    """
     size = (tokenizer._size or 0) if isinstance(tokenizer, ExternalIds) else tokenizer.vocab_size
     if size > (embeddings := count_embeddings(net.config)):
         if not is_own or isinstance(tokenizer, ExternalIds):
@@ -58,6 +61,7 @@ def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> None:
                 stacklevel=2,
             )
         net.resize_token_embeddings(size)
+    return size > embeddings
 
 
 def count_embeddings(config: Any) -> int:

@@ -52,6 +52,9 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
     def __len__(self) -> int:
         return len(self._group_of)
 
+    def given(self, field: str) -> Any:
+        return self._group_of[field].spec
+
     def state(self) -> list[dict[str, Any]]:
         fields_of: dict[_Group, list[str]] = {}
         for field, group in self._group_of.items():

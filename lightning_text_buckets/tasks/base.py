@@ -42,6 +42,7 @@ class Task(ABC):
         fields: The token sequences of an example, by name.
         text_columns: For each field, the columns or templates of its text: one, or two for a pair.
         output_field: The field that a DataModule's ``vocab_size``, ``pad_id`` and ``decode`` refer to.
+        list_separator: What stands between the items of a prediction that is a list, in a line of text.
         labels: For a task with a class or a score in each row, how those are read.
         class_weights: For a task whose table has a class in ``labels``, how much each weighs.
     """
@@ -49,6 +50,7 @@ class Task(ABC):
     fields: dict[str, Field]
     text_columns: Mapping[str, Sequence[TextColumn]] = {}
     output_field: str
+    list_separator = ","
     limits: Limits
     labels: Labels | None = None
     class_weights: ClassWeights | None = None
@@ -73,12 +75,16 @@ class Task(ABC):
         """
 
     def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
-        """From what ``predict_step`` returned for each real row, the part that it adds to its input row's prediction."""
+        """From each real row's value of ``predict_step``, the part that it adds to its input row's prediction."""
         return values
 
     def join_prediction(self, parts: list[Any]) -> Any:
         """One value for ``read_prediction``, from the parts of an input row. Most tasks make one row of each."""
         return parts[0]
+
+    def read_scores(self, probabilities: Any, data: Any) -> tuple[Any, dict[str, Any]]:
+        """From a row's probability of each class to a value for ``read_prediction``, and the same by class name."""
+        raise NotImplementedError
 
     def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
         """Plain values that, with the text, decide what ``encode`` returns. The cache relies on none being left out."""

@@ -15,6 +15,7 @@ from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeight
 from lightning_text_buckets.tasks.field import Field, TextColumn, as_text_columns, columns_in
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.tasks.scores import checked_probabilities
 from lightning_text_buckets.tasks.showing import printable
 from lightning_text_buckets.tasks.tokenized import is_blank, value_per_token, without_padding
 from lightning_text_buckets.tokens import Text
@@ -119,6 +120,11 @@ class ClassificationTask(Task):
         if self.labels.kind == "multilabel" and truth_values and len(value) == len(classes):
             return [name for name, chosen in zip(classes, value, strict=True) if chosen]
         return value
+
+    def read_scores(self, probabilities: Any, data: Any) -> tuple[Any, dict[str, Any]]:
+        is_one = self.labels.kind == "multiclass"
+        found = checked_probabilities(probabilities, (len(data.classes),), add_up=is_one)
+        return (found.argmax() if is_one else found > 0.5).tolist(), dict(zip(data.classes, probabilities, strict=True))
 
     def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
         shown = super().show(inputs, paddings, data)

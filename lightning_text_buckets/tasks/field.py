@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.arguments import Default
 from lightning_text_buckets.corpus import Column, CorpusError
 from lightning_text_buckets.tasks.template import Template
 from lightning_text_buckets.tokens import Joined, Text
@@ -15,14 +14,6 @@ from lightning_text_buckets.tokens.base import holds_ids
 
 T = TypeVar("T")
 TextColumn = Column | Template
-
-
-class _DefaultFalse(Default, int):
-    def __repr__(self) -> str:
-        return "False"
-
-
-_NOT_REVERSED: Any = _DefaultFalse()
 
 
 @dataclass(frozen=True)
@@ -33,7 +24,7 @@ class Field:
         column: Its name, its position or a ``Template``. Without one, the field's own name.
         target: For a further field, whether it is an output. Those are not read for prediction.
         start, end: The tokens or ids before and after the text, in place of the tokenizer's; ``[]`` for none.
-        reverse: Whether its tokens run from right to left.
+        reverse: Whether its tokens run from right to left. By default not, unless they did for a restored checkpoint.
         join: Whether a list in the column is one text, to be joined by spaces, or several alternatives, of
             which the first is tokenized. By default, sources are joined and targets are not.
     """
@@ -43,7 +34,7 @@ class Field:
     target: bool = False
     start: str | int | Sequence[str | int] | None = None
     end: str | int | Sequence[str | int] | None = None
-    reverse: bool = _NOT_REVERSED
+    reverse: bool | None = None
     join: bool | None = None
 
     @property
@@ -58,7 +49,7 @@ class Field:
 
 
 def has_default_options(field: Field) -> bool:
-    return field == Field(field.column, target=field.target) and isinstance(field.reverse, Default)
+    return field == Field(field.column, target=field.target)
 
 
 def describe_field(field: Field) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
 from lightning_text_buckets.tasks.field import Field, as_columns
 from lightning_text_buckets.tasks.label_text import QUOTED
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.tasks.scores import checked_probabilities
 from lightning_text_buckets.tasks.showing import printable
 from lightning_text_buckets.tasks.tags import Tags
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
@@ -31,6 +32,7 @@ class TokenClassificationTask(Task):
     """Its one field is ``text``, and each word adds one term to the loss. A long sentence becomes several rows."""
 
     output_field = "text"
+    list_separator = " "
     labels: Tags
 
     def __init__(
@@ -120,6 +122,12 @@ class TokenClassificationTask(Task):
         if wrong := [number for number in value if not 0 <= number < len(data.classes)]:
             raise ValueError(f"predict_step returned class {wrong[0]}, but there are {len(data.classes)} classes")
         return [data.classes[number] for number in value]
+
+    def read_scores(self, probabilities: Any, data: Any) -> tuple[Any, dict[str, Any]]:
+        """Each class has a list, with a probability for each word."""
+        shape = len(probabilities), len(data.classes)
+        found = checked_probabilities(probabilities or np.empty(shape), shape, add_up=True)
+        return found.argmax(1).tolist(), dict(zip(data.classes, found.T.tolist(), strict=True))
 
     def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
         shown = super().show(inputs, paddings, data)

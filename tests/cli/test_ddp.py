@@ -21,6 +21,9 @@ def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
     assert done.stdout.count("The run is in") == 1
     assert "distributed_backend=gloo" in done.stderr
     assert list(Path().glob("**/*.ckpt")) == [Path("sweep/1/last.ckpt")]
+    header, failed, ended = (line.split(",") for line in Path("sweep/results.csv").read_text().splitlines())
+    assert (header[:3], failed[:3]) == (["job", "data.label", "test/loss"], ["0 (failed)", "absent", ""])
+    assert ended[:3] == ["1", "label", str(metrics_in("sweep/1")["test/loss"])]
 
     ltb("train", "ckpt_path=sweep/1/last.ckpt", "trainer=cpu", "hydra.run.dir=alone")
     assert metrics_in("alone")["test/loss"] == pytest.approx(metrics_in("sweep/1")["test/loss"])

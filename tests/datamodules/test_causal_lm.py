@@ -93,7 +93,8 @@ def test_what_a_long_row_keeps(options, expected):
         + "{% if not add_generation_prompt %}<|endoftext|>{% endif %}",
         TURNS.replace(
             "BODY",
-            "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}<|im_end|>",
+            "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+            "{% else %}{{ m.content }}{% endif %}<|im_end|>",
         )
         + PROMPT,
     ],

@@ -52,6 +52,13 @@ def test_a_move_takes_the_inputs_and_the_mask_and_leaves_the_original(batch):
     assert not batch["input_ids"].is_meta
 
 
+def test_a_transform_may_use_the_names_of_the_batchs_own_properties():
+    (batch,) = ClassificationDataModule(labelled(3)).train_dataloader()
+    for name in "weights", "prompts", "word_ids", "segment_ids", "total_weight":
+        setattr(batch, name, torch.ones(7))
+        assert getattr(batch.to("meta"), name).shape == (7,)
+
+
 def test_attributes_of_the_users_move_with_it(batch):
     batch.note, batch.noise, batch.nested = "kept", torch.ones(2), {"pair": (torch.ones(1), range(3))}
     batch.packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])

@@ -20,6 +20,8 @@ SIZES = {
     "bart": BOTH_SIDES,
     "mbart": BOTH_SIDES,
     "m2m_100": BOTH_SIDES,
+    "mamba": {"hidden_size": 8, "num_hidden_layers": 1, "state_size": 2},
+    "opt": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 8, "pad_token_id": 0},
     "gpt2": {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 3, "eos_token_id": 1},
     "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
 }
@@ -34,7 +36,7 @@ def tiny_tokenizer(vocabulary=VOCABULARY, **options):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **specials | options)
 
 
-def save_tiny(family, *, head=None, tokenizer=None, **options):
+def save_tiny(family, *, head=None, tokenizer=None, causal=False, **options):
     """`head` names the classes of a trained classifier. With `tokenizer=False` the model comes without one."""
     transformers = pytest.importorskip("transformers")
     folder = f"./tiny-{family}"
@@ -43,6 +45,8 @@ def save_tiny(family, *, head=None, tokenizer=None, **options):
     auto = transformers.AutoModel
     if head:
         auto, options = transformers.AutoModelForSequenceClassification, options | {"id2label": dict(enumerate(head))}
+    elif causal:
+        auto = transformers.AutoModelForCausalLM
     elif "decoder_start_token_id" in SIZES[family]:
         auto = transformers.AutoModelForSeq2SeqLM
     config = transformers.AutoConfig.for_model(family, **{"vocab_size": len(VOCABULARY)} | SIZES[family] | options)

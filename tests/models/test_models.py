@@ -19,7 +19,8 @@ from lightning_text_buckets import (
 )
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
 from lightning_text_buckets.models.base import rate_factor
-from lightning_text_buckets.models.metrics import class_loss, token_loss
+from lightning_text_buckets.models.classifying import summed_loss
+from lightning_text_buckets.models.metrics import token_loss
 from tests.ranks import make_trainer
 from tests.toys import labelled, pairs, sentences
 
@@ -109,10 +110,12 @@ def test_padding_on_either_side_changes_nothing():
 
 def test_a_summed_loss_does_not_overflow_in_float16():
     logits = torch.tensor([[0.0, 100.0]], dtype=torch.float16).expand(1000, 2)
-    assert token_loss(logits, torch.zeros(1000, dtype=torch.long)) == 100_000
     (batch,) = ClassificationDataModule([{"text": "w", "label": "a"}] * 1000).train_dataloader()
-    assert class_loss("multiclass", logits, batch) == 100_000
-    assert class_loss("regression", 3 * logits[:, 1:], batch) == pytest.approx(1000 * 300**2)
+    assert summed_loss("multiclass", logits, batch) == 100_000
+    assert summed_loss("regression", 3 * logits[:, 1:], batch) == pytest.approx(1000 * 300**2)
+    (batch,) = Seq2SeqDataModule([{"source": "w", "target": "w"}] * 500).train_dataloader()
+    batch["labels"].zero_()
+    assert token_loss(logits, batch["labels"] == 0, batch) == 100_000
 
 
 def test_a_row_with_no_token_gives_finite_gradients():

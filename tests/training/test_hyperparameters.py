@@ -21,6 +21,8 @@ ARGUMENTS = [
     ltb.Buckets(boundaries=[4, 9], batch_size=3),
     ltb.SortedPool(4),
     ltb.FixedSize(4),
+    ltb.Packed(64, width=[32]),
+    ltb.Template("a {text}"),
     ltb.CorpusFile("a.csv", header=True),
     ltb.Mix({"a": ltb.CorpusFile("a.csv"), "b": ["b.csv"]}, weights=[1, 2]),
     ltb.NamedSets({"a": [{"text": "a"}]}),
@@ -54,7 +56,7 @@ def fit_and_read_log(model, data):
 
 def test_every_exported_argument_is_tried():
     exported = {getattr(ltb, name) for name in ltb.__all__}
-    assert set(filter(dataclasses.is_dataclass, exported)) - {ltb.Batch} == set(map(type, ARGUMENTS))
+    assert set(filter(dataclasses.is_dataclass, exported)) - {ltb.Batch, ltb.Report} == set(map(type, ARGUMENTS))
 
 
 @pytest.mark.parametrize("argument", ARGUMENTS, ids=lambda argument: type(argument).__name__)

@@ -1,4 +1,4 @@
-"""The options of ``data`` that prediction does not build."""
+"""The options of ``data`` that testing and prediction do not build."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +11,10 @@ from lightning_text_buckets.cli.saved_config import saved_run
 from lightning_text_buckets.cli.tokenizer import pretrained
 
 
-def needless_options(config: DictConfig, checkpoint: Mapping[str, Any]) -> Iterator[str]:
+def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str) -> Iterator[str]:
     """Those that only training uses, and those that would build what the checkpoint already holds."""
-    yield from ("train", "val", "test", "val_fraction")
+    yield from ("train", "val", "val_fraction", "fold", "train_fraction")
+    yield from ("predict", "extras") if split == "test" else ("test", "class_weights")
     if not str(config.data.get("_target_")).startswith("lightning_text_buckets."):
         return  # a subclass may have uses of its own for the rest
     if config.data.get("eval_batching") is not None:

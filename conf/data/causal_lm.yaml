@@ -1,0 +1,41 @@
+# Your own prompts and completions, chats, or plain text.
+defaults:
+  - override /model@_global_.model: decoder
+
+_target_: lightning_text_buckets.CausalLMDataModule
+
+# A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
+# {prompt: ..., completion: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
+train: null
+val: null
+test: null
+predict: null
+
+# Set prompt and completion, or messages, or text. With none, the columns prompt and completion are read.
+prompt: null # a name or a position, or {template: "Question: {question} Answer:"}
+completion: null
+messages: null # the column of chats
+chat_template: null # Jinja, in place of the tokenizer's
+text: null # the column of texts that are learned whole, or of token ids
+labels: null # for token ids, the column with a label for each
+
+extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
+weight: null # the column of each row's weight
+val_fraction: null
+fold: null # [0, 5] validates on the first of five folds
+train_fraction: null
+
+tokenizer: ${tokenizer} # or a Hub name or a path
+batching: ${batching}
+eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
+max_length: 512
+min_length: 0
+overlong: truncate # or drop, error
+truncation_side: null # right keeps the start of a long prompt, and left the end of a plain text
+header: null # files have one, unless the columns are positions
+seed: ${seed}
+cache_dir: null
+transform: null
+streaming: false
+buffer_size: 16384
+steps_per_epoch: null

@@ -1,0 +1,36 @@
+# Your own sentences, with a tag for each word.
+defaults:
+  - override /model@_global_.model: tagger
+
+_target_: lightning_text_buckets.TokenClassificationDataModule
+
+# A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
+# {words: ..., tags: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
+train: null
+val: null
+test: null
+predict: null
+
+words: null # a name or a position; by default the column words or, in CoNLL, the first
+tags: null # by default the column tags or, in CoNLL, the last
+classes: null # those of train: O, and then the rest sorted
+
+extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
+weight: null # the column of each row's weight
+val_fraction: null
+fold: null # [0, 5] validates on the first of five folds
+train_fraction: null
+
+tokenizer: ${tokenizer} # or a Hub name or a path
+batching: ${batching}
+eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
+max_length: 512
+min_length: 0
+overlong: truncate # which cuts a sentence into several rows; or drop, error
+header: null # files have one, unless the columns are positions
+seed: ${seed}
+cache_dir: null
+transform: null
+streaming: false
+buffer_size: 16384
+steps_per_epoch: null

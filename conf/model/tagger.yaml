@@ -1,0 +1,9 @@
+# A small Transformer encoder, for data=token_classification.
+_target_: lightning_text_buckets.models.TransformerTagger.from_data
+width: 128
+layers: 2
+heads: 4
+dropout: 0.2
+weight_decay: 0.01
+lr: null # found by LRFinder, or else the model's default
+max_suggested_lr: null # the most that LRFinder may suggest

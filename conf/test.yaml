@@ -1,0 +1,24 @@
+# The checkpoint of a run of ltb-train replaces the last four choices with its own.
+defaults:
+  - common
+  - _self_
+  - trainer: default
+  - batching: max_tokens
+  - tokenizer: word
+  - model: classifier
+  - data: classification
+
+ckpt_path: null
+cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few
+
+trainer:
+  _target_: pytorch_lightning.Trainer
+  precision: 32-true
+  enable_progress_bar: true
+
+hydra:
+  help:
+    app_name: ltb-test
+    header: |
+      ltb-test scores a checkpoint on a labelled file, and trains nothing.
+      ltb-test ckpt_path=runs/NAME/last.ckpt data.test=new.csv

@@ -1,0 +1,129 @@
+"""The reference model for ``CausalLMDataModule``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from typing_extensions import Self
+
+from lightning_text_buckets.datamodules.causal_lm import CausalLMDataModule
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.models.base import ReferenceModel
+from lightning_text_buckets.models.layers import CausalLayer, Embedding, check_sizes, positions_and_mask
+from lightning_text_buckets.models.metrics import (
+    TEXT_METRICS,
+    Outcome,
+    check_text_metrics,
+    perplexity,
+    scored_labels,
+    token_loss,
+)
+from lightning_text_buckets.models.search import beam_search, check_search
+from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
+
+
+class TransformerDecoder(ReferenceModel):
+    """A Transformer that predicts each next token.
+
+    Validation and test log ``loss`` per token and ``perplexity``. Where the rows have references and the Trainer has
+    the DataModule to decode with, they add ``bleu``, ``chrf``, ``rouge1``, ``rouge2`` and ``rougeL``.
+
+    Args:
+        end_ids: The tokens at which it stops generating.
+        max_new_tokens, num_beams, length_penalty, text_metrics, bleu_tokenizer: As for ``TransformerSeq2Seq``.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        end_ids: Sequence[int],
+        width: int = 128,
+        layers: int = 2,
+        heads: int = 4,
+        dropout: float = 0.1,
+        max_new_tokens: int = 200,
+        num_beams: int = 1,
+        length_penalty: float = 1.0,
+        text_metrics: Sequence[str] = TEXT_METRICS,
+        bleu_tokenizer: str | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__()
+        check_sizes(width, layers)
+        check_search(max_new_tokens, num_beams, length_penalty)
+        check_text_metrics(text_metrics, bleu_tokenizer)
+        self.save_hyperparameters()
+        self.embedding = Embedding(vocab_size, width, dropout)
+        self.layers = nn.ModuleList(CausalLayer(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        # The embeddings also give the logits, so without this a new model would mostly repeat its input.
+        self.output = nn.Linear(width, width)
+
+    @classmethod
+    def from_data(cls, data: CausalLMDataModule, **options: Any) -> Self:
+        """A model with the vocabulary size and the end tokens of ``data``."""
+        if not isinstance(data, CausalLMDataModule):
+            raise ValueError(f"{cls.__name__} takes a CausalLMDataModule, got a {type(data).__name__}")
+        options.setdefault("end_ids", data.end_ids)
+        return cls(data.vocab_size, **options)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        at: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """The logits of the token after each place, or only after the places of the mask ``at``."""
+        positions, mask = positions_and_mask(attention_mask, position_ids)
+        states = self._states(input_ids, positions, mask, [None] * len(self.layers))[0]
+        return self._logits(states if at is None else states[at])
+
+    @torch.no_grad()
+    def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """What follows prompts that are padded on the left: each row's ids up to an end token, and then -100."""
+        return call_as_forward(self, "_generate", input_ids, attention_mask)
+
+    def generate_for(self, batch: Batch) -> Tensor:
+        prompts = batch.prompts or batch
+        return self.generate(prompts["input_ids"], prompts["attention_mask"])
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        scored = scored_labels(batch, causal=True)
+        return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
+
+    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+        return perplexity(outcomes) | super().metrics(outcomes)
+
+    def _generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
+            mask, *pasts = state
+            states, pasts = self._states(tokens, mask.cumsum(1)[:, -tokens.shape[1] :] - 1, mask, pasts)
+            return self._logits(states[:, -1]), [F.pad(mask, (0, 1), value=1), *pasts]
+
+        return beam_search(
+            step,
+            input_ids,
+            [attention_mask, *[None] * len(self.layers)],
+            sharded=is_sharded(self),
+            **{name: self.hparams[name] for name in ("end_ids", "max_new_tokens", "num_beams", "length_penalty")},
+        )
+
+    def _states(self, ids: Tensor, positions: Tensor, mask: Tensor, pasts: list[Any]) -> tuple[Tensor, list[Any]]:
+        """``ids`` are the last of the places that ``mask`` covers, and ``pasts`` holds the others."""
+        if mask.ndim == 2:
+            mask = mask.bool()[:, None, None].expand(-1, -1, ids.shape[1], -1)
+        mask = mask.tril(mask.shape[3] - mask.shape[2])
+        states, following = self.embedding(ids, positions), []
+        for layer, past in zip(self.layers, pasts, strict=True):
+            states, memory = layer(states, mask, past)
+            following.append(memory)
+        return self.output(self.norm(states)), following
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return F.linear(states, self.embedding.weight)

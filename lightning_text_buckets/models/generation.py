@@ -1,0 +1,67 @@
+"""Generation by transformers, with the user's options and none of the model's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_text_buckets.models.sharding import call_as_forward
+
+# What a model's own config says of its tokens holds for any search. Its taste in lengths and repeats does not.
+_KEPT = ("_token_id", "bad_words_ids", "suppress_tokens")
+_REFUSED = ("num_return_sequences", "return_dict_in_generate", "max_length")
+_OWN_ARGUMENTS = ("max_new_tokens", "num_beams", "length_penalty")
+
+
+def check_options(options: Mapping[str, Any] | None) -> None:
+    if not isinstance(options, Mapping | None):
+        raise ValueError(f"generation must be a mapping, such as {{'no_repeat_ngram_size': 3}}, got {options!r}")
+    for name in options or ():
+        if name in _REFUSED:
+            raise ValueError(f"generation may not set {name}: each row gets one text, of at most max_new_tokens")
+        if name not in vars(transformers.GenerationConfig()):
+            raise ValueError(f"generation has {name!r}, which is no option of transformers' GenerationConfig")
+
+
+def settings(net: Any, hparams: Any, end_ids: list[int] | None) -> Any:
+    options = {name: value for name, value in net.generation_config.to_diff_dict().items() if name.endswith(_KEPT)}
+    options |= {name: hparams[name] for name in _OWN_ARGUMENTS} | {"do_sample": False}
+    options |= {
+        name: ids
+        for name, ids in (("pad_token_id", hparams.pad_id), ("eos_token_id", end_ids))
+        if ids not in (None, [])
+    }
+    options |= hparams.generation or {}
+    if options["num_beams"] == 1:
+        del options["length_penalty"]
+    return transformers.GenerationConfig(**options)
+
+
+def generate(net: Any, inputs: Mapping[str, Tensor], config: Any, *, sharded: bool) -> Tensor:
+    own, net.generation_config = net.generation_config, config  # or its own would fill in all that this leaves unset
+    try:
+        return call_as_forward(net, "generate", **inputs, generation_config=config, synced_gpus=sharded)
+    finally:
+        net.generation_config = own
+
+
+def complete(net: Any, prompts: Mapping[str, Tensor], config: Any, positions: int | None, *, sharded: bool) -> Tensor:
+    """What a decoder writes after prompts that are padded on the left. Each stops where its ``positions`` run out."""
+    lengths, most = prompts["attention_mask"].sum(1), config.max_new_tokens
+    rooms = torch.full_like(lengths, most) if positions is None else (positions + 1 - lengths).clamp(max=most)
+    groups = rooms.unique().tolist()
+    if len(groups) > 1 and sharded:
+        raise ValueError(
+            f"A prompt of {int(lengths.max())} tokens and max_new_tokens={most} exceed the model's {positions} "
+            "positions, which the ranks of a sharded model cannot make up for. Lower max_new_tokens or max_length."
+        )
+    output = lengths.new_full((len(lengths), max(groups)), config.pad_token_id)
+    for room in groups:
+        rows, config.max_new_tokens = rooms == room, room
+        width = int(lengths[rows].max())
+        written = generate(net, {key: each[rows, -width:] for key, each in prompts.items()}, config, sharded=sharded)
+        output[rows] = F.pad(written[:, width:], (0, width + max(groups) - written.shape[1]), value=config.pad_token_id)
+    return output

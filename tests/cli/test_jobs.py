@@ -1,0 +1,199 @@
+"""Everyday jobs, by commands alone."""
+
+import csv
+import json
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from lightning_text_buckets.models import TransformerClassifier
+from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
+from tests.models.pretrained import save_tiny
+from tests.toys import labelled, pairs, tagged, write_csv
+
+PRETRAINED = ["model=huggingface", "trainer=cpu", "trainer.enable_progress_bar=false", "trainer.max_epochs=1"]
+RUN = "hydra.run.dir=run"
+LAST = "ckpt_path=run/last.ckpt"
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+
+
+def first_lines(source, path, count):
+    Path(path).write_text("".join(source.read_text("utf-8").splitlines(keepends=True)[:count]), "utf-8")
+
+
+def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(corpora):
+    sklearn = pytest.importorskip("sklearn.metrics")
+    first_lines(corpora / "jnli/valid-v1.3.json", "train.jsonl", 120)
+    first_lines(corpora / "jnli/test-v1.3.json", "new.jsonl", 40)
+    data = "data=classification data.train=train.jsonl data.text=[sentence1,sentence2] tokenizer=char"
+    options = "data.val_fraction=0.25 data.extras=[sentence_pair_id] data.class_weights=balanced"
+    stopping = [f"callbacks.early_stopping.{each}" for each in ("enabled=true", "monitor=val/macro_f1", "patience=1")]
+    ltb(
+        "train",
+        *QUICK,
+        *f"{data} {options}".split(),
+        *stopping,
+        "batching.max_tokens=512",
+        "trainer.max_epochs=30",
+        RUN,
+    )
+    assert checkpoint_in("run")["epoch"] < 29
+    assert any("'mode': 'max'" in key for key in checkpoint_in("run")["callbacks"])
+
+    Path("train.jsonl").unlink()
+    ltb("test", LAST, "data.test=new.jsonl", "hydra.run.dir=scored")
+    for output in "out.jsonl", "out.csv", "out.parquet":
+        ltb("predict", LAST, "data.predict=new.jsonl", "scores=true", f"output={output}")
+    table, rows = read_jsonl("out.jsonl"), read_jsonl("new.jsonl")
+    classes = ["contradiction", "entailment", "neutral"]
+    assert list(table[0]) == ["index", "prediction", "sentence_pair_id", *classes]
+    assert pq.read_table("out.parquet").to_pylist() == table
+    assert read_csv("out.csv") == [{key: str(value) for key, value in row.items()} for row in table]
+    assert [row["sentence_pair_id"] for row in table] == [row["sentence_pair_id"] for row in rows]
+    assert all(row["prediction"] == max(classes, key=row.get) for row in table)
+
+    true, said = [row["label"] for row in rows], [row["prediction"] for row in table]
+    assert metrics_in("scored")["test/macro_f1"] == pytest.approx(sklearn.f1_score(true, said, average="macro"))
+    expected = sklearn.precision_recall_fscore_support(true, said, labels=classes, zero_division=0)
+    by_class = [list(row.values()) for row in read_csv("scored/classes.csv")]
+    assert pytest.approx(np.array(expected)) == np.array(by_class)[:, 1:].astype(float).T
+    assert Path("scored/confusion.png").read_bytes().startswith(b"\x89PNG")
+    assert not list(Path("scored").glob("*.ckpt"))
+
+
+def test_t5_summarizes_with_a_prefix_beams_and_rouge(corpora):
+    rouge_scorer = pytest.importorskip("rouge_score.rouge_scorer")
+    first_lines(corpora / "scitldr/dev.jsonl", "papers.jsonl", 2)
+    data = "data=seq2seq data.train=papers.jsonl data.max_length=48 'data.source={template: \"summarize: {source}\"}'"
+    model = "model.name=google-t5/t5-small model.lr=1e-5 model.max_new_tokens=8 model.lora={r:1} export=false"
+    ltb("train", *PRETRAINED, *shlex.split(f"{data} {model}"), RUN)
+    ltb("test", LAST, "data.test=papers.jsonl", "model.num_beams=2", "hydra.run.dir=scored")
+    ltb("predict", LAST, "data.predict=papers.jsonl", "model.num_beams=2", "output=out.jsonl")
+    scorer, rows = (
+        rouge_scorer.RougeScorer(["rouge1"]),
+        zip(*map(read_jsonl, ["papers.jsonl", "out.jsonl"]), strict=True),
+    )
+    expected = np.mean([scorer.score_multi(row["target"], out["prediction"])["rouge1"].fmeasure for row, out in rows])
+    assert metrics_in("scored")["test/rouge1"] == pytest.approx(expected)
+    assert expected > 0
+
+
+def test_five_folds_end_with_one_table(corpora, capsys, monkeypatch):
+    def in_this_process(line, env):  # five interpreters would each import torch
+        return SimpleNamespace(wait=lambda: ltb("train", *line[3:]) or 0)
+
+    monkeypatch.setattr("lightning_text_buckets.cli.launch.subprocess", SimpleNamespace(Popen=in_this_process))
+    write_csv("train.csv", read_csv(corpora / "banking77/test.csv")[:200:4])
+    data = "data=classification", "data.train=train.csv", "data.label=category"
+    ltb("train", *data, *QUICK, "data.fold=[0,5],[1,5],[2,5],[3,5],[4,5]", "hydra.sweep.dir=sweep", "-m")
+    table, losses = read_csv("sweep/results.csv"), [metrics_in(f"sweep/{job}")["val/loss"] for job in range(5)]
+    assert [(row["data.fold"], float(row["val/loss"])) for row in table] == [(f"[{n},5]", losses[n]) for n in range(5)]
+    assert len(set(losses)) == 5
+    assert ["mean", f"{np.mean(losses):.4f}"] in [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_best_checkpoint_is_tested_and_exported_and_a_pipeline_agrees_with_it():
+    transformers = pytest.importorskip("transformers")
+    best = "test_checkpoint=best", "callbacks.best_checkpoint.mode=max"  # the worst, which is surely not the last
+    model = f"model.name={save_tiny('bert')}", "model.lr=0.02", "trainer.max_epochs=6"
+    ltb("train", *classification(), "data.val=train.csv", *PRETRAINED, *model, *best, RUN)
+    for name in "best/best", "last":
+        ltb("test", f"ckpt_path=run/{name}.ckpt", f"hydra.run.dir={name}")
+    assert metrics_in("run")["test/loss"] == metrics_in("best/best")["test/loss"] != metrics_in("last")["test/loss"]
+
+    ltb("predict", "ckpt_path=run/best/best.ckpt", "data.predict=test.csv", "scores=true", "output=out.jsonl")
+    found = transformers.pipeline("text-classification", "run/model")([row["text"] for row in read_csv("test.csv")])
+    for theirs, ours in zip(found, read_jsonl("out.jsonl"), strict=True):
+        assert theirs == {"label": ours["prediction"], "score": pytest.approx(ours[ours["prediction"]], abs=1e-5)}
+
+
+class Thrifty(TransformerClassifier):
+    """It logs a costly metric, but not in the sanity check."""
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        if not self.trainer.sanity_checking:
+            self.log("val/costly", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.val=test.csv", "callbacks.early_stopping.monitor=val/f1"], "Did you mean val/macro_f1"),
+        (["data.val=test.csv", "callbacks.best_checkpoint.monitor=accuracy", "test_checkpoint=best"], "val/accuracy"),
+        ([], "There is no validation"),
+    ],
+)
+def test_a_monitor_that_is_never_logged_is_an_error_before_training(overrides, message, monkeypatch):
+    monkeypatch.setattr(pl.LightningModule, "optimizer_step", lambda *_: pytest.fail("it trained"))
+    with pytest.raises(SystemExit, match=f"is never logged.*{message}"):
+        ltb("train", *classification(), *QUICK, "callbacks.early_stopping.enabled=true", *overrides)
+
+
+def test_a_monitor_that_the_sanity_check_skips_is_no_error():
+    stopping = "callbacks.early_stopping.enabled=true", "callbacks.early_stopping.monitor=val/costly"
+    model = f"model._target_={__name__}.Thrifty.from_data"
+    ltb("train", *classification(), *QUICK, "data.val=test.csv", model, *stopping, RUN)
+    assert metrics_in("run")["val/costly"] == 1
+
+
+def test_tagging_gives_one_tag_a_word_however_long_the_sentence():
+    rows = tagged(30)
+    lines = ("".join(map("{} {}\n".format, row["words"].split(), row["tags"].split())) for row in rows)
+    Path("a.conll").write_text("\n".join(lines))
+    data = "data=token_classification", "data.train=a.conll", "data.test=a.conll", "data.max_length=8"
+    ltb("train", *data, *QUICK, "model.width=32", "model.lr=0.03", "model.dropout=0", "trainer.max_epochs=8", RUN)
+    assert metrics_in("run")["test/entity_f1"] == 1
+    ltb("predict", LAST, "data.predict=a.conll", "output=tags.txt")
+    assert Path("tags.txt").read_text().splitlines() == [row["tags"] for row in rows]
+    ltb("predict", LAST, "data.predict=a.conll", "output=tags.jsonl", "scores=true")
+    for row, out in zip(rows, read_jsonl("tags.jsonl"), strict=True):
+        assert [score > 0.5 for score in out["O"]] == [tag == "O" for tag in row["tags"].split()]
+
+
+def test_a_decoder_trains_packed_and_completes_prompts():
+    rows = [{"prompt": row["source"], "completion": "yes indeed"} for row in pairs(40, longest=4)]
+    data = "data=causal_lm", f"data.train={write_csv('a.csv', rows)}", "data.test=a.csv", "batching=packed"
+    ltb("train", *data, *QUICK, "model.lr=0.05", "trainer.max_epochs=12", "model.max_new_tokens=4", RUN)
+    assert metrics_in("run")["test/perplexity"] < 3
+    write_csv("new.csv", [{"prompt": "w1 w2 yes"}])
+    ltb("predict", LAST, "data.predict=new.csv", "output=out.txt")
+    assert Path("out.txt").read_text() == "indeed\n"
+    with pytest.raises(SystemExit, match="scores are the probabilities of classes"):
+        ltb("predict", LAST, "data.predict=new.csv", "scores=true")
+
+
+def test_a_checkpoint_whose_config_lacks_newer_options_takes_them():
+    ltb("train", "data=seq2seq", f"data.train={write_csv('a.csv', pairs(9))}", *QUICK, "model.max_new_tokens=3", RUN)
+    checkpoint = checkpoint_in("run")
+    del checkpoint["ltb_config"]["config"]["model"]["num_beams"], checkpoint["ltb_config"]["config"]["data"]["extras"]
+    torch.save(checkpoint, "run/last.ckpt")
+    ltb("predict", LAST, "data.predict=a.csv", "model.num_beams=2", "data.extras=[target]", "output=out.csv")
+    assert [row["target"] for row in read_csv("out.csv")] == [row["target"] for row in pairs(9)]
+
+
+def test_names_and_values_in_a_table_stay_text_and_apart():
+    rows = [row | {"label": ["index", "=1+1"][n % 2], "id": f"@{n},\r"} for n, row in enumerate(labelled(8))]
+    ltb("train", "data=classification", f"data.train={write_csv('a.csv', rows)}", "data.extras=[id]", *QUICK, RUN)
+    ltb("predict", LAST, "data.predict=a.csv", "scores=true", "output=out.csv")
+    table = read_csv("out.csv")
+    assert list(table[0]) == ["index", "prediction", "id", "score_=1+1", "score_index"]
+    assert [row["id"][:4] for row in table] == [f"'@{n}," for n in range(8)]
+    ltb("test", LAST, "data.test=a.csv", "hydra.run.dir=scored")
+    assert [row["class"] for row in read_csv("scored/classes.csv")] == ["'=1+1", "index"]
+    with pytest.raises(SystemExit, match="Scores are written to a file that ends in"):
+        ltb("predict", LAST, "data.predict=a.csv", "scores=true", "output=out.txt")

@@ -1,0 +1,80 @@
+"""What `save_pretrained` writes gives, in transformers' pipelines, what the model gave here."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_text_buckets import OrderedPredictions, models
+from tests.models.cases import make_data, make_model
+from tests.models.pretrained import tiny_tokenizer
+from tests.ranks import make_trainer
+
+transformers = pytest.importorskip("transformers")
+CASES = [("classes", "bert"), ("classes", "gpt2"), ("tags", "bert"), ("seq2seq", "t5"), ("causal", "gpt2")]
+
+
+def through_transformers(task, rows):
+    if task == "classes":
+        return [
+            each["label"] for each in transformers.pipeline("text-classification", "model")([r["text"] for r in rows])
+        ]
+    if task == "tags":
+        tagger = transformers.pipeline("token-classification", "model", ignore_labels=[])
+        return [[word["entity"] for word in tagger(row["words"])] for row in rows]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    auto = transformers.AutoModelForCausalLM if task == "causal" else transformers.AutoModelForSeq2SeqLM
+    net, texts = auto.from_pretrained("model"), []
+    for row in rows:
+        ids = tokenizer(row["source"], return_tensors="pt", add_special_tokens=task != "causal").input_ids
+        written = net.generate(ids)[0, ids.shape[1] if task == "causal" else 0 :]
+        texts.append(tokenizer.decode(written, skip_special_tokens=True))
+    return texts
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 3}])
+@pytest.mark.parametrize(("task", "family"), CASES)
+def test_the_export_predicts_as_the_model_does(task, family, lora):
+    data, gatherer = make_data(task, family, 8), OrderedPredictions()
+    model = make_model(task, family, data, lora=lora, lr=0.05, max_new_tokens=4, num_beams=2)
+    before = {name: weights.clone() for name, weights in model.net.named_parameters()}
+    trainer = make_trainer(max_epochs=4, limit_val_batches=0, callbacks=[gatherer])
+    trainer.fit(model, data)
+    changed = [name for name, weights in model.net.named_parameters() if not torch.equal(weights, before[name])]
+    if lora:
+        head = {name for name in before if any(part in name for part in ("classifier", "score", "pooler"))}
+        assert {name for name in changed if "lora_" not in name} == head
+        assert len(changed) > len(head)
+
+    trainer.save_checkpoint("model.ckpt")
+    model = models.HuggingFaceModel.load_from_checkpoint("model.ckpt", weights_only=True)
+    trainer.predict(model, data)
+    model.save_pretrained("model")
+    shutil.rmtree(f"tiny-{family}")
+    assert Path("model/model.safetensors").exists()
+    assert through_transformers(task, data.given_splits()["predict"]) == gatherer.predictions
+
+
+def test_added_tokens_are_trained_under_lora_and_exported():
+    make_data("classes", "bert")
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["new"])
+    tokenizer.backend_tokenizer.save("tokenizer.json")
+    data = make_data("classes", tokenizer="tokenizer.json", max_length=30)
+    model = make_model("classes", "bert", data, lora=True)
+    resumed = make_model("classes", "bert", data, lora=True, architecture=model.hparams.architecture)
+    assert all(each.net.get_input_embeddings().weight.requires_grad for each in (model, resumed))
+    model.save_pretrained("model")
+    exported = transformers.AutoTokenizer.from_pretrained("model")
+    assert (exported("w1 new").input_ids, exported.model_max_length) == (tokenizer("w1 new").input_ids, 30)
+
+
+def test_a_pipeline_gives_several_labels_their_own_probabilities():
+    data, gatherer = make_data("classes", "bert", 3, task="multilabel"), OrderedPredictions(scores=True)
+    model = make_model("classes", "bert", data)
+    make_trainer(callbacks=[gatherer]).predict(model, data)
+    model.save_pretrained("model")
+    found = transformers.pipeline("text-classification", "model")(data.given_splits()["predict"][0]["text"], top_k=None)
+    expected = {name: scores[0] for name, scores in gatherer.scores.items()}
+    assert {each["label"]: each["score"] for each in found} == pytest.approx(expected, abs=1e-6)

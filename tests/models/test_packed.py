@@ -1,0 +1,117 @@
+"""Packed rows give the loss and the gradients that padded rows do, or the model is refused."""
+
+import pytest
+import torch
+from pytorch_lightning.loggers import CSVLogger
+from torch._dynamo.testing import CompileCounter
+
+from lightning_text_buckets import BudgetFinder, FixedSize, LRFinder, Packed, PaddingMonitor, check_packing
+from tests.models.cases import TASKS, make_data, make_model
+from tests.ranks import make_trainer
+
+OURS = [(task, "ours") for task in TASKS]
+PRETRAINED = [
+    *(("classes", family) for family in ("bert", "roberta", "distilbert", "gpt2", "llama")),
+    *(("causal", family) for family in ("gpt2", "llama", "opt")),
+    ("tags", "bert"),
+    ("tags", "roberta"),
+    ("seq2seq", "t5"),
+]
+
+
+def loss_and_gradients(model, data):
+    model.zero_grad()
+    batches = list(data.train_dataloader())
+    loss = sum(model.summed_loss(batch) for batch in batches) / sum(batch.total_weight for batch in batches)
+    loss.backward()
+    return loss, {name: weights.grad for name, weights in model.named_parameters() if weights.grad is not None}
+
+
+@pytest.mark.parametrize(("task", "family"), OURS + PRETRAINED)
+def test_the_loss_and_the_gradients_are_those_of_rows_alone(task, family):
+    alone = make_data(task, family, batching=FixedSize(1), weight="weight")
+    for options in [{}] if family == "ours" else [{"attn_implementation": name} for name in ("sdpa", "eager")]:
+        model = make_model(task, family, alone, **options).eval()
+        expected = loss_and_gradients(model, alone)
+        for policy in Packed(128), Packed(100, width=None), Packed(256, width=64, static_shapes=True):
+            packed = make_data(task, family, batching=policy, weight="weight")
+            torch.testing.assert_close(loss_and_gradients(model, packed), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("policy", [Packed(1024), Packed(1024, width=None)])
+def test_a_decoder_of_transformers_takes_the_batch_as_it_stands(family, attention, policy):
+    data = make_data("causal", family, batching=policy)
+    net = make_model("causal", family, data, attn_implementation=attention).net.eval()
+    (packed,), (padded,) = data.train_dataloader(), make_data("causal", family).train_dataloader()
+    torch.testing.assert_close(net(**packed).loss, net(**padded).loss)
+    assert check_packing(net, packed) < 1e-5
+    packed.pop("use_cache")
+    with pytest.raises(ValueError, match="Its rows see each other"):
+        check_packing(net, packed)
+
+
+@pytest.mark.parametrize(("task", "family"), [("causal", "mamba"), ("seq2seq", "bart"), ("classes", "xlnet")])
+def test_a_model_that_would_mix_rows_takes_no_step(task, family):
+    data = make_data(task, family, batching=Packed(128))
+    trainer = make_trainer(max_epochs=1, limit_val_batches=0)
+    with pytest.raises(ValueError, match="Use a policy that pads"):
+        trainer.fit(make_model(task, family, data), data)
+    assert trainer.global_step == 0
+
+
+def test_the_check_serves_a_model_of_the_users_and_leaves_it_as_it_was():
+    model = torch.nn.ModuleList([torch.nn.Embedding(64, 4), torch.nn.GRU(4, 4, batch_first=True), torch.nn.Dropout()])
+    batch = next(iter(make_data("classes", batching=Packed(128)).train_dataloader()))
+
+    def rows_apart(batch):
+        return model[2](model[1](model[0](batch.unpack(batch["input_ids"])))[0][:, 0])
+
+    assert check_packing(model, batch, rows_apart) < 1e-5
+    assert model[2].training
+    with pytest.raises(ValueError, match="as in a recurrent model"):
+        check_packing(model, batch, lambda batch: model[1](model[0](batch["input_ids"]))[0])
+    with pytest.raises(ValueError, match="needs a batch under Packed"):
+        check_packing(model, batch.alone(0))
+
+
+@pytest.mark.parametrize("family", ["ours", "bert"])
+def test_a_classifier_says_how_to_give_it_a_packed_batch(family):
+    data = make_data("classes", family, batching=Packed(128))
+    with pytest.raises(ValueError, match=r"model.logits\(batch\)"):
+        make_model("classes", family, data)(**next(iter(data.train_dataloader())))
+
+
+@pytest.mark.parametrize("task", ["classes", "tags"])
+def test_packed_evaluation_gives_the_metrics_of_padded(task):
+    padded, packed = make_data(task), make_data(task, eval_batching=Packed(128))
+    model = make_model(task, "ours", padded)
+    assert all(batch.packed for batch in packed.test_dataloader())
+    first, second = (make_trainer().test(model, data, verbose=False)[0] for data in (padded, packed))
+    assert second == pytest.approx(first)
+
+
+@pytest.mark.parametrize(("task", "family"), [("causal", "llama"), ("classes", "bert")])
+def test_with_static_shapes_a_compiled_network_compiles_once(task, family):
+    data = make_data(task, family, 60, batching=Packed(128, width=64, static_shapes=True))
+    model, counter, compiled = make_model(task, family, data).eval(), CompileCounter(), []
+    batches = list(data.train_dataloader())
+    expected = [model.summed_loss(batch) for batch in batches]
+    torch.compiler.reset()
+    model.net.forward = torch.compile(model.net.forward, backend=counter)
+    for batch, loss in zip(batches, expected, strict=True):
+        torch.testing.assert_close(model.summed_loss(batch), loss)
+        compiled.append(counter.frame_count)
+    assert len(batches) > 2
+    assert compiled[0] == compiled[-1] > 0
+
+
+def test_the_callbacks_and_the_report_take_packed_batches():
+    data = make_data("causal", count=60, batching=Packed(64, width=None))
+    finders = BudgetFinder(search=True, limit=128), LRFinder(num_steps=20)
+    trainer = make_trainer(max_epochs=1, callbacks=[*finders, PaddingMonitor()], logger=CSVLogger("."))
+    trainer.fit(make_model("causal", "ours", data, text_metrics=[]), data)
+    assert data.batching == Packed(128, width=None)
+    assert trainer.callback_metrics["val/perplexity"] == pytest.approx(trainer.callback_metrics["val/loss"].exp())
+    assert data.report(2).policies[0].step_efficiency > 0.98
