@@ -1,13 +1,21 @@
 """Every example script, and every Python block of the README and the docs, runs as it stands."""
 
+import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import pytorch_lightning as pl
+
+import lightning_text_buckets
+from lightning_text_buckets import models
+from tests.cli.commands import ltb
+from tests.toys import labelled, write_csv
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,8 +26,15 @@ PRINTS = {
     "packed_lstm": r"loss 0\.0\d",
     "plain_pytorch": "500 of 500",
     "streaming_ddp": r"the ranks saw \[500, 500\] rows",
+    "tagging": r"B-PER I-PER O B-PER O B-LOC I-LOC",
     "translation": r"BLEU (100|[6-9]\d)\.",
 }
+
+
+@pytest.fixture(autouse=True)
+def _files_like_banking77():
+    for name in "train.csv", "test.csv":
+        write_csv(name, [{"text": row["text"], "category": row["label"]} for row in labelled(30)])
 
 
 def python_blocks(page):
@@ -41,8 +56,26 @@ def test_example(script, capfd):
 def test_python_blocks(page):
     """Blocks share a namespace, and check themselves with `assert`."""
     namespace = {"__name__": "__main__"}
-    for number, block in enumerate(python_blocks(page), 1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
+    with pl.utilities.seed.isolate_rng(), patch.dict(os.environ):
+        pl.seed_everything(0)
+        for number, block in enumerate(python_blocks(page), 1):
+            exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
+
+
+def test_the_tutorials_commands():
+    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
+    commands = re.findall(r"^ltb-(\w+) (.*)", page, re.MULTILINE)
+    for command, arguments in commands:
+        if "huggingface" not in arguments:  # docs/pretrained.md trains that model
+            ltb(command, *shlex.split(arguments))
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 30
+    assert Path("runs/scored/confusion.png").exists()
+
+
+def test_the_api_reference_has_every_exported_name():
+    listed = re.findall(r"^::: lightning_text_buckets\.(.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    in_models = [f"models.{name}" for name in (*models.__all__, "HuggingFaceModel")]
+    assert sorted(listed) == sorted([*lightning_text_buckets.__all__, *in_models])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

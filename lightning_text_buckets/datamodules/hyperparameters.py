@@ -3,6 +3,7 @@
 from dataclasses import is_dataclass
 from typing import Any
 
+import yaml
 from torch.serialization import add_safe_globals
 
 from lightning_text_buckets.batching.description import BUILT_IN
@@ -10,6 +11,8 @@ from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.frozen import ignore_equal_assignments, loggable
 from lightning_text_buckets.tasks.field import Field
+from lightning_text_buckets.tasks.labels import DEFAULT_KIND
+from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH
 from lightning_text_buckets.tasks.template import Template
 from lightning_text_buckets.tokens import CharVocab, SentencePiece, TokenIds, WordVocab
 
@@ -17,6 +20,16 @@ from lightning_text_buckets.tokens import CharVocab, SentencePiece, TokenIds, Wo
 _ARGUMENTS: list[Any] = [CorpusFile, Mix, NamedSets, Field, Template, WordVocab, CharVocab, SentencePiece, TokenIds]
 add_safe_globals([*BUILT_IN.values(), *map(loggable, _ARGUMENTS)])
 add_safe_globals([(Field, "lightning_text_buckets.datamodules.fields.Field")])  # its name in older checkpoints
+
+
+def _represent_default(dumper: Any, value: Any) -> Any:
+    return dumper.represent_data(int(value) if isinstance(value, int) else str(value))
+
+
+# LightningCLI writes every argument to its config.yaml, those left at their defaults too.
+for default in DEFAULT_KIND, DEFAULT_MAX_LENGTH:
+    for dumper in yaml.SafeDumper, yaml.Dumper:
+        yaml.add_representer(type(default), _represent_default, dumper)
 
 
 def allow_logging(*policies: object) -> None:

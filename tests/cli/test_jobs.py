@@ -15,6 +15,7 @@ import torch
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
+from tests.ranks import on_ranks
 from tests.toys import labelled, pairs, tagged, write_csv
 
 PRETRAINED = ["model=huggingface", "trainer=cpu", "trainer.enable_progress_bar=false", "trainer.max_epochs=1"]
@@ -93,10 +94,10 @@ def test_t5_summarizes_with_a_prefix_beams_and_rouge(corpora):
 
 
 def test_five_folds_end_with_one_table(corpora, capsys, monkeypatch):
-    def in_this_process(line, env):  # five interpreters would each import torch
-        return SimpleNamespace(wait=lambda: ltb("train", *line[3:]) or 0)
+    def forked(line, env):  # five new interpreters would each import torch
+        return SimpleNamespace(wait=lambda: on_ranks(1, ltb, "train", *line[3:])[0] or 0)
 
-    monkeypatch.setattr("lightning_text_buckets.cli.launch.subprocess", SimpleNamespace(Popen=in_this_process))
+    monkeypatch.setattr("lightning_text_buckets.cli.launch.subprocess", SimpleNamespace(Popen=forked))
     write_csv("train.csv", read_csv(corpora / "banking77/test.csv")[:200:4])
     data = "data=classification", "data.train=train.csv", "data.label=category"
     ltb("train", *data, *QUICK, "data.fold=[0,5],[1,5],[2,5],[3,5],[4,5]", "hydra.sweep.dir=sweep", "-m")

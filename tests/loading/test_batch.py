@@ -53,7 +53,7 @@ def test_a_move_takes_the_inputs_and_the_mask_and_leaves_the_original(batch):
 
 
 def test_a_transform_may_use_the_names_of_the_batchs_own_properties():
-    (batch,) = ClassificationDataModule(labelled(3)).train_dataloader()
+    (batch,) = Seq2SeqDataModule(pairs(3)).train_dataloader()
     for name in "weights", "prompts", "word_ids", "segment_ids", "total_weight":
         setattr(batch, name, torch.ones(7))
         assert getattr(batch.to("meta"), name).shape == (7,)

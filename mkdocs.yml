@@ -1,0 +1,36 @@
+site_name: lightning-text-buckets
+exclude_docs: |
+  /hooks.py
+  __pycache__/
+hooks: [docs/hooks.py]
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/hooks.py:SharedDescriptions]
+            docstring_options: {warnings: false}
+            filters: ["!^_"]
+            heading_level: 3
+            inherited_members: [tokenizers, vocab_size, pad_id, decode, preview, batching, report]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - tutorial.md
+  - glossary.md
+  - DataModules: [classification.md, token_classification.md, seq2seq.md, causal_lm.md, datasets.md]
+  - Data: [corpora.md, columns.md, subsets.md, formats.md, urls.md, tokenizers.md, streaming.md, cache.md]
+  - Batching: [policies.md, packing.md, batches.md]
+  - Training: [own_module.md, models.md, pretrained.md, callbacks.md, predictions.md, hydra.md, troubleshooting.md]
+  - Many devices: [distributed.md, clusters.md]
+  - Reference: [api.md, migrating.md, benchmarks.md, architecture.md]
