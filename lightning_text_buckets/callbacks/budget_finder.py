@@ -14,7 +14,7 @@ from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budg
 from lightning_text_buckets.callbacks.trial import Trial, kept_generators, trial_run, why_unsupported
 from lightning_text_buckets.callbacks.trial_batches import transformed
 from lightning_text_buckets.datamodules import lightning_state
-from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.hooks import FeedDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.loader import TextLoader
 
@@ -74,7 +74,7 @@ class BudgetFinder(Callback):
 
     def _find(self, trainer: pl.Trainer, trial: Trial) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, TextDataModule):
+        if not isinstance(data, FeedDataModule):
             raise ValueError("BudgetFinder(search=True) needs the DataModule itself: call fit(model, datamodule)")
         given = getattr(data.batching, "max_tokens", None)
         if given is None or not is_dataclass(data.batching):
@@ -97,7 +97,7 @@ class BudgetFinder(Callback):
 
 
 def _attempt(
-    trainer: pl.Trainer, trial: Trial, data: TextDataModule, given: int, failures: list[str], budget: int
+    trainer: pl.Trainer, trial: Trial, data: FeedDataModule, given: int, failures: list[str], budget: int
 ) -> Verdict:
     data.use_budget(budget)
     # Evaluation shares the budget, and a test row must not be refused after hours of training.
@@ -122,7 +122,7 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
         except RuntimeError as error:
             if not _is_out_of_memory(error):
                 raise
-            shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
+            shapes = ", ".join(f"{key} {list(each.shape)}" for key, each in batch.items() if hasattr(each, "shape"))
             failure = f"On rank {run.rank}, a batch with {shapes} gave: {error}"
             break
     if failure:

@@ -1,23 +1,17 @@
-"""What every DataModule shares: Lightning's hooks, over a pipeline and its feeds."""
+"""What the DataModules that read text share: a pipeline from files to feeds, and its tokenizers."""
 
-import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
-import pytorch_lightning as pl
 
 from lightning_text_buckets.arguments import one_of, whole_number
-from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
-from lightning_text_buckets.corpus.sets import NamedSets
-from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
-from lightning_text_buckets.datamodules.bare_loaders import BareRun
-from lightning_text_buckets.datamodules.feeds import FeedOptions, make_agreed_feeds, make_feeds
-from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
+from lightning_text_buckets.datamodules import checkpoint, lightning_state
+from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
+from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import padded_inputs
 from lightning_text_buckets.loading.feed import Feed, Run
@@ -38,19 +32,9 @@ from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_SPLITS_OF_STAGE: dict[str | None, tuple[SplitName, ...]] = {
-    "fit": ("train", "val"),
-    "validate": ("val",),
-    "test": ("test",),
-    "predict": ("predict",),
-    None: ("train", "val", "test", "predict"),
-}
 
-
-class TextDataModule(LightningDataModule):
-    """The base of every DataModule. A subclass only turns its arguments into a task."""
-
-    _train_feed: Feed | None
+class TextDataModule(FeedDataModule):
+    """The base of every DataModule that reads text. A subclass only turns its arguments into a task."""
 
     def __init__(
         self,
@@ -89,27 +73,18 @@ class TextDataModule(LightningDataModule):
             buffer_size: The rows that each rank of a stream batches at a time.
             steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.
         """
-        super().__init__()
+        super().__init__(options, transform)
         if options.steps_per_epoch is not None and not streaming:
             raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
-        if transform is not None and not callable(transform):
-            raise ValueError(f"transform must be a function of a batch, got {transform!r}")
         extras, subsets = extras or Extras(), Subsets() if subsets is None else subsets
         if (option := subsets.holdout_option) and (given["val"] is not None or given["train"] is None or streaming):
             raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
-        hyperparameters.allow_logging(options.batching, options.eval_batching)
         cache = Cache(cache_dir)
         splits = Splits(
             given, task, extras, header=header, streaming=streaming, downloads=cache.directory / "downloads"
         )
         self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, extras, subsets)
-        self.transform = transform
-        self._options = options
-        self._found_budget: int | None = None
-        self._restored: dict[str, Any] | None = None
-        self._last_fit: dict[str, Any] | None = None  # its progress, until the next fit has taken that up
         self._logged: set[SplitName] = set()
-        self._forget_feeds()
 
     @property
     def tokenizers(self) -> Mapping[str, Tokenizer]:
@@ -145,20 +120,13 @@ class TextDataModule(LightningDataModule):
 
     def preview(self, rows: int = 3, *, split: SplitName | None = None) -> None:
         """Print a few rows as the model gets them, from ``split`` or else the first split that there is."""
-        names = _SPLITS_OF_STAGE[None]
-        name: SplitName = one_of("split", split, names) if split else next(filter(self.has_split, names), names[0])
+        name: SplitName = one_of("split", split, SPLITS) if split else next(filter(self.has_split, SPLITS), SPLITS[0])
         if not self.has_split(name):
             raise ValueError(f"there is no {name} split to preview")
         feed = make_feeds(self._pipeline, name, self._feed_options(), Run())[0]
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
         paddings = self._text_task.collator(name, self.tokenizers).paddings
         print(preview(loader, whole_number("rows", rows), paddings, partial(self._text_task.show, data=self)))
-
-    @property
-    def batching(self) -> BatchingPolicy:
-        """The training policy, with the budget that ``BudgetFinder`` found, if it ran."""
-        given: Any = self._options.policy("train")
-        return given if self._found_budget is None else replace(given, max_tokens=self._found_budget)
 
     def report(self, world_size: int = 1) -> Report:
         """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
@@ -238,109 +206,13 @@ class TextDataModule(LightningDataModule):
         """The report's sentence on the padding saved, without the rest of its work. None for a stream."""
         return None if self._pipeline.splits.streaming else self._comparison(world_size).saving()
 
-    def use_budget(self, max_tokens: int | None) -> None:
-        """Give loaders made from now on another ``max_tokens``, which checkpoints keep. None undoes it."""
-        if max_tokens != self._found_budget:
-            self._found_budget = max_tokens
-            self._feeds.clear()
-
     def budget_holds_every_row(self, max_tokens: int) -> bool:
-        """Switch to this budget, and tell whether each row of the training, validation and test splits fits in it."""
         self.use_budget(max_tokens)
         # A stream may yet bring a row of any length up to max_length.
         limits = self._text_task.limits.max_length.values() if self._pipeline.splits.streaming else ()
         if any(limit is None or limit > max_tokens for limit in limits):
             return False
-        try:
-            for make_loader in self.train_dataloader, self.val_dataloader, self.test_dataloader:
-                make_loader()
-        except ValueError as error:
-            if not isinstance(error.__context__, RowTooLong):
-                raise
-            return False
-        return True
-
-    # Lightning's hooks.
-
-    @property
-    def trainer(self) -> pl.Trainer | None:
-        return self._trainer
-
-    @trainer.setter
-    def trainer(self, trainer: pl.Trainer | None) -> None:
-        self._trainer = trainer
-        # With no split to validate on, Lightning would warn here of a missing step, or later of an empty loader.
-        if trainer is not None and self._lacks("val") and not lightning_state.has_validation_step(trainer):
-            lightning_state.forgo_validation(trainer)
-
-    # There is no prepare_data: ranks wait on the cache's lock, and Lightning's barrier for it can hang a lone rank.
-
-    def setup(self, stage: str | None = None) -> None:
-        """Prepare and plan the splits of ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``; or all."""
-        splits = _SPLITS_OF_STAGE[one_of("stage", stage, _SPLITS_OF_STAGE)]
-        if trainer := self._running_trainer():
-            needed = splits[0]
-            if self._lacks(needed):
-                raise ValueError(f"the Trainer needs a {needed} split, and {needed}= was not given")
-            if stage != "fit":
-                self._feeds.pop(needed, None)
-                return  # a checkpoint, read after this, may bring the tokenizer and the classes
-            if self._lacks("val"):
-                lightning_state.forgo_validation(trainer)
-            self._restored, self._last_fit = None, self._progress()
-            self._forget_feeds()
-        for split in splits:
-            self._feeds_of(split)
-
-    def train_dataloader(self) -> Any:
-        loaders = self._loaders("train")
-        if isinstance(loaders, TextLoader) and (trainer := self._running_trainer()):
-            self._train_feed = loaders.sampler
-            # A second fit goes on where the first stopped. In `setup`, it is not yet known if a checkpoint comes.
-            last_fit, self._last_fit = self._last_fit, None
-            if last_fit and last_fit["batches"] and trainer.ckpt_path is None:
-                self._resume(last_fit)
-        return loaders
-
-    def val_dataloader(self) -> Any:
-        return self._loaders("val")
-
-    def test_dataloader(self) -> Any:
-        return self._loaders("test")
-
-    def predict_dataloader(self) -> Any:
-        return self._loaders("predict")
-
-    def state_dict(self) -> dict[str, Any]:
-        """The tokenizers, the classes and the position in training, in plain values."""
-        progress = self._progress()
-        if progress is None and self._restored is not None:
-            return self._restored
-        found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.policy("train"))}
-        return {
-            "version": checkpoint.VERSION,
-            **checkpoint.describe_encoding(self._pipeline),
-            "training": checkpoint.describe_training(self._pipeline) if self.has_split("train") else None,
-            "found_budget": found if self._found_budget else None,
-            "progress": progress,
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume training from a checkpoint or, for anything else, take its tokenizers and classes."""
-        check_version(state_dict, checkpoint.VERSION, "DataModule state")
-        self._restored = state_dict
-        resuming = self._running_trainer() is not None and self._is_fitting()
-        if not resuming:
-            self._pipeline.load_state(state_dict)
-            self._feeds.clear()
-        else:
-            self.adopt(state_dict)
-        checkpoint.refuse_changes(state_dict, self._pipeline, training=resuming)
-        found = state_dict["found_budget"]
-        if found and found["for"] == describe_policy(self._options.policy("train")):
-            self.use_budget(found["max_tokens"])
-        if resuming and state_dict["progress"] is not None:
-            self._resume(state_dict["progress"])
+        return super().budget_holds_every_row(max_tokens)
 
     def on_exception(self, exception: BaseException) -> None:
         """Lightning loads the weights first. Where they do not fit since the data changed, say what did."""
@@ -349,48 +221,40 @@ class TextDataModule(LightningDataModule):
             if state is not None and self._is_fitting():
                 checkpoint.refuse_changes(state, self._pipeline, training=True)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feeds": {}, "_train_feed": None, "_run": BareRun()}
+    def _make_feeds(self, name: SplitName) -> list[Feed]:
+        feeds = make_feeds(self._pipeline, name, self._feed_options(), self._run)
+        if self._run.rank == 0 and name not in self._logged:
+            self._log_filtered_rows(name)
+        return feeds
 
-    def _running_trainer(self) -> pl.Trainer | None:
-        """A Trainer stays attached when it is done, but loaders that are made after that do not follow it."""
-        return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
+    def _describe_split(self, name: SplitName) -> dict[str, Any]:
+        pipeline, task = self._pipeline, self._text_task
+        encoders = task.encoders(name, pipeline.tokenizers)
+        facts: dict[str, Any] = {"the tokenizer": [encoder.tokenizer.fingerprint for encoder in encoders.values()]}
+        facts |= pipeline.settings() | ({} if name == "predict" else task.outputs())
+        if not (name == "train" and pipeline.splits.streaming):
+            facts["the corpus"] = [prepared.split.fingerprint for prepared in pipeline.prepare(name)]
+        return facts
 
-    def _lacks(self, name: SplitName) -> bool:
-        """Whether there is no such split, nor a loader for it from a subclass."""
-        hook = f"{name}_dataloader"
-        return not self.has_split(name) and getattr(type(self), hook) is getattr(TextDataModule, hook)
+    def _describe_data(self) -> dict[str, Any]:
+        return {
+            **checkpoint.describe_encoding(self._pipeline),
+            "training": checkpoint.describe_training(self._pipeline) if self.has_split("train") else None,
+        }
 
-    def _is_fitting(self) -> bool:
-        return self.trainer is not None and self.trainer.state.fn == "fit"
-
-    def _forget_feeds(self) -> None:
-        self._run: Run = BareRun()
-        self._feeds: dict[SplitName, list[Feed]] = {}
-        self._train_feed = None
-
-    def _feed_options(self) -> FeedOptions:
-        return replace(self._options, batching=self.batching)
+    def _restore_data(self, state: dict[str, Any], *, resuming: bool) -> None:
+        if resuming:
+            self.adopt(state)
+        else:
+            self._pipeline.load_state(state)
+            self._feeds.clear()
+        checkpoint.refuse_changes(state, self._pipeline, training=resuming)
 
     def _comparison(self, world_size: int) -> Comparison:
         self._pipeline.splits.whole_train("A report", "give it a train split, or a sample of one, that is not streamed")
         # Only a feed names the file and line of a row that cannot fit.
         make_feeds(self._pipeline, "train", self._feed_options(), Run())
         return Comparison(self._pipeline, self.batching, self._options.seed, world_size)
-
-    def _feeds_of(self, name: SplitName) -> list[Feed]:
-        trainer = self._running_trainer()
-        if getattr(self._run, "trainer", None) is not trainer:
-            self._run = BareRun() if trainer is None else TrainerRun(trainer)
-            self._feeds = {}
-        if name not in self._feeds:
-            # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.
-            all_ranks_ask = trainer is not None and name in _SPLITS_OF_STAGE[trainer.state.fn]
-            make = make_agreed_feeds if all_ranks_ask else make_feeds
-            self._feeds[name] = make(self._pipeline, name, self._feed_options(), self._run)
-            if self._run.rank == 0 and name not in self._logged:
-                self._log_filtered_rows(name)
-        return self._feeds[name]
 
     def _log_filtered_rows(self, name: SplitName) -> None:
         self._logged.add(name)
@@ -400,27 +264,3 @@ class TextDataModule(LightningDataModule):
                 log.warning(
                     "%s: of %s rows, %s", split.title, f"{len(selection.rows) + selection.dropped.total():,}", counts
                 )
-
-    def _loaders(self, name: SplitName) -> TextLoader | list[TextLoader]:
-        feeds = self._feeds_of(name)
-        if not self._running_trainer():
-            feeds = [copy.copy(feed) for feed in feeds]  # each loader keeps its own place
-        given = self._pipeline.splits.given[name]
-        set_names: Iterable[str | None] = given.corpora if isinstance(given, NamedSets) else [None] * len(feeds)
-        loaders = [
-            TextLoader(feed.dataset, sampler=feed, transform=self.transform, name=set_name)
-            for feed, set_name in zip(feeds, set_names, strict=True)
-        ]
-        return loaders if isinstance(given, NamedSets) or not loaders else loaders[0]
-
-    def _progress(self) -> dict[str, Any] | None:
-        feed = self._train_feed
-        if feed is not None and isinstance(feed.run, TrainerRun) and feed.run.trainer is self.trainer:
-            progress = lightning_state.read_progress(feed.run.trainer, feed.earliest_step)
-            return checkpoint.describe_progress(progress, feed.state_at(progress.position))
-        return None
-
-    def _resume(self, saved: Mapping[str, Any]) -> None:
-        (feed,) = self._feeds_of("train")
-        assert isinstance(feed.run, TrainerRun)
-        feed.run.resume(checkpoint.restore_progress(saved, feed.restore(saved["loader"])))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_text_buckets.arguments import store_checked, whole_number
-from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong, describe_policy
+from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
 from lightning_text_buckets.corpus.sets import Mix
@@ -15,8 +15,8 @@ from lightning_text_buckets.loading.buffers import Stream
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.packing import Packing
+from lightning_text_buckets.loading.sources import TableSource
 from lightning_text_buckets.loading.streamed import StreamedFeed
-from lightning_text_buckets.plain import plain
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.tasks.base import SplitName
 from lightning_text_buckets.tasks.field import Field
@@ -27,8 +27,8 @@ class FeedOptions:
     batching: BatchingPolicy | None
     eval_batching: BatchingPolicy | None
     seed: int
-    buffer_size: int
-    steps_per_epoch: int | None
+    buffer_size: int = 16_384
+    steps_per_epoch: int | None = None
 
     def __post_init__(self) -> None:
         for argument, policy in ("batching", self.policy("train")), ("eval_batching", self.policy("val")):
@@ -59,38 +59,13 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
         if name == "predict" and isinstance(policy, BuiltInPolicy):
             policy = _without_targets(policy, pipeline.task.fields)
         collator = replace(pipeline.collator(name, split), packing=_packing(policy, epoch_rows))
-        feeds.append(IndexedFeed(table, epoch_rows, collator, policy, run, seed=options.seed, training=name == "train"))
+        source = TableSource(table, collator)
+        feeds.append(IndexedFeed(source, epoch_rows, policy, run, seed=options.seed, training=name == "train"))
         try:
             len(feeds[-1])
         except RowTooLong as error:
             row = rows[np.argmax(table.fields[str(error.field)].lengths[rows] == error.length)]
             raise error.at(table.locate(int(row))) from None
-    return feeds
-
-
-def make_agreed_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: Run) -> list[Feed]:
-    """The same, by all ranks at once: they all succeed with the same plans, or they all raise."""
-    if run.processes == 1:
-        return make_feeds(pipeline, name, options, run)
-    task = pipeline.task
-    facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
-    with run.failing_together():
-        feeds = make_feeds(pipeline, name, options, run)
-        facts["the number of loaders"] = len(feeds)
-        if feeds:
-            encoders = task.encoders(name, pipeline.tokenizers)
-            facts["the tokenizer"] = [encoder.tokenizer.fingerprint for encoder in encoders.values()]
-            facts |= pipeline.settings() | ({} if name == "predict" else task.outputs())
-        if indexed := [feed for feed in feeds if isinstance(feed, IndexedFeed)]:
-            facts["the corpus"] = [prepared.split.fingerprint for prepared in pipeline.prepare(name)]
-            facts["the planned batches"] = [feed.digest() for feed in indexed]
-    first, *others = run.gather_from_processes(plain(facts))
-    for rank, theirs in enumerate(others, 1):
-        if differ := [fact for fact in first if first[fact] != theirs.get(fact)]:
-            raise ValueError(
-                f"Ranks 0 and {rank} see different {name} data; they differ in: {', '.join(differ)}. Every rank "
-                "needs the same files, arguments and library versions, since the DataModule does the sharding."
-            )
     return feeds
 
 

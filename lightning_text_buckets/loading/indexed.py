@@ -8,21 +8,18 @@ from lightning_text_buckets.batching import BatchingPolicy, describe_policy, res
 from lightning_text_buckets.batching.epochs import EpochPlanner, Segment
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.loading.feed import Feed, Position, Run
-from lightning_text_buckets.loading.prefetch import prefetch_batches
+from lightning_text_buckets.loading.sources import BatchSource
 from lightning_text_buckets.states import warn_of_other_batches
-from lightning_text_buckets.store.table import ExampleTable
 
 
 class IndexedFeed(Feed):
-    """Plans each epoch over the rows of a table, and gathers this rank's share."""
+    """Plans each epoch over the rows of a source, and loads this rank's share."""
 
     def __init__(
         self,
-        table: ExampleTable,
+        source: BatchSource,
         rows: EpochRows,
-        collator: Collator,
         policy: BatchingPolicy,
         run: Run,
         *,
@@ -30,7 +27,7 @@ class IndexedFeed(Feed):
         training: bool,
     ) -> None:
         super().__init__(rows, run, training=training)
-        self._table, self._epoch_rows, self._collator = table, rows, collator
+        self._source, self._epoch_rows = source, rows
         self._policy, self._seed = policy, seed
         self._planners: dict[int, EpochPlanner] = {}
         self._segment: Segment | None = None
@@ -49,7 +46,7 @@ class IndexedFeed(Feed):
         segment = self._planner.plan(0)
         mean_weight = self._mean_weight(segment)
         planned = (segment.batch(step, rank) for step, rank in worst_batches(segment.plan))
-        return [self._collator.collate(self._table, batch, mean_weight) for batch in planned]
+        return [self._source.load(batch, 0, mean_weight) for batch in planned]
 
     def digest(self) -> str:
         """Identifies the first epoch's plan, which all ranks must share."""
@@ -109,11 +106,11 @@ class IndexedFeed(Feed):
     def _gather(self, segment: Segment, first_step: int) -> Iterator[Batch]:
         rank, mean_weight = self.run.rank, self._mean_weight(segment)
         steps = range(max(first_step, segment.first_step), len(self))
-        batches = (self._collator.collate(self._table, segment.batch(step, rank), mean_weight) for step in steps)
-        return prefetch_batches(batches, pin=self.run.pins)
+        planned = (segment.batch(step, rank) for step in steps)
+        return self._source.load_all(planned, segment.epoch, mean_weight, pin=self.run.pins)
 
     def _mean_weight(self, segment: Segment) -> float:
         """The weight of an average batch of the whole epoch, which leaves out the rows that ``drop_last`` does."""
         drops = segment.plan.dropped and not segment.earlier
         rows = segment.rows[segment.plan.rows_from(0)] if drops else segment.rows
-        return self._table.total_weight(rows) / (len(self) * segment.plan.world_size)
+        return self._source.total_weight(rows) / (len(self) * segment.plan.world_size)
