@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 BATCHING = ["efficiency", "planning", "loader", "training"]
-OTHERS = ["tokenizing", "streaming", "lr_finder"]
-WITHOUT_DATA = ["loader", "gpu"]
+OTHERS = ["tokenizing", "streaming", "lr_finder", "workers"]
+WITHOUT_DATA = ["loader", "workers", "gpu"]
 
 
 def main():

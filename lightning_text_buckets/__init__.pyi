@@ -14,6 +14,7 @@ from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
 from .datamodules.causal_lm import CausalLMDataModule as CausalLMDataModule
 from .datamodules.classification import ClassificationDataModule as ClassificationDataModule
+from .datamodules.dataset import DatasetDataModule as DatasetDataModule
 from .datamodules.seq2seq import Seq2SeqDataModule as Seq2SeqDataModule
 from .datamodules.token_classification import TokenClassificationDataModule as TokenClassificationDataModule
 from .loading.batch import Batch as Batch

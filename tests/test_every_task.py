@@ -10,11 +10,13 @@ import torch
 from lightning_text_buckets import (
     CausalLMDataModule,
     ClassificationDataModule,
+    DatasetDataModule,
     Field,
     FixedSize,
     MaxTokens,
     Mix,
     Packed,
+    PadCollate,
     Seq2SeqDataModule,
     TokenClassificationDataModule,
 )
@@ -41,6 +43,7 @@ TASKS = {
         lambda row: {"words": "w1 w2 " * (row % 7 + 1), "tags": "a b " * (row % 7 + 1)},
         CLASSES,
     ),
+    "dataset": (DatasetDataModule, lambda row: {}, {"lengths": len, "targets": len}),
 }
 LARGE, SMALL = 48, 16
 MODES = {
@@ -64,8 +67,24 @@ def _files(task):
     ClassificationDataModule(rows).tokenizers["text"].save("words.json")
 
 
+def modes_of(task):
+    """A dataset is neither streamed, mixed nor packed."""
+    return ["indexed"] if task == "dataset" else list(MODES)
+
+
+def weight_of(task, row):
+    return 1 if task == "dataset" else row % 3 + 1
+
+
+def pad_ids(examples):
+    return {"input_ids": PadCollate()(examples)}
+
+
 def make_data(task, mode, batching=None):
     module, _, options = TASKS[task]
+    if task == "dataset":
+        examples = [list(range(row, row + row % 19 + 1)) for row in range(LARGE + SMALL)]
+        return module(examples, **options, collate=pad_ids, batching=batching or MaxTokens(64))
     options = options | {"extras": {"weight": "float"}, "weight": "weight"}
     return module(**{"batching": batching or MaxTokens(64)} | MODES[mode](), **options, tokenizer="words.json")
 
@@ -76,24 +95,26 @@ def row_numbers(batch):
 
 
 class Recorder(OneWeight):
-    def __init__(self):
+    def __init__(self, task):
         super().__init__()
-        self.steps = []
+        self.task, self.steps = task, []
 
     def training_step(self, batch, batch_idx):
         data = self.trainer.datamodule
-        padded = padded_inputs(batch, data._text_task.collator("train", data.tokenizers).paddings)
+        paddings = data._text_task.collator("train", data.tokenizers).paddings if batch.packed else {}
+        padded = padded_inputs(batch, paddings)
         inputs = [{key: value[row].tolist() for key, value in padded.items()} for row in range(batch.num_rows)]
         step = {"epoch": self.current_epoch, "rows": row_numbers(batch), "inputs": inputs}
         self.steps.append(step | {"targets": batch.num_targets, "scale": batch.loss_scale})
-        weights = [row % 3 + 1 for row in step["rows"]]
-        assert batch.extras["weight"].tolist()[: batch.num_rows] == batch.weights.tolist()[: batch.num_rows] == weights
+        weights = [weight_of(self.task, row) for row in step["rows"]]
+        assert batch.weights.tolist()[: batch.num_rows] == weights
+        assert self.task == "dataset" or batch.extras["weight"].tolist()[: batch.num_rows] == weights
         return super().training_step(batch, batch_idx)
 
 
 def train(task, mode):
     """This rank's steps in an unbroken run, and in one that is stopped and resumed."""
-    unbroken, first, second = Recorder(), Recorder(), Recorder()
+    unbroken, first, second = Recorder(task), Recorder(task), Recorder(task)
     make_trainer(max_epochs=2).fit(unbroken, make_data(task, mode))
     stopped = make_trainer(max_steps=3)
     stopped.fit(first, make_data(task, mode))
@@ -103,14 +124,14 @@ def train(task, mode):
 
 
 def train_in_every_mode(task):
-    return {mode: train(task, mode) for mode in MODES}
+    return {mode: train(task, mode) for mode in modes_of(task)}
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
     alone = list(make_data(task, "indexed", FixedSize(1, shuffle=False)).train_dataloader())
     results = on_ranks(world_size, train_in_every_mode, task)
-    for mode in MODES:
+    for mode in modes_of(task):
         unbroken, resumed = zip(*(rank[mode] for rank in results), strict=True)
         assert resumed == unbroken, mode
         assert len(set(map(len, unbroken))) == 1, mode
@@ -124,7 +145,9 @@ def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
                     assert torch.tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)
         for epoch in range(2):
             taken = [step for step in steps if step["epoch"] == epoch and step["rows"]]
-            weights = [step["scale"] / sum((n % 3 + 1) * alone[n].num_targets for n in step["rows"]) for step in taken]
+            weights = [
+                step["scale"] / sum(weight_of(task, n) * alone[n].num_targets for n in step["rows"]) for step in taken
+            ]
             assert weights == pytest.approx([weights[0]] * len(taken)), mode
             seen = Counter(row for step in taken for row in step["rows"])
             if "mix" in mode:

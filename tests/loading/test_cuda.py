@@ -5,6 +5,7 @@ import torch
 
 from lightning_text_buckets import MaxTokens, Seq2SeqDataModule
 from tests.ranks import make_trainer
+from tests.speech import clip_data
 from tests.toys import Toy, pairs, rows_in
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -23,6 +24,13 @@ def test_batches_come_pinned():
     batches = list(data().train_dataloader())
     assert rows_in(batches) == list(range(200))
     assert all(tensor.is_pinned() for batch in batches for tensor in (*batch.values(), batch.row_mask))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_of_a_dataset_come_pinned(workers):
+    batches = list(clip_data(num_workers=workers).train_dataloader())
+    assert rows_in(batches) == list(range(60))
+    assert all(batch["frames"].is_pinned() for batch in batches)
 
 
 def test_a_move_does_not_block():

@@ -1,0 +1,51 @@
+"""A batch whose inputs a user's collate function has made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class DatasetBatch(Batch):
+    """Its inputs may have any names and any padding, so it weighs each row by the targets that it was said to have."""
+
+    def weighted_sum(self, losses: Tensor) -> Tensor:
+        rows, targets = len(self.row_mask), self._uncast.tensors.get("targets")
+        labels: Any = self.inputs.get("labels")
+        fits_labels = isinstance(labels, Tensor) and labels.shape[:1] == (rows,) and labels.numel() == losses.numel()
+        by_row = losses.ndim > 0 and losses.numel() == rows
+        is_flat = losses.ndim == 1 and len(losses) % rows == 0
+        by_label = losses.ndim > 0 and (fits_labels or (targets is not None and (is_flat or len(losses) == rows)))
+        if not (by_row or by_label):
+            raise ValueError(
+                f"reduce takes losses from reduction='none': [{rows}] or, where the batch has labels of that shape or "
+                f"the DataModule has targets=, [{rows}, ...]; got {list(losses.shape)}"
+            )
+        losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(rows, -1)
+        counted = self.row_mask[:, None].expand(losses.shape)
+        if fits_labels and not by_row and not labels.is_floating_point():
+            counted = counted & (labels.reshape(losses.shape).long() != IGNORED_LABEL)
+        if by_row and targets is not None:
+            counted = counted & (targets[:, None] > 0)  # a mean over no targets is NaN
+        sums = torch.where(counted, losses, 0).sum(1)
+        if targets is None:
+            return (sums / counted.sum(1).clamp(min=1)).sum()
+        return (sums * targets if by_row else sums).sum()
+
+    def _map(self, method: str, move: Callable[[Any], Any]) -> Batch:
+        """Inputs may also hold their tensors in lists, tuples and dicts."""
+
+        def can_move(value: Any) -> bool:
+            return callable(getattr(value, method, None))
+
+        moved = super()._map(method, move)
+        for key, value in self.items():
+            if not can_move(value):
+                moved[key] = tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, value, is_leaf=can_move)
+        return moved

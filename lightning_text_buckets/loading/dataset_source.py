@@ -1,0 +1,115 @@
+"""Batches of a user's dataset, made by the user's collate function."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_text_buckets.batching import PlannedBatch
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
+from lightning_text_buckets.loading.dataset_batch import DatasetBatch
+from lightning_text_buckets.loading.example_sizes import ExampleSizes
+from lightning_text_buckets.loading.examples import kept_generators, noting
+from lightning_text_buckets.loading.workers import map_on_workers
+from lightning_text_buckets.store.ragged import Array
+
+
+def takes_widths(collate: Callable[..., Any]) -> bool:
+    """Whether a collate function asks to be told the planned width of each field."""
+    return "widths" in inspect.signature(collate).parameters
+
+
+class DatasetSource:
+    """Reads each batch's examples, checks their lengths, and collates them.
+
+    Args:
+        static_shapes: Whether batches are filled up to their planned number of rows. Otherwise only a batch with no
+            real row has filler.
+    """
+
+    def __init__(self, sizes: ExampleSizes, collate: Callable[..., Any], *, workers: int, static_shapes: bool) -> None:
+        self._sizes, self._examples, self._collate = sizes, sizes.examples, collate
+        self._workers, self._static_shapes = workers, static_shapes
+        self._takes_widths = takes_widths(collate)
+        lengths = sizes.lengths
+        # A mean loss over a row with no targets would be NaN, even times 0.
+        is_empty = (lengths == 0).any(axis=1) | (sizes.targets == 0)
+        self._filler_row = int(np.argmin(lengths.sum(axis=1) + is_empty * (lengths.sum(axis=1).max() + 1)))
+        self._has_warned = False
+
+    def total_weight(self, rows: Array) -> float:
+        return float(self._sizes.targets.take(rows).sum())
+
+    def load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> Batch:
+        return self._load(planned, epoch, mean_weight)[0]
+
+    def load_all(
+        self, planned: Iterable[PlannedBatch], epoch: int, mean_weight: float, *, pin: bool
+    ) -> Iterator[Batch]:
+        load = partial(self._load, epoch=epoch, mean_weight=mean_weight)
+        # With no workers there is no thread either, since it would share the global generators with the model.
+        loaded = map_on_workers(load, planned, self._workers, pin=pin) if self._workers else map(load, planned)
+        for batch, is_checked in loaded:
+            if not is_checked and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"No tensor, array or list in the examples of {self._examples.split} is about as long as the "
+                    "lengths that were given, so an example that is too long would go unnoticed. Give lengths as a "
+                    "function to have them checked.",
+                    stacklevel=2,
+                )
+            yield batch.pin_memory() if pin and not self._workers else batch
+
+    def _load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> tuple[Batch, bool]:
+        """A batch, and whether the lengths of all its examples could be checked."""
+        real: list[int] = planned.rows.tolist()
+        rows = real or [self._filler_row]
+        size = planned.size if self._static_shapes else len(rows)
+        examples, measured = [], []
+        with kept_generators():
+            for row in rows:
+                examples.append(example := self._examples.read(row, epoch))
+                measured.append((*self._sizes.checked_lengths(row, example), self._sizes.count_targets(row, example)))
+            # Copying the last row keeps sorted rows sorted. They are copies, as collate may take keys out of them.
+            examples += [copy.copy(examples[-1]) for _ in range(size - len(rows))]
+            measured += measured[-1:] * (size - len(rows))
+            self._examples.seed_generators(epoch, rows)
+            inputs = self._inputs(examples, rows, planned.widths)
+
+        # A batch with no real row keeps its labels, since a mean over none is NaN; its loss_scale is 0.
+        labels = inputs.get("labels") if 0 < len(real) < size else None
+        if isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.shape[:1] == (size,):
+            inputs["labels"] = labels.index_fill(0, torch.arange(len(real), size), IGNORED_LABEL)
+
+        lengths, is_checked, targets = zip(*measured, strict=True)
+        by_field = dict(zip(self._sizes.fields, np.array(lengths, np.int32).T.copy(), strict=True))
+        weight = sum(targets[: len(real)])
+        batch = DatasetBatch(
+            loss_scale=weight / mean_weight if weight else 0.0,
+            split=self._examples.split,
+            num_rows=len(real),
+            num_targets=weight,
+            inputs=inputs,
+            row_mask=torch.arange(size) < len(real),
+            extras={},
+            _facts=RowFacts(np.array(real, np.int64), by_field, size * sum(planned.widths), weight, {}, False),
+            _uncast=Uncast({"targets": torch.tensor(targets)} if self._sizes.counts_targets else {}),
+        )
+        return batch, all(is_checked)
+
+    def _inputs(self, examples: list[Any], rows: list[int], widths: tuple[int, ...]) -> dict[str, Any]:
+        options = {"widths": dict(zip(self._sizes.fields, widths, strict=True))} if self._takes_widths else {}
+        with noting(f"collating the examples {rows} of {self._examples.split}"):
+            inputs = self._collate(examples, **options)
+        if not isinstance(inputs, Mapping):
+            raise ValueError(
+                f"collate must return a mapping, such as {{'frames': frames, 'labels': labels}}, "
+                f"got a {type(inputs).__name__}"
+            )
+        return dict(inputs)
