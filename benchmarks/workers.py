@@ -25,7 +25,7 @@ class SlowClips:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--milliseconds", type=float, default=10, help="the time that one example takes")
     parser.add_argument("--epochs", type=int, default=3, help="the median of these is reported")
     options = parser.parse_args()

@@ -74,7 +74,7 @@ class DatasetDataModule(FeedDataModule):
         for argument, policy in ("batching", batching), ("eval_batching", eval_batching):
             _check_policy(argument, policy, collate)
         self._lengths = _by_split("lengths", lengths, names)
-        labelled = [name for name in names if name != "predict"]
+        labelled: list[SplitName] = [name for name in names if name != "predict"]
         self._targets = {} if targets is None else _by_split("targets", targets, labelled)
         self._collate, self._num_workers = collate, whole_number("num_workers", num_workers, 0)
         self._sizes: dict[SplitName, ExampleSizes] = {}

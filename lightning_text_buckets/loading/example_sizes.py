@@ -153,7 +153,7 @@ class ExampleSizes:
     def _find_lengths(self, example: Any, planned: list[int]) -> list[int | None]:
         """An example that has an axis of the given length is taken at that. For another, the axis must be known."""
         axes = dict(_axes(example))
-        return [most if most in axes.values() else axes.get(self._axis_of[at]) for at, most in enumerate(planned)]
+        return [most if most in axes.values() else axes.get(self._axis_of[at] or ()) for at, most in enumerate(planned)]
 
     @cached_property
     def _axis_of(self) -> list[tuple[Any, ...] | None]:

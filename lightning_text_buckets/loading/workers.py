@@ -15,12 +15,20 @@ from lightning_text_buckets.loading.prefetch import prefetch
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Batches differ in their number of rows, so with fewer a worker would often wait for the slow batch of another.
+_AHEAD_PER_WORKER = 4
+
 
 def map_on_workers(function: Callable[[T], R], items: Iterable[T], workers: int, *, pin: bool = False) -> Iterator[R]:
     """Yield ``function`` of each item. Threads receive the results ahead of their use and, with ``pin``, pin them."""
-    # With no generator of its own, a DataLoader would draw from the one that the model uses.
     loader = DataLoader(
-        _Calls(function), None, sampler=items, num_workers=workers, collate_fn=_unchanged, generator=torch.Generator()
+        _Calls(function),
+        batch_size=None,
+        sampler=items,
+        num_workers=workers,
+        prefetch_factor=_AHEAD_PER_WORKER,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),  # or it would draw from the one that the model uses
     )
     results: Any = iter(loader)  # starts the processes, which is not safe from another thread
     try:

@@ -1,5 +1,6 @@
 """A `DatasetDataModule` under a real Trainer."""
 
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Rows(pl.Callback):
 
 
 def fit_with_all_callbacks(checkpoint, limits):
+    multiprocessing.set_start_method("fork", force=True)  # as in a rank that torchrun has started
     data = clip_data(Clips(120), val=Clips(2), predict=Clips(7), num_workers=1)
     rows, predictions, model = Rows(), OrderedPredictions(), Listener()
     finder = BudgetFinder(search=True, limit=128)
@@ -130,7 +132,7 @@ def test_frames_are_cast_to_the_trainers_precision():
 
 def test_spawned_ranks_get_a_module_that_has_been_used(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
-    data = clip_data(predict=Clips(9), num_workers=1)
+    data = clip_data(predict=Clips(9))
     next(iter(data.predict_dataloader()))
     spawn = DDPStrategy(start_method="forkserver")  # as ddp_spawn, with Lightning imported already
     trainer = make_trainer(devices=2, strategy=spawn, callbacks=[OrderedPredictions("names.txt")])
