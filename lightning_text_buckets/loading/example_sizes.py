@@ -39,6 +39,7 @@ class ExampleSizes:
         self.examples, self.counts_targets = examples, targets is not None
         self._lengths_of = lengths if callable(lengths) else None
         self._targets_of = targets if callable(targets) else None
+        self._exact_axes: dict[int, set[tuple[Any, ...]]] = {}
         self.targets: Array = np.ones(len(examples), np.int64)
         if self._lengths_of is None:
             self.fields, self.lengths = self._given_lengths(lengths)
@@ -151,9 +152,13 @@ class ExampleSizes:
         return array.astype(np.int64)
 
     def _find_lengths(self, example: Any, planned: list[int]) -> list[int | None]:
-        """An example that has an axis of the given length is taken at that. For another, the axis must be known."""
-        axes = dict(_axes(example))
-        return [most if most in axes.values() else axes.get(self._axis_of[at] or ()) for at, most in enumerate(planned)]
+        """While some axis has had the given length in every example, no other example needs to be read to find it."""
+        axes, found = dict(_axes(example)), list[int | None]()
+        for at, most in enumerate(planned):
+            exact = {axis for axis, size in axes.items() if size == most}
+            self._exact_axes[at] = exact = self._exact_axes.get(at, exact) & exact
+            found.append(most if exact else axes.get(self._axis_of[at] or ()))
+        return found
 
     @cached_property
     def _axis_of(self) -> list[tuple[Any, ...] | None]:

@@ -80,6 +80,13 @@ def test_given_lengths_that_are_all_too_short_are_found_in_any_form_of_example(f
         next(iter(data.train_dataloader()))
 
 
+def test_the_number_of_features_does_not_pass_for_a_length():
+    clips = [{"frames": torch.zeros(frames, 80)} for frames in (70, 75, 85)]
+    data = clip_data(clips, lengths={"train": [70, 75, 80]}, batching=FixedSize(1, shuffle=False))
+    with pytest.raises(ValueError, match=r"train\[2\] came out with a length of 85"):
+        list(data.train_dataloader())
+
+
 def test_given_lengths_in_another_unit_are_used_with_a_warning():
     data = clip_data([{"samples": torch.zeros(160 * n)} for n in LENGTHS], lengths={"train": LENGTHS})
     with pytest.warns(UserWarning, match="would go unnoticed") as caught:
