@@ -13,7 +13,7 @@ from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.dataset_source import DatasetSource, takes_widths
+from lightning_text_buckets.loading.dataset_source import DatasetSource, takes
 from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import Examples
 from lightning_text_buckets.loading.feed import Feed
@@ -36,11 +36,12 @@ class DatasetDataModule(FeedDataModule):
             costs one pass over the dataset. Or else a mapping from split to such a function, to an array (``[rows]``
             or ``[rows, fields]``), or to a mapping from field to array. No example may come out longer.
         collate: Takes a list of examples and returns a mapping, which becomes the batch's inputs. If it has a
-            parameter called ``widths``, it is also given the width that was planned for each field.
+            parameter called ``widths``, it is also given the width that was planned for each field. One called
+            ``sequences`` is given a slice of the examples for each line of the batch, which ``Packed`` needs.
         targets: How many terms an example adds to the loss, as a function or by split, like ``lengths``. By default,
             and always in ``predict``, one.
         num_workers: Processes that read and collate ahead of training, for each rank. The batches stay the same.
-        batching: The policy for training; ``MaxTokens(4096)`` by default. It cannot be ``Packed``.
+        batching: The policy for training; ``MaxTokens(4096)`` by default.
         eval_batching: The policy for the other splits; ``batching`` by default.
         seed: With the epoch, decides the order of the batches, and what the dataset and ``collate`` draw from the
             global generators of Python, NumPy and torch.
@@ -144,12 +145,12 @@ def _check_dataset(name: SplitName, dataset: Any) -> None:
 
 
 def _check_policy(argument: str, policy: BatchingPolicy | None, collate: Callable[..., Any]) -> None:
-    if isinstance(policy, Packed):
+    if isinstance(policy, Packed) and policy.width is not None and not takes(collate, "sequences"):
         raise ValueError(
-            f"DatasetDataModule's {argument} cannot be Packed, since a collate function pads each row and would exceed "
-            "the budget. Use MaxTokens. Rows of token ids can be packed by the DataModules that read text."
+            f"{argument} is Packed with a width, so collate must lay rows end to end, and needs a parameter called "
+            "sequences that tells it which. For a collate function that pads, use MaxTokens."
         )
-    if getattr(policy, "static_shapes", False) and not takes_widths(collate):
+    if getattr(policy, "static_shapes", False) and not takes(collate, "widths"):
         warnings.warn(
             f"{argument} has static_shapes, but only the number of rows will be static: collate has no parameter "
             "called widths, by which it would be told how far to pad each field.",

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, settable_property
+
+_UNKNOWN_PLACES = "Only the collate function knows where it has put each row, so let it return that as an input"
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -18,6 +20,8 @@ class DatasetBatch(Batch):
     def weighted_sum(self, losses: Tensor) -> Tensor:
         rows, targets = len(self.row_mask), self._uncast.tensors.get("targets")
         labels: Any = self.inputs.get("labels")
+        if self.packed and losses.ndim > 0 and losses.numel() != rows:
+            return self._sum_by_label(losses.to(torch.promote_types(losses.dtype, torch.float32)), labels)
         fits_labels = isinstance(labels, Tensor) and labels.shape[:1] == (rows,) and labels.numel() == losses.numel()
         by_row = losses.ndim > 0 and losses.numel() == rows
         is_flat = losses.ndim == 1 and len(losses) % rows == 0
@@ -38,6 +42,15 @@ class DatasetBatch(Batch):
             return (sums / counted.sum(1).clamp(min=1)).sum()
         return (sums * targets if by_row else sums).sum()
 
+    def _sum_by_label(self, losses: Tensor, labels: Any) -> Tensor:
+        """A packed batch has either real rows alone or filler alone, so it need not know each label's row."""
+        if "targets" not in self._uncast.tensors:
+            raise ValueError("reduce takes a packed batch's loss for each label only if the DataModule has targets=")
+        counted = self.row_mask[0]
+        if isinstance(labels, Tensor) and labels.numel() == losses.numel() and not labels.is_floating_point():
+            counted = counted & (labels.reshape(losses.shape) != IGNORED_LABEL)
+        return torch.where(counted, losses, 0).sum()
+
     def _map(self, method: str, move: Callable[[Any], Any]) -> Batch:
         """Inputs may also hold their tensors in lists, tuples and dicts."""
 
@@ -49,3 +62,16 @@ class DatasetBatch(Batch):
             if not can_move(value):
                 moved[key] = tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, value, is_leaf=can_move)
         return moved
+
+
+class PackedDatasetBatch(DatasetBatch):
+    """The same, where the collate function has laid the rows end to end."""
+
+    packed = True
+
+    @settable_property
+    def segment_ids(self) -> Tensor:
+        raise AttributeError(_UNKNOWN_PLACES)
+
+    def unpack(self, values: Tensor) -> Tensor:
+        raise ValueError(_UNKNOWN_PLACES)

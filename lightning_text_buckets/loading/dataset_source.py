@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,16 @@ from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
-from lightning_text_buckets.loading.dataset_batch import DatasetBatch
+from lightning_text_buckets.loading.dataset_batch import DatasetBatch, PackedDatasetBatch
 from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import kept_generators, noting
 from lightning_text_buckets.loading.workers import map_on_workers
 from lightning_text_buckets.store.ragged import Array
 
 
-def takes_widths(collate: Callable[..., Any]) -> bool:
-    """Whether a collate function asks to be told the planned width of each field."""
-    return "widths" in inspect.signature(collate).parameters
+def takes(collate: Callable[..., Any], option: str) -> bool:
+    """Whether a collate function asks to be told ``widths`` or ``sequences``."""
+    return option in inspect.signature(collate).parameters
 
 
 class DatasetSource:
@@ -36,7 +37,7 @@ class DatasetSource:
     def __init__(self, sizes: ExampleSizes, collate: Callable[..., Any], *, workers: int, static_shapes: bool) -> None:
         self._sizes, self._examples, self._collate = sizes, sizes.examples, collate
         self._workers, self._static_shapes = workers, static_shapes
-        self._takes_widths = takes_widths(collate)
+        self._options = [option for option in ("widths", "sequences") if takes(collate, option)]
         lengths = sizes.lengths
         # A mean loss over a row with no targets would be NaN, even times 0.
         is_empty = (lengths == 0).any(axis=1) | (sizes.targets == 0)
@@ -70,7 +71,8 @@ class DatasetSource:
         """A batch, and whether the lengths of all its examples could be checked."""
         real: list[int] = planned.rows.tolist()
         rows = real or [self._filler_row]
-        size = planned.size if self._static_shapes else len(rows)
+        packed = planned.sequence_bounds is not None
+        size = planned.size if self._static_shapes and not packed else len(rows)
         examples, measured = [], []
         with kept_generators():
             for row in rows:
@@ -80,7 +82,7 @@ class DatasetSource:
             examples += [copy.copy(examples[-1]) for _ in range(size - len(rows))]
             measured += measured[-1:] * (size - len(rows))
             self._examples.seed_generators(epoch, rows)
-            inputs = self._inputs(examples, rows, planned.widths)
+            inputs = self._inputs(examples, rows, planned)
 
         # A batch with no real row keeps its labels, since a mean over none is NaN; its loss_scale is 0.
         labels = inputs.get("labels") if 0 < len(real) < size else None
@@ -90,7 +92,10 @@ class DatasetSource:
         lengths, is_checked, targets = zip(*measured, strict=True)
         by_field = dict(zip(self._sizes.fields, np.array(lengths, np.int32).T.copy(), strict=True))
         weight = sum(targets[: len(real)])
-        batch = DatasetBatch(
+        if packed:
+            _refuse_padded_rows(inputs, size, planned, longest=int(np.max(lengths)))
+        places = (planned.size if packed else size) * sum(planned.widths)
+        batch = (PackedDatasetBatch if packed else DatasetBatch)(
             loss_scale=weight / mean_weight if weight else 0.0,
             split=self._examples.split,
             num_rows=len(real),
@@ -98,13 +103,21 @@ class DatasetSource:
             inputs=inputs,
             row_mask=torch.arange(size) < len(real),
             extras={},
-            _facts=RowFacts(np.array(real, np.int64), by_field, size * sum(planned.widths), weight, {}, False),
+            _facts=RowFacts(np.array(real, np.int64), by_field, places, weight, {}, False),
             _uncast=Uncast({"targets": torch.tensor(targets)} if self._sizes.counts_targets else {}),
         )
         return batch, all(is_checked)
 
-    def _inputs(self, examples: list[Any], rows: list[int], widths: tuple[int, ...]) -> dict[str, Any]:
-        options = {"widths": dict(zip(self._sizes.fields, widths, strict=True))} if self._takes_widths else {}
+    def _inputs(self, examples: list[Any], rows: list[int], planned: PlannedBatch) -> dict[str, Any]:
+        bounds = list(range(len(examples) + 1))
+        if planned.sequence_bounds is not None:
+            bounds = planned.sequence_bounds.tolist() if len(planned.rows) else bounds
+            bounds += bounds[-1:] * (planned.size + 1 - len(bounds))  # empty sequences fill a static shape
+        known = {
+            "widths": dict(zip(self._sizes.fields, planned.widths, strict=True)),
+            "sequences": [slice(*ends) for ends in pairwise(bounds)],
+        }
+        options = {option: known[option] for option in self._options}
         with noting(f"collating the examples {rows} of {self._examples.split}"):
             inputs = self._collate(examples, **options)
         if not isinstance(inputs, Mapping):
@@ -113,3 +126,14 @@ class DatasetSource:
                 f"got a {type(inputs).__name__}"
             )
         return dict(inputs)
+
+
+def _refuse_padded_rows(inputs: Mapping[str, Any], rows: int, planned: PlannedBatch, longest: int) -> None:
+    for key, value in inputs.items() if rows > planned.size else ():
+        shape = getattr(value, "shape", ())
+        by_row = key != "labels" and len(shape) > 1 and shape[0] == rows  # labels may have a column for each class
+        if by_row and shape[1] == longest and rows * longest > planned.size * max(planned.widths):
+            raise ValueError(
+                f"Under Packed, collate must lay the rows end to end, but its {key!r} has a line for each row: "
+                f"{list(shape)}. That would exceed the budget. Use MaxTokens with a collate function that pads."
+            )

@@ -259,7 +259,8 @@ def test_prediction_needs_no_targets_and_has_its_own_policy_and_the_transform():
         ({"collate": None}, "collate must be a function"),
         ({"collate": tuple}, "collate must return a mapping"),
         ({"num_workers": -1}, "num_workers must be"),
-        ({"batching": Packed(128)}, "batching cannot be Packed"),
+        ({"batching": Packed(128)}, "needs a parameter called sequences"),
+        ({"batching": Packed(128, width=None)}, "its 'frames' has a line for each row"),
         ({"batching": MaxTokens(30)}, rf"train\[{LENGTHS.argmax()}\]: the row has 39 .* drop long rows\.$"),
     ],
 )
@@ -274,3 +275,24 @@ def test_nothing_is_read_until_it_is_needed():
     data.setup("test")
     data.test_dataloader()
     assert (train.read, test.read) == ([], list(range(60)))
+
+
+def pack_ids(examples, sequences, widths):
+    labels = torch.full((len(sequences), widths[0]), -100)
+    for line, rows in zip(labels, sequences, strict=True):
+        joined = torch.tensor([id_ for ids in examples[rows] for id_ in ids], dtype=torch.long)
+        line[: len(joined)] = joined
+    return {"labels": labels}
+
+
+@pytest.mark.parametrize("policy", [Packed(128), Packed(128, width=None), Packed(128, width=40, static_shapes=True)])
+def test_packed_rows_come_once_within_the_budget_and_weigh_by_their_labels(policy):
+    examples = [[row] * length for row, length in enumerate(LENGTHS)]
+    data = DatasetDataModule(examples, examples, lengths=len, targets=len, collate=pack_ids, batching=policy)
+    for loader, packed in (data.train_dataloader(), True), (data.val_dataloader(), False):
+        batches = list(loader)
+        assert rows_in(batches) == list(range(60))
+        assert all(batch.packed == packed and batch["labels"].numel() <= 128 for batch in batches)
+        mean = np.mean([batch.reduce(batch["labels"].float()) for batch in batches])
+        assert mean == pytest.approx(np.concatenate(examples).mean())
+    assert not policy.static_shapes or {batch["labels"].shape for batch in data.train_dataloader()} == {(3, 40)}
