@@ -130,10 +130,10 @@ class DatasetSource:
 
 def _refuse_padded_rows(inputs: Mapping[str, Any], rows: int, planned: PlannedBatch, longest: int) -> None:
     for key, value in inputs.items() if rows > planned.size else ():
-        shape = getattr(value, "shape", ())
+        shape = list(getattr(value, "shape", ()))
         by_row = key != "labels" and len(shape) > 1 and shape[0] == rows  # labels may have a column for each class
         if by_row and shape[1] == longest and rows * longest > planned.size * max(planned.widths):
             raise ValueError(
                 f"Under Packed, collate must lay the rows end to end, but its {key!r} has a line for each row: "
-                f"{list(shape)}. That would exceed the budget. Use MaxTokens with a collate function that pads."
+                f"{shape}. That would exceed the budget. Use MaxTokens with a collate function that pads."
             )
