@@ -20,7 +20,7 @@ from .urls import is_http, without_secrets
 HEAD_BYTES = 1 << 13
 
 _HTML_START = re.compile(
-    rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|<!--(?:(?!-->).)*-->)*<(?:!doctype\s+html|html|head|body)[\s>]",
+    rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|<!--(?:(?!-->).)*-->)*<(?:!doctype\s+html|html|head|body|meta|title|script)[\s>]",
     re.IGNORECASE | re.DOTALL,
 )
 

@@ -17,6 +17,7 @@ from tests.corpus.serving import CONTENT, ROWS, SHA256, kept
 
 PAGES = [
     b"<!DOCTYPE html>\n<html><body>Sign in</body></html>\n",
+    b"<meta charset=utf-8><title>Sign in</title>\n",
     b'\xef\xbb\xbf\n\n<!-- a note -->\n<HTML lang="en">\nSign in\n',
     b'<?xml version="1.0"?>\n<!DOCTYPE html PUBLIC "">\n',
 ]
