@@ -244,6 +244,8 @@ class FeedDataModule(LightningDataModule, ABC):
     def _progress(self) -> dict[str, Any] | None:
         feed = self._train_feed
         if feed is not None and isinstance(feed.run, TrainerRun) and feed.run.trainer is self.trainer:
+            if lightning_state.loaded_checkpoint(feed.run.trainer):  # the counters are yet to be restored from it
+                return None
             progress = lightning_state.read_progress(feed.run.trainer, feed.earliest_step)
             return checkpoint.describe_progress(progress, feed.state_at(progress.position))
         return None
