@@ -1,5 +1,6 @@
-"""Every use of Lightning's private state. ``tests/test_lightning_facts.py`` pins what it relies on.
+"""The uses of Lightning's private state by the DataModules and the callbacks.
 
+Those of the commands are in ``lightning_cluster_state.py``. ``tests/test_lightning_facts.py`` pins what both rely on.
 Reading a name that Lightning has dropped raises, but writing one would do nothing. So each write is checked first.
 """
 
@@ -94,6 +95,7 @@ class TrainerRun(Run):
         self.trainer = trainer
         # A stream is first read before Lightning has restored its counters, so the position cannot come from them.
         self._resumed: Progress | None = None
+        self._checkpoint: dict[str, Any] = {}  # the one that is resumed, until its first batch
         self._counters_checked = self._epoch_started = False
 
     @property
@@ -125,11 +127,23 @@ class TrainerRun(Run):
         self._resumed, loop = progress, self.trainer.fit_loop
         if checkpoint := loaded_checkpoint(self.trainer):
             _write_progress(self.trainer, progress, checkpoint["loops"]["fit_loop"], checkpoint["global_step"])
+            if self._checkpoint:
+                _write(loop, run=self._run_from_first_checkpoint)
+            self._checkpoint = self._checkpoint or checkpoint
         else:
             _load_progress(self.trainer, progress)
         # Batches may have been fetched before the checkpoint was read, as by `estimated_stepping_batches` under FSDP.
         if (fetcher := loop._data_fetcher) is not None:
             iter(fetcher)
+
+    def _run_from_first_checkpoint(self) -> None:
+        """Lightning's own finder loads a second checkpoint, and so drops the first before its optimizers are read."""
+        loop, connector = self.trainer.fit_loop, self.trainer._checkpoint_connector
+        del loop.run
+        _write(connector, _loaded_checkpoint=self._checkpoint)
+        connector.restore_training_state()
+        _write(connector, _loaded_checkpoint={})
+        loop.run()
 
     def on_iter(self, loader: Any) -> None:
         """Resume from the loaders' own states, where no DataModule has taken its progress from the checkpoint."""
@@ -168,7 +182,7 @@ class TrainerRun(Run):
             return
         if loaded_checkpoint(self.trainer):  # a callback, such as Lightning's own finder, trains before the restore
             return
-        self._counters_checked = True
+        self._counters_checked, self._checkpoint = True, {}
         loop: Any = self.trainer.fit_loop
         (epoch, step), batches = self._resumed.position, loop.epoch_loop.batch_progress
         found = Position(loop.epoch_progress.current.processed, batches.current.processed)

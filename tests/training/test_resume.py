@@ -308,10 +308,16 @@ def test_a_step_that_takes_the_iterator_resumes():
     assert rows_in([rows for *_, rows in first.seen + second.seen]) == list(range(28))
 
 
-def test_a_resume_survives_lightnings_own_finder():
-    stop_early(Toy())
+@pytest.mark.parametrize("schedule", [False, True])
+def test_a_resume_survives_lightnings_own_finder(schedule):
+    stop_early(Toy(schedule=schedule))
     finder = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)
-    assert fit(small_without_validation(), "early.ckpt", Toy(), max_epochs=2, callbacks=[finder]).seen[-1][0] == 1
+    plain, found = (
+        fit(small_without_validation(), "early.ckpt", Toy(schedule=schedule), max_epochs=2, callbacks=callbacks)
+        for callbacks in ([], [finder])
+    )
+    assert found.seen[2:] == plain.seen
+    assert (found.global_step, found.weights()) == (plain.global_step, plain.weights())
 
 
 def test_a_numpy_number_of_accumulated_batches_stays_out_of_the_checkpoint():
