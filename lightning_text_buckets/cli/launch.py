@@ -1,12 +1,15 @@
 """Starts a command under Hydra, in a way that suits DDP, sweeps and checkpoints."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import warnings
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -56,8 +59,7 @@ def launch(command: str) -> None:
             warnings.filterwarnings("ignore", message)
         model_target = OmegaConf.select(config, "model._target_", throw_on_resolution_failure=False)
         with short_errors(f"ltb-{command}", str(model_target)):
-            from lightning_text_buckets.cli import jobs  # torch takes seconds to import, and --help needs none
-
+            jobs = _import_jobs()
             if command == "train":
                 jobs.train(config, start)
             else:
@@ -76,6 +78,17 @@ def launch(command: str) -> None:
                 conclude_sweep(
                     swept, Path(os.path.commonpath([swept[0].folder.parent, *(job.folder for job in swept)]))
                 )
+
+
+@cache
+def _import_jobs() -> ModuleType:
+    """Late, since torch takes seconds to import and --help needs none. Half of them would go to collecting garbage."""
+    gc.disable()
+    try:
+        return import_module(f"{__package__}.jobs")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _has_one_device(config: DictConfig) -> bool:
@@ -132,7 +145,7 @@ def _run_apart(command: str, swept: list[Job]) -> None:
         received.append(number)
         job.send_signal(number)
 
-    numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_tasks() else [])]
+    numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_job() else [])]
     before = {number: signal.signal(number, pass_on) for number in numbers}
     status = job.wait()
     swept.append(Job(as_typed("task"), Path(settings.runtime.output_dir), succeeded=not status))
