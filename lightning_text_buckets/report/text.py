@@ -51,7 +51,7 @@ def policy_labels(report: Findings) -> list[str]:
 
 
 def _table(first: str, *numbers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for header in numbers:
         table.add_column(header, justify="right")
