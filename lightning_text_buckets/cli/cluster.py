@@ -28,6 +28,11 @@ def slurm_tasks() -> int:
     return int(os.environ.get("SLURM_NTASKS", 0))
 
 
+def lacks_srun() -> bool:
+    """Whether this is the job's script itself, which is one process however many tasks the job has."""
+    return slurm_tasks() > 1 and "SLURM_STEP_ID" not in os.environ
+
+
 def slurm_job() -> str | None:
     """The job's id as ``squeue`` shows it."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:

@@ -1,5 +1,6 @@
 """Lets a command that SLURM or torchrun has started again go on where it stopped."""
 
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import pytorch_lightning as pl
 from pytorch_lightning.strategies import ParallelStrategy
 
 from lightning_text_buckets.cli.checkpoints import last_checkpoint_in
-from lightning_text_buckets.cli.cluster import Start, launched_rank
+from lightning_text_buckets.cli.cluster import Start, lacks_srun, launched_rank
+from lightning_text_buckets.cli.rendezvous import leave_torchruns_store
 from lightning_text_buckets.cli.saved_config import read_checkpoint
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.states import check_version
@@ -62,6 +64,9 @@ class Restarts(pl.Callback):
 
 def _connect_ranks(trainer: pl.Trainer) -> None:
     """Do what ``fit`` would do first, and will then find done."""
+    if lacks_srun():
+        warnings.warn("This waits for SLURM's other tasks, which only `srun ltb-train ...` starts.", stacklevel=1)
+    leave_torchruns_store()
     strategy = trainer.strategy
     strategy.connect(pl.LightningModule())
     if strategy.launcher is None:

@@ -14,7 +14,7 @@ from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_text_buckets.cli.checkpoints import LastCheckpoint
-from lightning_text_buckets.cli.cluster import slurm_job
+from lightning_text_buckets.cli.cluster import slurm_job, under_torchrun
 from lightning_text_buckets.datamodules import lightning_cluster_state
 
 
@@ -97,7 +97,9 @@ class StopOnSignal(pl.Callback):
 
 def _requeue_signal(trainer: pl.Trainer) -> int | None:
     cluster = lightning_cluster_state.cluster_environment(trainer)
-    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+    if isinstance(cluster, SLURMEnvironment):
+        return cluster.requeue_signal if cluster.auto_requeue else None
+    return signal.SIGUSR1 if slurm_job() and not under_torchrun() else None  # a job that has no srun
 
 
 def _requeue_if_told(trainer: pl.Trainer, number: int) -> None:

@@ -104,7 +104,13 @@ class TrainerRun(Run):
 
     @property
     def world_size(self) -> int:
-        return (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        ranks = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        if ranks > self.processes:  # Lightning lets this pass, and the rows of the missing ranks would be lost
+            raise ValueError(
+                f"The Trainer is set for {ranks} ranks, but {self.processes} were started. "
+                "Under SLURM, ask for one task for each device with --ntasks-per-node, and start them with srun."
+            )
+        return ranks
 
     @property
     def processes(self) -> int:

@@ -17,10 +17,11 @@ from tests.toys import Toy
 def in_job(command, *arguments, requeues=0, job=7, **variables):
     """Run a command as a task of a SLURM job, on as many ranks as `on_ranks` has started. Return its status."""
     tasks, task = os.environ.get("TEST_RANKS", 1), os.environ.get("RANK", 0)
-    slurm = {"JOB_ID": job, "JOB_NAME": "fit", "NTASKS": tasks, "NTASKS_PER_NODE": tasks, "NODEID": 0}
+    slurm = {"JOB_ID": job, "JOB_NAME": "fit", "NTASKS": tasks, "NTASKS_PER_NODE": tasks, "NODEID": 0, "STEP_ID": 0}
     slurm |= {"PROCID": task, "LOCALID": task, **({"RESTART_COUNT": requeues} if requeues else {})}
     environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK")}
     environment |= {f"SLURM_{name}": str(value) for name, value in slurm.items()} | variables
+    environment = {name: value for name, value in environment.items() if value is not None}
     with patch.dict(os.environ, environment, clear=True):
         try:
             ltb(command, *arguments)

@@ -1,13 +1,17 @@
 """The commands as real processes, started as a user starts them."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
+from lightning_text_buckets.cli.rendezvous import leave_torchruns_store
+from lightning_text_buckets.loading.feed import Run
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, ltb_process, metrics_in
-from tests.ranks import free_port
+from tests.ranks import free_port, on_ranks
 
 TWO_RANKS = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
 
@@ -39,6 +43,20 @@ def test_torchrun_makes_one_run_folder_and_resumes_in_it(monkeypatch):
     assert checkpoint_in(folder)["epoch"] == 1
     assert steps_taken() == list(range(checkpoint_in(folder)["global_step"]))
     assert sorted(path.name for path in Path().iterdir()) == ["ltb-cache", "runs", "test.csv", "train.csv"]
+
+
+def _meet_in_store(port, late_rank):
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    time.sleep(0.2 * (int(os.environ["RANK"]) == late_rank))
+    leave_torchruns_store()
+    dist.init_process_group("gloo")
+    return Run().gather(dist.get_rank())
+
+
+def test_restarted_ranks_read_nothing_of_the_attempt_before():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    for late_rank in None, 0, 1:
+        assert on_ranks(2, _meet_in_store, store.port, late_rank, timeout=60) == 2 * [[0, 1]]
 
 
 def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other():

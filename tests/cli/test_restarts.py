@@ -49,6 +49,26 @@ def test_a_requeued_job_takes_each_step_once_and_tests_its_final_weights(scontro
     assert in_job("predict", *predict) == 0
 
 
+def test_a_job_without_srun_is_requeued_too(scontrol):
+    arguments = "train", *classification(), *SHORT, "hydra.run.dir=run"
+    assert in_job(*arguments, SEND="SIGUSR1 train 2 0", SLURM_NTASKS=None, SLURM_STEP_ID=None) == 138
+    assert (scontrol.read_text(), checkpoint_in("run")["global_step"]) == ("requeue 7\n", 3)
+
+
+def _without_enough_tasks(folder, arguments):
+    os.chdir(folder)
+    one_task = in_job(*arguments, SLURM_NTASKS_PER_NODE=None)
+    with pytest.warns(UserWarning, match="only `srun ltb-train"):  # the group of the first run spares it the wait
+        in_job(*arguments, "data.train=absent.csv", SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_STEP_ID=None)
+    return one_task
+
+
+def test_a_job_that_starts_fewer_tasks_than_devices_says_so():
+    arguments = "train", *classification(), *SHORT, "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
+    (one_task,) = on_ranks(1, _without_enough_tasks, Path.cwd(), arguments, timeout=60)
+    assert "set for 2 ranks, but 1 were started" in one_task
+
+
 def test_a_fixed_folder_is_resumed_only_by_its_own_job_after_a_requeue():
     arguments = "train", *classification(), *SHORT, "trainer.max_steps=2", "hydra.run.dir=run"
     taken = []
