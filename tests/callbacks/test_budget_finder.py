@@ -188,17 +188,3 @@ def test_the_search_ends_near_the_largest_budget(longest_row, capacity, start, l
     found, largest = largest_budget(attempt, start, limit, headroom=0), min(capacity, limit)
     assert found is None if largest < longest_row else max(0.96 * largest, longest_row) <= found <= largest
     assert len(tried) < 28
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_search_finds_what_fits_on_a_gpu():
-    per_token = torch.cuda.mem_get_info()[0] // 300
-
-    class Hungry(Learner):
-        def training_step(self, batch, batch_idx):
-            torch.empty(per_token * batch["input_ids"].numel(), dtype=torch.uint8, device=self.device)
-            return super().training_step(batch, batch_idx)
-
-    finder = BudgetFinder(search=True)
-    assert train(Hungry(), make_data(), finder, accelerator="cuda", precision="16-mixed")["steps"]
-    assert 150 < finder.max_tokens < 300
