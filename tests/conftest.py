@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,11 +7,25 @@ from hypothesis import settings
 
 # Tests start several processes each; one thread apiece keeps them from fighting over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# They import from `tests` too, whatever their working folder.
+_folders = Path(__file__).parent / "startup", Path(__file__).parents[1], os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _folders)))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from the million objects that the imports leave, which it would walk in most tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _shared_folder(name):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytorch_lightning as pl
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_text_buckets.datamodules.seq2seq", "torch._dynamo", "tests.toys"])
+_context.set_forkserver_preload(["tests.preloaded"])
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

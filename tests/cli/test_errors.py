@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, ltb_process
+from tests import ranks  # noqa: F401 - for the modules that it preloads
+from tests.cli.commands import QUICK, checkpoint_in, classification, ltb
 
 FAULTY_CODE = """
 import pytorch_lightning as pl
@@ -110,13 +112,17 @@ def test_an_error_in_the_users_code_keeps_its_traceback(fault, folder, capsys, m
     assert "# the faulty line" in capsys.readouterr().err
 
 
-def test_under_ddp_spawn_the_users_error_is_long_and_ours_is_short():
-    arguments, spawn = (*faulty(), "data.test=null"), ("trainer.strategy=ddp_spawn", "trainer.accelerator=cpu")
-    assert "# the faulty line" in ltb_process("train", *arguments, *spawn, "model.fault=step").stderr
+def test_under_ddp_spawn_the_users_error_is_long_and_ours_is_short(capfd):
+    strategy = "{_target_: pytorch_lightning.strategies.DDPStrategy, start_method: forkserver}"
+    arguments, spawn = (*faulty(), "data.test=null"), (f"trainer.strategy={strategy}", "trainer.accelerator=cpu")
+    with pytest.raises(SystemExit) as stop:
+        ltb("train", *arguments, *spawn, "model.fault=step")
+    assert stop.value.code == 1
+    assert re.search("(?s)ProcessRaisedException.*# the faulty line", capfd.readouterr().err)
     ltb("train", *arguments)
-    printed = ltb_process("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", *spawn).stderr
-    assert "ltb-predict: error: predict_step returned class 7" in printed
-    assert "Traceback" not in printed
+    with pytest.raises(SystemExit, match=r"^ltb-predict: error: predict_step returned class 7") as stop:
+        ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", *spawn)
+    assert "Traceback" not in stop.value.code + capfd.readouterr().err
 
 
 def test_a_test_split_that_cannot_be_run_is_reported(capsys):

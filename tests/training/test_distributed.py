@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_text_buckets import Buckets, ClassificationDataModule, FixedSize, MaxTokens, Seq2SeqDataModule
 from tests.ranks import free_port, make_trainer, on_ranks
 from tests.toys import Toy, labelled, pairs, rows_in, write_csv
+from tests.training import launched
 
 MODULES = {"classification": (ClassificationDataModule, labelled), "seq2seq": (Seq2SeqDataModule, pairs)}
 
@@ -133,13 +135,15 @@ def test_ranks_that_see_different_data_all_fail_at_once():
 
 
 def run_script(*commands):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    processes = [subprocess.Popen([sys.executable, *command], env=environment) for command in commands]
+    processes = [subprocess.Popen([sys.executable, *command]) for command in commands]
     try:
         assert [process.wait(240) for process in processes] == [0] * len(commands)
     finally:
         for process in processes:
             process.terminate()
+
+
+def check_reports():
     first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in range(2))
     assert rows_in(first["rows"] + second["rows"]) == list(range(50))
     assert first["weights"] == second["weights"]
@@ -150,12 +154,16 @@ def test_two_torchrun_nodes_with_separate_caches_train_as_one():
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = ["-m", "tests.training.launched", "ddp"]
     run_script(*([*torchrun, f"--node-rank={node}", *script, f"cache-{node}"] for node in range(2)))
+    check_reports()
     assert all(any(Path(f"cache-{node}").iterdir()) for node in range(2))
 
 
-def test_ddp_spawn():
+def test_ddp_spawn(monkeypatch):
+    """The ranks get pickles, from a server that has imported Lightning. An example runs `ddp_spawn` itself."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
     write_csv("train.csv", labelled(50))
-    run_script(["-m", "tests.training.launched", "ddp_spawn", "cache"])
+    launched.main(DDPStrategy(start_method="forkserver"), "cache")
+    check_reports()
 
 
 class PeekingAtTest(Toy):
