@@ -242,7 +242,7 @@ class Pipeline:
             raise changed_in_use(split.files)
         key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
         key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
-        return self._cache.entry(key, build, description=f"{split.title}: {what}")
+        return self._cache.entry(key, build, description=f"{split.title}: {what}", corpus=split.files)
 
 
 @contextmanager

@@ -172,7 +172,8 @@ def from_function(function: Function, cache: Cache | None) -> Tokenizer | Traina
         return _returns_ids(function, [_PROBE])
 
     # Remembered, so that a warm run does not call a function whose first call may load a model.
-    returns_ids = cache.entry({"returns ids": code}, probe, description="Trying").meta if cache else probe()
+    key = {"returns ids": code}
+    returns_ids = cache.entry(key, probe, description="kind of tokenizer function").meta if cache else probe()
     return recipe.as_ids() if returns_ids else recipe
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_text_buckets import locks
+from lightning_text_buckets import ClassificationDataModule, locks
 from lightning_text_buckets.corpus import open_corpus
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.inventory import list_entries, prune
@@ -37,6 +37,13 @@ def downloaded(url):
 
 def table(capsys):
     return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_datamodules_entries_name_its_corpus_without_secrets(server):  # noqa: F811
+    ClassificationDataModule(f"{server.url}/a.csv?token=hunter2").train_dataloader()
+    listed = {(each.content, each.corpus) for each in list_entries(Cache())}
+    contents = "download", "train: labels", "train: vocabulary", "train: tokens"
+    assert listed == {(content, f"{server.url}/a.csv") for content in contents}
 
 
 def test_the_listing(server, capsys):  # noqa: F811
