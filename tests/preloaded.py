@@ -10,4 +10,4 @@ for name in lightning_text_buckets.__all__:
 for name in "hypothesis.strategies", "pytest", "lightning_text_buckets.cli.jobs", "lightning_text_buckets.models":
     import_module(name)
 gc.freeze()  # or a rank would copy all of its memory in its first collection
-gc.set_threshold(700)
+gc.set_threshold(20_000)
