@@ -20,7 +20,7 @@ class Reporting(Toy):
 def main(strategy, cache_dir):
     data = ClassificationDataModule("train.csv", batching=MaxTokens(64), cache_dir=cache_dir)
     data.setup("fit")
-    layout = {"devices": 1, "num_nodes": 2} if strategy == "ddp" else {"devices": 2}
+    layout = {"devices": 2} if strategy == "ddp_spawn" else {"devices": 1, "num_nodes": 2}
     trainer = pl.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, **layout, **QUIET)
     trainer.fit(Reporting(data.vocab_size), data)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_text_buckets import Buckets, ClassificationDataModule, FixedSize, MaxTokens, Seq2SeqDataModule
 from tests.ranks import free_port, make_trainer, on_ranks
@@ -159,10 +158,9 @@ def test_two_torchrun_nodes_with_separate_caches_train_as_one():
 
 
 def test_ddp_spawn(monkeypatch):
-    """The ranks get pickles, from a server that has imported Lightning. An example runs `ddp_spawn` itself."""
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
     write_csv("train.csv", labelled(50))
-    launched.main(DDPStrategy(start_method="forkserver"), "cache")
+    launched.main("ddp_spawn", "cache")
     check_reports()
 
 
