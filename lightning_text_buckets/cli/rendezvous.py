@@ -5,7 +5,7 @@ import time
 import uuid
 
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.constants import default_pg_timeout
 
 
