@@ -50,13 +50,14 @@ def _meet_in_store(port, late_rank):
     time.sleep(0.2 * (int(os.environ["RANK"]) == late_rank))
     leave_torchruns_store()
     dist.init_process_group("gloo")
-    return Run().gather(dist.get_rank())
+    # An old address does harm only now and then, but a count that goes on shows the old store every time.
+    return sorted(Run().gather(dist.distributed_c10d._get_default_store().add("arrivals", 1)))
 
 
 def test_restarted_ranks_read_nothing_of_the_attempt_before():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     for late_rank in None, 0, 1:
-        assert on_ranks(2, _meet_in_store, store.port, late_rank, timeout=60) == 2 * [[0, 1]]
+        assert on_ranks(2, _meet_in_store, store.port, late_rank, timeout=60) == 2 * [[1, 2]]
 
 
 def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other():
