@@ -22,7 +22,7 @@ class WriteClassScores(pl.Callback):
         self._folder = folder
 
     def on_test_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero and (counts := getattr(pl_module, "class_counts", None)):
+        if trainer.is_global_zero and (counts := getattr(pl_module, "counts_by_split", None)):
             _write(self._folder, trainer.datamodule.classes, counts)
 
 

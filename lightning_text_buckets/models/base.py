@@ -28,7 +28,7 @@ class ReferenceModel(pl.LightningModule):
 
     Attributes:
         predicts_scores: Whether ``predict_step`` gives each class's probability. ``OrderedPredictions`` sets it.
-        class_counts: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
+        counts_by_split: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
     """
 
     hparams: Any
@@ -37,7 +37,7 @@ class ReferenceModel(pl.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
-        self.class_counts: dict[str, ClassCounts] = {}
+        self.counts_by_split: dict[str, ClassCounts] = {}
 
     @property
     def class_task(self) -> ClassTask | None:
@@ -67,7 +67,7 @@ class ReferenceModel(pl.LightningModule):
             texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
         return Outcome(self.summed_loss(batch).item(), batch.total_weight, texts, batch.references)
 
-    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
+    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
         """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
         if self.class_task is not None:
             return classifying.metrics(self.class_task, outcomes, self._tags())
@@ -110,17 +110,17 @@ class ReferenceModel(pl.LightningModule):
     def _log_metrics(self, stage: str, loaders: Any) -> None:
         # Batches and ranks differ in size, so a mean of their metrics would be off.
         ranks = TrainerRun(self.trainer).gather(self._outcomes)
-        self._outcomes, self.class_counts = defaultdict(list), {}
+        self._outcomes, self.counts_by_split = defaultdict(list), {}
         loaders = loaders if isinstance(loaders, list) else [loaders]
         for index, loader in enumerate(loaders):
             name = loader.name or (index if len(loaders) > 1 else None)
             prefix = stage if name is None else f"{stage}/{name}"
             if outcomes := [outcome for rank in ranks for outcome in rank[index]]:
-                found = {"loss": mean_loss(outcomes), **self.metrics(outcomes)}
+                found = {"loss": mean_loss(outcomes), **self.metrics_of(outcomes)}
                 metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
                 if self.class_task not in (None, "regression"):
-                    self.class_counts[prefix] = classifying.count_classes(self.class_task, outcomes)
+                    self.counts_by_split[prefix] = classifying.count_classes(self.class_task, outcomes)
 
     def configure_optimizers(self) -> Any:
         # A fused step is several times as fast, but Lightning refuses to clip its gradients in mixed precision.

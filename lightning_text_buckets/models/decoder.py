@@ -97,8 +97,8 @@ class TransformerDecoder(ReferenceModel):
         scored = scored_labels(batch, causal=True)
         return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
 
-    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
-        return perplexity(outcomes) | super().metrics(outcomes)
+    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
+        return perplexity(outcomes) | super().metrics_of(outcomes)
 
     def _generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:

@@ -270,8 +270,8 @@ class HuggingFaceModel(ReferenceModel):
         logits = self.logits(batch)
         return token_loss(logits[scored[:, : logits.shape[1]]], scored, batch)
 
-    def metrics(self, outcomes: list[Outcome]) -> dict[str, float]:
-        return (perplexity(outcomes) if self.hparams.task == "causal_lm" else {}) | super().metrics(outcomes)
+    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
+        return (perplexity(outcomes) if self.hparams.task == "causal_lm" else {}) | super().metrics_of(outcomes)
 
     def generate_for(self, batch: Batch) -> Tensor:
         inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from torch.nn import functional as F
+from torchmetrics import MeanMetric, MetricCollection
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, OrderedPredictions
 from lightning_text_buckets.models import TransformerClassifier
@@ -110,3 +111,18 @@ def test_a_taggers_logits_stand_at_their_tokens_under_padding_on_the_left():
     model = make_model("tags", "bert", right)
     (metrics, said), (expected, expected_said) = evaluate(model, left), evaluate(model, right)
     assert (metrics, said) == (pytest.approx(expected), expected_said)
+
+
+def test_a_subclass_may_keep_metrics_and_class_counts_of_its_own():
+    class Extended(TransformerClassifier):
+        def __init__(self, *sizes, **options):
+            super().__init__(*sizes, **options)
+            self.metrics = MetricCollection({"own": MeanMetric()})
+            self.register_buffer("class_counts", torch.ones(3))
+
+        def on_test_batch_end(self, *_):
+            self.log_dict(self.metrics(self.class_counts))
+
+    data = make_data("classes")
+    (found,) = make_trainer().test(Extended.from_data(data, width=8), data, verbose=False)
+    assert found.keys() == {"own", "test/loss", "test/accuracy", "test/macro_f1"}

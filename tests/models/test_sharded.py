@@ -165,7 +165,7 @@ def run_in_groups(tensor_parallel):
         def configure_model(self):
             pass
 
-        def metrics(self, outcomes):
+        def metrics_of(self, outcomes):
             return {"rows": float(sum(len(each.predicted) for each in outcomes))}
 
     counting = Counting.from_data(data, width=8, max_new_tokens=1)
