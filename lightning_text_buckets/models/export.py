@@ -44,7 +44,14 @@ def save_network(net: Any, folder: Path, task: str, generation: Any) -> None:
     net.save_pretrained(folder)
 
 
-def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, task: str) -> None:
+def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, task: str, has_new_tokens: bool) -> None:
+    if encoding is None and has_new_tokens:
+        warnings.warn(
+            f"{folder} gets no tokenizer, since only the DataModule has the tokens that were added. Save your "
+            "tokenizer there, or first test or predict with the DataModule.",
+            stacklevel=3,
+        )
+        return
     # A tagger was trained on words that each follow a space.
     options = {"add_prefix_space": True} if task == "token_classification" else {}
     if (tokenizer := _tokenizer(encoding, model_name, options)) is None:
@@ -54,7 +61,8 @@ def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, tas
         return
     if encoding is not None:
         tokenizer.model_max_length = encoding.encoder._max_length or tokenizer.model_max_length
-        tokenizer.truncation_side = encoding.encoder._truncation_side
+        # A side is saved only if it is among the arguments that the tokenizer was made with.
+        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = encoding.encoder._truncation_side
         tokenizer.chat_template = encoding.chat_template or tokenizer.chat_template
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.encoder.tokenizer.pad_id)

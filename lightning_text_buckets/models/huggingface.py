@@ -97,6 +97,7 @@ class HuggingFaceModel(ReferenceModel):
         check_search(max_new_tokens, num_beams, length_penalty)
         check_text_metrics(text_metrics, bleu_tokenizer)
         generating.check_options(generation)
+        lora = True if lora == {} else lora
         self.save_hyperparameters()
         generates, kernels = self.class_task is None, {"attn_implementation": attn_implementation}
         # What the weights were trained on: the name of each output, and the id of each token. None is unknown.
@@ -172,7 +173,7 @@ class HuggingFaceModel(ReferenceModel):
         search = None if self.class_task else generating.settings(self.net, self.hparams, self._end_ids)
         Path(folder).mkdir(parents=True, exist_ok=True)
         export.save_network(net, Path(folder), self.hparams.task, search)
-        export.save_tokenizer(self._encoding, self.hparams.name, Path(folder), self.hparams.task)
+        export.save_tokenizer(self._encoding, self.hparams.name, Path(folder), self.hparams.task, self._has_new_tokens)
 
     def check_lengths(self, data: Data, *splits: SplitName) -> None:
         """Refuse a row of these splits that is longer than the model's positions."""

@@ -78,3 +78,29 @@ def test_a_pipeline_gives_several_labels_their_own_probabilities():
     found = transformers.pipeline("text-classification", "model")(data.given_splits()["predict"][0]["text"], top_k=None)
     expected = {name: scores[0] for name, scores in gatherer.scores.items()}
     assert {each["label"]: each["score"] for each in found} == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_exported_tokenizer_cuts_a_long_text_as_training_did(side):
+    data = make_data("classes", "bert", 8, max_length=4, truncation_side=side)
+    make_model("classes", "bert", data).save_pretrained("model")
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained("model"), data.given_splits()["predict"]
+    (batch,) = data.predict_dataloader()
+    found = tokenizer([rows[row]["text"] for row in batch.indices], truncation=True, padding=True)
+    assert found.input_ids == batch["input_ids"].tolist()
+
+
+def test_a_model_that_has_not_met_its_added_tokens_exports_no_tokenizer_without_them():
+    make_data("classes", "bert")
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["new"])
+    model = make_model("classes", "bert", make_data("classes", tokenizer=tokenizer))
+    loaded = models.HuggingFaceModel(**model.hparams)
+    with pytest.warns(UserWarning, match="gets no tokenizer.*added"):
+        loaded.save_pretrained("model")
+    assert not Path("model/tokenizer.json").exists()
+
+
+def test_lora_with_no_options_is_lora():
+    model = make_model("classes", "bert", make_data("classes", "bert"), lora={})
+    assert not model.net.get_input_embeddings().weight.requires_grad
