@@ -84,20 +84,17 @@ def _fit_and_test(
         warnings.warn(note, stacklevel=1)
 
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
-    metrics = dict(trainer.callback_metrics)
-    validates = data.has_split("val") and is_overridden("validation_step", model)
-    if validates and validated.step != trainer.global_step:
-        trainer.validate(model, datamodule=data, verbose=False)  # max_steps cut an epoch short, or none was left
-        metrics |= trainer.callback_metrics
-    best: dict[str, Any] = {"ckpt_path": _best_path(trainer), "weights_only": True} if _tests_best(config) else {}
-    if best and validates:
-        trainer.validate(model, datamodule=data, verbose=False, **best)
+    metrics, best = dict(trainer.callback_metrics), _best_path(trainer) if _tests_best(config) else None
+    options: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": True, "verbose": False}
+    is_scored = validated.step == trainer.global_step  # not if max_steps cut an epoch short, or none was left
+    if data.has_split("val") and is_overridden("validation_step", model) and (best or not is_scored):
+        trainer.validate(model, **options)
         metrics |= trainer.callback_metrics
     if data.has_split("test") and not untested:
-        trainer.test(model, datamodule=data, verbose=False, **best)
+        trainer.test(model, **options)
         metrics |= trainer.callback_metrics
-    elif best.get("ckpt_path") and not validates:  # no run has loaded the weights that are to be exported
-        trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(best["ckpt_path"], weights_only=True))
+    if best and validated.step is None:  # no validation loaded it here: there is none, or ddp_spawn ran it elsewhere
+        trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(best, weights_only=True))
     _export(config, model)
     if trainer.is_global_zero:
         _conclude(metrics)
@@ -144,10 +141,13 @@ def report(config: DictConfig) -> None:
 
 
 class _LastValidation(pl.Callback):
+    """Knows the step of the last whole validation in this process."""
+
     step: int | None = None
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.step = trainer.global_step
+        if not trainer.sanity_checking:
+            self.step = trainer.global_step
 
 
 def _restored_data(config: DictConfig, split: str) -> TextDataModule:

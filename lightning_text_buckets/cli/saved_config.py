@@ -26,7 +26,7 @@ SPLITS = ("train", "val", "test", "predict")
 _TRAINING_ONLY = ("trainer", "callbacks", "logger")
 # Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
 _NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
-_LATER_OPTIONS = ("extras", "num_beams", "length_penalty", "generation", "text_metrics")
+_LATER_OPTIONS = ("extras", "unlabelled", "num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
 _FROM_CHECKPOINT = "_from_checkpoint"
 _UNSHARDED_PART = "meta.pt"  # in the folder that a sharded strategy saves
 
@@ -83,8 +83,10 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
     checkpoint = {} if path is None else read_checkpoint(str(path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
-    name = command + _FROM_CHECKPOINT
-    ConfigStore.instance().store(name, _primary_config(command, _run_in(checkpoint).settings))
+    name, settings = command + _FROM_CHECKPOINT, _run_in(checkpoint).settings
+    if command in ("test", "predict") and any(argument.startswith(f"data.{command}=") for argument in arguments):
+        settings["data"][command] = None  # Hydra would merge two mappings, and filter a new file by the saved where=
+    ConfigStore.instance().store(name, _primary_config(command, settings))
     return name
 
 
@@ -121,6 +123,8 @@ def _completed(group: str, saved: dict[str, Any]) -> dict[str, Any]:
 
 def _found_from_here(split: Any, folder: Path) -> Any:
     """Point relative paths at the folder that the saved run started in, unless they are found here too."""
+    if isinstance(split, dict) and "path" in split:  # a CorpusFile, whose other options are no paths
+        return split | {"path": _found_from_here(split["path"], folder)}
     if isinstance(split, dict):
         return {key: _found_from_here(value, folder) for key, value in split.items()}
     if isinstance(split, list):

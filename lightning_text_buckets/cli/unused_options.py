@@ -14,9 +14,11 @@ from lightning_text_buckets.cli.tokenizer import pretrained
 def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str) -> Iterator[str]:
     """Those that only training uses, and those that would build what the checkpoint already holds."""
     yield from ("train", "val", "val_fraction", "fold", "train_fraction")
-    yield from ("predict", "extras") if split == "test" else ("test", "class_weights")
-    if not str(config.data.get("_target_")).startswith("lightning_text_buckets."):
+    yield from ("predict",) if split == "test" else ("test", "class_weights")
+    if not _is_ours(config.data):
         return  # a subclass may have uses of its own for the rest
+    if split == "test" and _is_ours(config.model) and config.data.get("transform") is None:
+        yield "extras"  # which only the user's code could read
     if config.data.get("eval_batching") is not None:
         yield "batching"
     if saved_run(config) is None or "data" in typed_values():
@@ -27,6 +29,10 @@ def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str
     state = checkpoint.get(config.data._target_.rpartition(".")[2], {})
     if not is_typed and _builds(config.data.get("tokenizer")) and _holds_tokenizers(state):
         yield "tokenizer"
+
+
+def _is_ours(node: DictConfig) -> bool:
+    return str(node.get("_target_")).startswith("lightning_text_buckets.")
 
 
 def _builds(node: Any) -> bool:

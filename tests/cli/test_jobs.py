@@ -12,6 +12,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+from lightning_text_buckets.cli.monitors import mode_for
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
@@ -122,13 +123,67 @@ def test_the_best_checkpoint_is_tested_and_exported_and_a_pipeline_agrees_with_i
         assert theirs == {"label": ours["prediction"], "score": pytest.approx(ours[ours["prediction"]], abs=1e-5)}
 
 
-class Thrifty(TransformerClassifier):
+class Exported(TransformerClassifier):
+    def save_pretrained(self, folder):
+        torch.save(self.head.weight, folder)
+
+
+def test_the_best_checkpoint_is_exported_also_where_other_processes_tested_it():
+    best = "test_checkpoint=best", "callbacks.best_checkpoint.mode=max", "data.val=train.csv", "data.test=null"
+    model = f"model._target_={__name__}.Exported.from_data", "model.lr=0.02", "trainer.max_epochs=4"
+    on_ranks(1, ltb, "train", *classification(), *QUICK, *model, *best, "trainer.strategy=ddp_fork", RUN)
+    for name, is_exported in ("best/best", True), ("last", False):
+        saved = torch.load(f"run/{name}.ckpt", weights_only=True)["state_dict"]["head.weight"]
+        assert torch.equal(saved, torch.load("run/model")) == is_exported
+
+
+def test_a_finished_run_with_a_monitor_is_validated_when_it_is_resumed():
+    ltb("train", *classification(), *QUICK, "data.val=test.csv", "callbacks.early_stopping.enabled=true", RUN)
+    ltb("train", LAST, "hydra.run.dir=again")
+    assert metrics_in("again")["val/loss"] == metrics_in("run")["val/loss"]
+
+
+class Priced(TransformerClassifier):
+    """It has a feature beside the text."""
+
+    def logits(self, batch):
+        return super().logits(batch) * batch.extras["price"][:, None]
+
+
+def test_testing_reads_the_extras_unless_nothing_can_use_them():
+    write_csv("priced.csv", [row | {"price": number} for number, row in enumerate(labelled(9))])
+    data = *classification(), "data.train=priced.csv", "data.test=priced.csv", "data.extras={price:float}", *QUICK
+    ltb("train", *data, f"model._target_={__name__}.Priced.from_data", RUN)
+    ltb("test", LAST, "hydra.run.dir=scored")
+    assert metrics_in("scored")["test/loss"] == metrics_in("run")["test/loss"]
+    ours = "model._target_=lightning_text_buckets.models.TransformerClassifier.from_data"
+    ltb("test", LAST, ours, "data.test=test.csv", "hydra.run.dir=plain")
+    assert metrics_in("plain")["test/loss"] > 0
+
+
+def support_in(folder):
+    return sum(int(row["support"]) for row in read_csv(f"{folder}/classes.csv"))
+
+
+def test_a_saved_filter_holds_for_its_own_file_from_any_folder_and_for_no_other(monkeypatch):
+    write_csv("a.csv", [row | {"part": ["train", "dev", "test"][n // 4]} for n, row in enumerate(labelled(12))])
+    splits = "data.train=a.csv", "data.test={path:a.csv,where:{part:[dev,test]}}"
+    ltb("train", "data=classification", *splits, *QUICK, RUN)
+    for number, typed in enumerate(["{path:a.csv}", "{path:a.csv,encoding:latin-1}"]):
+        ltb("test", LAST, f"data.test={typed}", f"hydra.run.dir=whole{number}")
+        assert support_in(f"whole{number}") == 12
+    Path("test").mkdir()  # which the filter's value does not name
+    monkeypatch.chdir("test")
+    ltb("test", "ckpt_path=../run/last.ckpt", "hydra.run.dir=scored")
+    assert support_in("scored") == 8
+
+
+class Thrifty(pl.Callback):
     """It logs a costly metric, but not in the sanity check."""
 
-    def on_validation_epoch_end(self):
-        super().on_validation_epoch_end()
-        if not self.trainer.sanity_checking:
-            self.log("val/costly", 1.0)
+    def on_validation_epoch_end(self, trainer, pl_module):
+        if not trainer.sanity_checking:
+            self.log("val/costly_loss", 1.0)
 
 
 @pytest.mark.parametrize(
@@ -145,11 +200,29 @@ def test_a_monitor_that_is_never_logged_is_an_error_before_training(overrides, m
         ltb("train", *classification(), *QUICK, "callbacks.early_stopping.enabled=true", *overrides)
 
 
-def test_a_monitor_that_the_sanity_check_skips_is_no_error():
-    stopping = "callbacks.early_stopping.enabled=true", "callbacks.early_stopping.monitor=val/costly"
-    model = f"model._target_={__name__}.Thrifty.from_data"
-    ltb("train", *classification(), *QUICK, "data.val=test.csv", model, *stopping, RUN)
-    assert metrics_in("run")["val/costly"] == 1
+def test_a_monitor_that_the_users_code_may_yet_log_is_a_warning():
+    stopping = "callbacks.early_stopping.enabled=true", "callbacks.early_stopping.monitor=val/costly_loss"
+    thrifty = f"+callbacks.thrifty._target_={__name__}.Thrifty"
+    with pytest.warns(UserWarning, match="monitor=val/costly_loss was not logged"):
+        ltb("train", *classification(), *QUICK, "data.val=test.csv", thrifty, *stopping, RUN)
+    assert metrics_in("run")["val/costly_loss"] == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("max", "val/macro_f1 val/f1_answer val_acc valAccuracy val/rougeL val/bleu-4 val_auroc/dataloader_idx_1"),
+        ("min", "val/loss val/f1_loss val/accuracy/loss val/perplexity val_mse val/recall_error"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_the_mode_follows_from_the_metrics_name(mode, names):
+    assert {name: mode_for(name) for name in names.split()} == dict.fromkeys(names.split(), mode)
+
+
+def test_a_name_that_tells_no_mode_is_a_warning():
+    with pytest.warns(UserWarning, match="lower for better in val/reward"):
+        assert mode_for("val/reward") == "min"
 
 
 def test_tagging_gives_one_tag_a_word_however_long_the_sentence():
@@ -181,9 +254,11 @@ def test_a_decoder_trains_packed_and_completes_prompts():
 def test_a_checkpoint_whose_config_lacks_newer_options_takes_them():
     ltb("train", "data=seq2seq", f"data.train={write_csv('a.csv', pairs(9))}", *QUICK, "model.max_new_tokens=3", RUN)
     checkpoint = checkpoint_in("run")
-    del checkpoint["ltb_config"]["config"]["model"]["num_beams"], checkpoint["ltb_config"]["config"]["data"]["extras"]
+    saved = checkpoint["ltb_config"]["config"]
+    del saved["model"]["num_beams"], saved["model"]["bleu_tokenizer"], saved["data"]["extras"]
     torch.save(checkpoint, "run/last.ckpt")
-    ltb("predict", LAST, "data.predict=a.csv", "model.num_beams=2", "data.extras=[target]", "output=out.csv")
+    newer = "model.num_beams=2", "model.bleu_tokenizer=char", "data.extras=[target]"
+    ltb("predict", LAST, "data.predict=a.csv", *newer, "output=out.csv")
     assert [row["target"] for row in read_csv("out.csv")] == [row["target"] for row in pairs(9)]
 
 
