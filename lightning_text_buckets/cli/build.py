@@ -15,7 +15,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from lightning_text_buckets.cli.cluster import launched_rank
-from lightning_text_buckets.cli.monitors import mode_for
+from lightning_text_buckets.cli.monitors import monitor_options
 from lightning_text_buckets.cli.saved_config import SPLITS
 from lightning_text_buckets.cli.sharded import refuse_deepspeed
 from lightning_text_buckets.corpus import CorpusFile
@@ -50,8 +50,7 @@ def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
         enabled = node.get("enabled", True) if isinstance(node, DictConfig) else node is not None
         check_type(f"{key}.enabled", enabled, bool)
         if enabled:
-            is_auto = isinstance(node, DictConfig) and node.get("mode") == "auto" and "monitor" in node
-            nodes[key] = _edited(node, {"mode": mode_for(node.monitor)} if is_auto else {}, without=("enabled",))
+            nodes[key] = _edited(node, monitor_options(node), without=("enabled",))
     return nodes
 
 

@@ -6,12 +6,24 @@ import warnings
 from typing import Any
 
 import pytorch_lightning as pl
+from omegaconf import DictConfig
 
 _LOWER_IS_BETTER = re.compile("loss|error|perplexity|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])")
 _HIGHER_IS_BETTER = re.compile(
     "accuracy|f1|precision|recall|pearson|spearman|bleu|chrf|rouge|(?<![a-z])(acc|auc|auroc)(?![a-z])"
 )
 _OWN_TRAINING_METRICS = ("train/loss", "epoch", "step")
+
+
+def monitor_options(node: Any) -> dict[str, Any]:
+    """The options that follow from the ``monitor`` in a callback's config."""
+    if not isinstance(node, DictConfig) or "monitor" not in node:
+        return {}
+    options: dict[str, Any] = {"mode": mode_for(node.monitor)} if node.get("mode") == "auto" else {}
+    if node.get("_target_") == "pytorch_lightning.callbacks.EarlyStopping" and str(node.monitor).startswith("val"):
+        # An epoch that max_steps cuts short is not validated, and at its end the missing metric would be an error.
+        options["check_on_train_epoch_end"] = node.get("check_on_train_epoch_end", False)
+    return options
 
 
 def mode_for(monitor: str | None) -> str:

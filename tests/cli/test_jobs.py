@@ -143,6 +143,14 @@ def test_a_finished_run_with_a_monitor_is_validated_when_it_is_resumed():
     assert metrics_in("again")["val/loss"] == metrics_in("run")["val/loss"]
 
 
+def test_a_run_with_a_monitor_may_end_and_be_resumed_between_validations():
+    monitors = (f"callbacks.{name}.enabled=true" for name in ("early_stopping", "best_checkpoint"))
+    ltb("train", *classification(), *QUICK, "data.val=test.csv", *monitors, "trainer.max_steps=2", RUN)
+    ltb("train", LAST, "trainer.max_steps=3", "hydra.run.dir=resumed")
+    assert checkpoint_in("resumed")["global_step"] == 3
+    assert "val/loss" in metrics_in("resumed")
+
+
 class Priced(TransformerClassifier):
     """It has a feature beside the text."""
 
