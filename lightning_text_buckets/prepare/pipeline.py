@@ -161,6 +161,8 @@ class Pipeline:
         selection = task.select(table, name, kept)
         epoch_rows = _epoch_rows(split, selection, self.splits.given[name])
         self._inspect(name, split, selection, split.blocks())
+        if name == "train" and "weights" in table.columns and not table.columns["weights"][selection.rows].any():
+            raise CorpusError(f"{split.files}: every row of train has the weight 0. Check the column of weight=")
         if name == "train" and labels and task.class_weights and task.class_weights.needs_counts:
             task.class_weights.balance(labels.classes or [], _class_totals(selection, epoch_rows, labels))
         return PreparedSplit(split, selection if name == "predict" else self._weighted(selection), epoch_rows)

@@ -144,3 +144,8 @@ def test_reduce_refuses_a_loss_that_is_reduced_already():
     (batch,) = ClassificationDataModule(labelled(4)).train_dataloader()
     with pytest.raises(ValueError, match=r"shape \[4\], from reduction='none', got \[\]"):
         batch.reduce(torch.tensor(1.0))
+
+
+def test_training_rows_that_all_weigh_nothing_are_refused():
+    with pytest.raises(ValueError, match="every row of train has the weight 0"):
+        ClassificationDataModule([{"text": "a", "label": "a", "w": 0}], weight="w").setup("fit")
