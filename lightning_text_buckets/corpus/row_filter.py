@@ -1,5 +1,6 @@
 """Keeping the rows of a file by the values in its columns, as `CorpusFile(where=)` asks."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +40,7 @@ class RowFilter:
             for allowed, column in zip(self.values.values(), fields.pop(_FIELD), strict=True):
                 found, codes = _distinct(column)
                 kept &= np.array([value in allowed for value in found])[codes]
-                _warn_of_other_case(found, allowed, block.locate.name)
+                _warn_of_near_misses(found, allowed, block.locate.name)
             if kept.any():
                 yield replace(block, fields=fields)[np.flatnonzero(kept)]
 
@@ -58,15 +59,19 @@ def _distinct(column: pa.Array) -> tuple[list[str], Any]:
 
 
 def _spelling(value: Any) -> str:
-    text = (repr(value) if isinstance(value, list | dict) else as_text(value)).strip()
+    text = unicodedata.normalize("NFC", repr(value) if isinstance(value, list | dict) else as_text(value)).strip()
     if text.lower() in _TRUTH_VALUES:
         return text.lower()
     whole, _, decimals = text.partition(".")
     return whole if whole.lstrip("-").isdigit() and not decimals.strip("0") else text
 
 
-def _warn_of_other_case(found: list[str], allowed: frozenset[str], name: str) -> None:
-    folded = {value.casefold() for value in allowed}
+def _warn_of_near_misses(found: list[str], allowed: frozenset[str], name: str) -> None:
+    by_loose_spelling = {_loose(value): value for value in sorted(allowed)}
     for value in found:
-        if value not in allowed and value.casefold() in folded:
-            warn(f"{name}: where= leaves out the rows with {value!r}, since case counts. To keep them, list that too.")
+        if value not in allowed and (like := by_loose_spelling.get(_loose(value))):
+            warn(f"{name}: where= leaves out the rows with {value!r}, which is not {like!r}. To keep them, list both.")
+
+
+def _loose(value: str) -> str:
+    return unicodedata.normalize("NFKC", value).casefold().rstrip(".")

@@ -98,11 +98,13 @@ class Subsets:
         if self.train_fraction is None:
             return rows
         groups = strata[rows] if strata.dtype.kind == "i" else np.arange(len(rows)) * _SCORE_RANGES // len(rows)
-        by_group = np.lexsort((stable_generator(self._seed, 1).permutation(len(rows)), groups))
+        drawn = stable_generator(self._seed, 1).permutation(len(rows))
+        by_group = np.lexsort((drawn, groups))
         _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
-        rank = np.arange(len(rows)) - np.repeat(firsts, sizes)
-        turn = np.where(rank > 0, (rank + 0.5) / np.repeat(sizes, sizes), 0)  # each stratum's first row comes first
-        return rows[by_group[np.argsort(turn, kind="stable")[: max(round(self.train_fraction * len(rows)), 1)]]]
+        rank, size = np.arange(len(rows)) - np.repeat(firsts, sizes), np.repeat(sizes, sizes)
+        # One row of each stratum comes first, the largest stratum's before the others'. The rest are evenly spread.
+        order = np.lexsort((drawn[by_group], np.where(rank > 0, (rank + 0.5) / size, -size)))
+        return rows[by_group[order[: max(round(self.train_fraction * len(rows)), 1)]]]
 
 
 def _checked_fold(fold: Any) -> tuple[int, int]:

@@ -92,10 +92,26 @@ def test_where_keeps_the_rows_with_these_values(suffix, streaming):
         )
 
 
+def test_where_finds_an_accent_however_it_is_encoded_and_warns_of_near_misses():
+    values = ["caf\u00e9", "cafe\u0301", "café.", "ｃafé", "tea"]
+    path = write_csv("a.csv", [{"text": "a", "label": "a", "kind": value} for value in values])
+    with pytest.warns(UserWarning, match="where= leaves out") as caught:
+        assert ClassificationDataModule(CorpusFile(path, where={"kind": "café"})).class_counts == {"a": 2}
+    assert {str(each.message).split("'")[1] for each in caught} == {"café.", "ｃafé"}
+
+
+def test_a_small_fraction_favours_no_class_for_its_name():
+    rows = [{"text": "a", "label": label} for label in "abcdef" * 4]
+    counts = [ClassificationDataModule(rows, train_fraction=0.375, seed=seed).class_counts for seed in range(20)]
+    assert {name for each in counts for name, count in each.items() if count == 2} == set("abcdef")
+    rows += [{"text": "a", "label": "a"}] * 76
+    assert ClassificationDataModule(rows, train_fraction=0.01).class_counts["a"] == 1
+
+
 def test_where_says_what_the_file_has_if_nothing_matches():
     path, _ = parts("csv")
     with (
-        pytest.warns(UserWarning, match="leaves out the rows with 'dev', since case counts"),
+        pytest.warns(UserWarning, match="leaves out the rows with 'dev', which is not 'Dev'"),
         pytest.raises(ValueError, match="'split' to be 'Dev', and its first rows have 'train', 'dev', 'test'"),
     ):
         ClassificationDataModule(CorpusFile(path, where={"split": "Dev"})).setup("fit")
