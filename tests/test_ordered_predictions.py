@@ -116,3 +116,9 @@ def test_a_file_of_the_datamodule_is_not_overwritten():
     with pytest.raises(ValueError, match="would be overwritten"):
         predict(lambda batch: [0], ClassificationDataModule(labelled(9), predict="n*.csv"), "new.csv")
     assert Path("new.csv").read_text() == "text\nw1\n"
+
+
+@pytest.mark.parametrize("values", [[2.0, -1.0, 0.0], [0.9, 0.9, 0.9], [0.5, 0.5]])
+def test_scores_that_are_no_probabilities_of_the_classes_are_refused(values):
+    with pytest.raises(ValueError, match="a probability for each of the 3 classes"):
+        texts().read_scores(values)

@@ -5,6 +5,7 @@ import json
 import shlex
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+from lightning_text_buckets.cli import class_scores
 from lightning_text_buckets.cli.monitors import mode_for
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
@@ -37,7 +39,7 @@ def first_lines(source, path, count):
     Path(path).write_text("".join(source.read_text("utf-8").splitlines(keepends=True)[:count]), "utf-8")
 
 
-def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(corpora):
+def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(corpora, monkeypatch):
     sklearn = pytest.importorskip("sklearn.metrics")
     first_lines(corpora / "jnli/valid-v1.3.json", "train.jsonl", 120)
     first_lines(corpora / "jnli/test-v1.3.json", "new.jsonl", 40)
@@ -57,6 +59,7 @@ def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(c
     assert any("'mode': 'max'" in key for key in checkpoint_in("run")["callbacks"])
 
     Path("train.jsonl").unlink()
+    monkeypatch.setattr(class_scores, "_plot", plot := Mock(wraps=class_scores._plot))
     ltb("test", LAST, "data.test=new.jsonl", "hydra.run.dir=scored")
     for output in "out.jsonl", "out.csv", "out.parquet":
         ltb("predict", LAST, "data.predict=new.jsonl", "scores=true", f"output={output}")
@@ -73,6 +76,7 @@ def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(c
     expected = sklearn.precision_recall_fscore_support(true, said, labels=classes, zero_division=0)
     by_class = [list(row.values()) for row in read_csv("scored/classes.csv")]
     assert pytest.approx(np.array(expected)) == np.array(by_class)[:, 1:].astype(float).T
+    assert plot.call_args.args[1].tolist() == sklearn.confusion_matrix(true, said, labels=classes).tolist()
     assert Path("scored/confusion.png").read_bytes().startswith(b"\x89PNG")
     assert not list(Path("scored").glob("*.ckpt"))
 
@@ -105,7 +109,8 @@ def test_five_folds_end_with_one_table(corpora, capsys, monkeypatch):
     table, losses = read_csv("sweep/results.csv"), [metrics_in(f"sweep/{job}")["val/loss"] for job in range(5)]
     assert [(row["data.fold"], float(row["val/loss"])) for row in table] == [(f"[{n},5]", losses[n]) for n in range(5)]
     assert len(set(losses)) == 5
-    assert ["mean", f"{np.mean(losses):.4f}"] in [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    printed = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert printed[-3:-1] == [["mean", f"{np.mean(losses):.4f}"], ["std", f"{np.std(losses, ddof=1):.4f}"]]
 
 
 def test_the_best_checkpoint_is_tested_and_exported_and_a_pipeline_agrees_with_it():

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from lightning_text_buckets import ClassificationDataModule, CorpusFile, Seq2SeqDataModule, TokenIds
-from tests.toys import labelled, pairs, rows_in, write_csv
+from tests.ranks import make_trainer
+from tests.toys import Toy, labelled, pairs, rows_in, write_csv
 
 LABELS = "a" * 70 + "b" * 25 + "c" * 5
 ROWS = [row | pair | {"label": label} for row, pair, label in zip(labelled(100), pairs(100), LABELS, strict=True)]
@@ -66,6 +67,24 @@ def test_another_seed_or_fold_tokenizes_nothing(module):
     for options in {"fold": (1, 5)}, {"val_fraction": 0.1, "seed": 3, "train_fraction": 0.5}:
         module(path, tokenizer="words.json", **options).setup("fit")
     assert set(Path("ltb-cache").rglob("*.json")) == before != set()
+
+
+def test_each_fold_has_the_vocabulary_of_its_own_training_rows():
+    rows = [{"text": f"w{row}", "label": "a"} for row in range(4)]
+    for number in 0, 1:
+        data = ClassificationDataModule(rows, fold=(number, 2))
+        assert next(iter(data.val_dataloader()))["input_ids"][:, 0].tolist() == [data.tokenizers["text"].unk_id] * 2
+
+
+@pytest.mark.parametrize("change", [{"fold": (1, 5)}, {"train_fraction": 0.5}, {"class_weights": {"a": 2}}])
+def test_training_is_not_resumed_on_other_rows_or_with_other_weights(change):
+    options = {"fold": (0, 5), "tokenizer": "words.json"}
+    ClassificationDataModule(ROWS).tokenizers["text"].save("words.json")
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(Toy(), ClassificationDataModule(ROWS, **options))
+    trainer.save_checkpoint("a.ckpt")
+    with pytest.raises(ValueError, match=f"have changed: {next(iter(change))}"):
+        make_trainer(max_epochs=2).fit(Toy(), ClassificationDataModule(ROWS, **options | change), ckpt_path="a.ckpt")
 
 
 def parts(suffix):

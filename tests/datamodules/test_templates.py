@@ -72,6 +72,21 @@ def test_a_row_with_nothing_but_fixed_text_is_empty(caplog):
     assert "1 dropped for an empty source" in caplog.text
 
 
+def test_other_fixed_text_is_not_taken_from_the_cache():
+    ClassificationDataModule(ROWS, text="body").tokenizers["text"].save("words.json")
+    for word in "ab":
+        data = ClassificationDataModule(ROWS, text=Template(word + " {body}"), tokenizer="words.json")
+        assert data.decode(only_batch(data)) == [f"{word} a b c d e f g h"]
+
+
+def test_a_checkpoint_brings_the_side_of_truncation():
+    later = ClassificationDataModule(test=ROWS, text="body")
+    later.load_state_dict(
+        ClassificationDataModule(ROWS, text="body", max_length=3, truncation_side="left").state_dict()
+    )
+    assert later.decode(next(iter(later.test_dataloader()))) == ["g h"]
+
+
 def test_evaluating_a_checkpoint_without_its_template_is_a_warning():
     state = ClassificationDataModule(ROWS, text=Template("say {title}")).state_dict()
     with pytest.warns(UserWarning, match="trained with a Template"):

@@ -87,6 +87,7 @@ def test_balanced_weights_count_the_weight_column_and_come_back_from_a_checkpoin
     rows = [row | {"w": 7 if row["label"] == "spam" else 2} for row in SKEWED]
     data = ClassificationDataModule(rows, weight="w", class_weights="balanced")
     assert data.class_weights.tolist() == [0.75, 1.5]
+    assert set(next(iter(data.train_dataloader())).weights.tolist()) == {0.75 * 2, 1.5 * 7}
     later = ClassificationDataModule(test=SKEWED[:2], weight="w", class_weights="balanced")
     later.load_state_dict(data.state_dict())
     assert sorted(next(iter(later.test_dataloader())).weights.tolist()) == [0.75, 1.5]

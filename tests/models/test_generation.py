@@ -72,6 +72,15 @@ def test_one_beam_is_the_likeliest_token_each_time_whatever_the_models_own_setti
         assert [token for token in model.predict_step(batch, 0)[0].tolist() if token > 0] == [*filter(None, expected)]
 
 
+@pytest.mark.parametrize(("task", "family"), [("seq2seq", "ours"), ("causal", "ours"), ("seq2seq", "t5")])
+def test_a_higher_length_penalty_gives_longer_texts(task, family):
+    data, words = make_data(task, family, 8), []
+    for penalty in -5.0, 5.0:
+        model = varied(make_model(task, family, data, max_new_tokens=3, num_beams=30, length_penalty=penalty))
+        words.append(len(" ".join(texts(model, data)).split()))
+    assert words[0] < words[1]
+
+
 def test_a_models_min_length_holds_only_where_it_is_asked_for():
     data = make_data("seq2seq", "bart", 4, config={"forced_eos_token_id": 1})
     for generation, words in (None, 0), ({"min_new_tokens": 3, "suppress_tokens": [0, 2, 3]}, 3):

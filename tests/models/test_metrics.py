@@ -81,6 +81,11 @@ def test_parts_of_speech_have_no_entities():
     assert entity_metrics(["NOUN", "SYM", "INTJ"], *np.zeros((4, 1), int)) == {}
 
 
+def test_chrf_uses_every_reference_of_rows_that_have_different_numbers():
+    outcome = Outcome(0, 1, ["a cat", "a dog"], [["the bird", "a cat"], ["a dog"]])
+    assert text_metrics([outcome], ["chrf"], None) == {"chrf": 100}
+
+
 def test_rouge_takes_the_best_reference_in_any_script():
     for text, other in (
         ("the cat, naïve", "a dog"),
