@@ -8,5 +8,6 @@ from .spec import (
     Wanted as Wanted,
     WantedColumns as WantedColumns,
     changed_in_use as changed_in_use,
+    warn as warn,
 )
 from .splits import READER_VERSION as READER_VERSION, Corpus as Corpus, open_corpus as open_corpus

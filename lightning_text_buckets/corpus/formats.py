@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .block import Block
 from .columnar import read_arrow, read_parquet
 from .columns import fold, named_columns, required_columns
-from .conll import read_conll
+from .conll import format_of_sentences, read_conll
 from .decoding import read_utf8
 from .delimited import read_delimited
 from .files import StoredFile
@@ -120,7 +120,7 @@ class FilePart:
             head, text = peek(read_utf8(file))
             if head:
                 yield from self._read_text(
-                    text, "conll" if self._is_conll(head) else self._format or self._format_of(head)
+                    text, self._format_for_tagging(head) or self._format or self._format_of(head)
                 )
 
     def _read_text(self, text: Iterator[bytes], found: str) -> Iterator[Block]:
@@ -148,23 +148,20 @@ class FilePart:
     def _header(self) -> bool | None:
         return self.default_header if self.file.options.header is None else self.file.options.header
 
-    def _is_conll(self, head: bytes) -> bool:
-        """Whether words with tags are wanted, and neither an option nor the file's start says that it is otherwise."""
+    def _format_for_tagging(self, head: bytes) -> str | None:
+        """Words and their tags are often in CoNLL, whatever the file is called."""
         wants_words = any(want.kind == "words" for want in self.wanted.values())
         if self.file.options.format == "conll" and not wants_words:
             raise CorpusError(f"{self.name}: format='conll' is for TokenClassificationDataModule.")
-        if self.file.options.format or not wants_words or self._format not in (None, "tsv"):
-            return self.file.options.format == "conll"
-        first, names = first_lines(head)[:1], named_columns(self.wanted, required_only=True)
-        has_header = any(names <= set(map(fold, line.split("\t"))) for line in first)
-        is_json = _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore"))
-        return not (is_json or (has_header and names))
+        if self.file.options.format or not wants_words or self._format in ("json", "jsonl") or _starts_json(head):
+            return None
+        return format_of_sentences(head, self.file, self.wanted)
 
     def _format_of(self, head: bytes) -> str:
         """The format of a file whose extension does not tell."""
         if self.file.options.delimiter:
             return "table"
-        if _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore")):
+        if _starts_json(head):
             return "json"
         lines = first_lines(head)
         refuse_markup(lines, self.file)
@@ -196,3 +193,7 @@ class FilePart:
             return True
         # In prose, a space follows a comma or a semicolon.
         return len(lines) > 2 and any(all(re.search(rf"[{mark}]\S", line) for line in lines) for mark in ",;|")
+
+
+def _starts_json(head: bytes) -> bool:
+    return _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore")) is not None

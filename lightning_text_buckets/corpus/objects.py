@@ -25,7 +25,8 @@ class ObjectReader:
 
     def __init__(self, first: Any, wanted: WantedColumns, where: str) -> None:
         self._wanted = wanted
-        first = _as_row(first, where)
+        self._rows_are_sentences = _is_a_sentence(first, wanted)
+        first = _as_row((first,) if self._rows_are_sentences else first, where)
         self._width = None if isinstance(first, Mapping) else len(first)
         if self._width is None:
             paths = list(key_paths(first))
@@ -39,6 +40,8 @@ class ObjectReader:
         self.paths = {field: [paths[index] for index in indices] for field, indices in positions.items()}
 
     def blocks(self, rows: list[Any], places: Places) -> Iterator[Block]:
+        if self._rows_are_sentences:
+            rows = [(row,) for row in rows]
         if self._width is not None or set(map(type, rows)) != {dict}:
             rows = [self._like_the_first(row, index, places) for index, row in enumerate(rows)]
         columns: dict[str, list[Values]] = {
@@ -56,6 +59,13 @@ class ObjectReader:
                 f"{places(index)}: expected {expected} as in the first row, but found {reprlib.repr(row)}."
             )
         return row
+
+
+def _is_a_sentence(row: Any, wanted: WantedColumns) -> bool:
+    """Whether words alone are wanted, and the row is a list of them, which would otherwise pass for its columns."""
+    required = [want for want in wanted.values() if want.required]
+    wants_words = [want.kind for want in required] == ["words"] and isinstance(required[0].columns[0], str)
+    return wants_words and type(row) is list and all(isinstance(word, str) and " " not in word for word in row)
 
 
 def _as_row(row: Any, where: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns, warn
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
@@ -26,6 +26,8 @@ from lightning_text_buckets.tasks.showing import printable
 from lightning_text_buckets.tasks.tags import Tags
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
 from lightning_text_buckets.tokens.base import holds_ids
+
+_ENOUGH_ROWS_TO_DOUBT = 10
 
 
 class TokenClassificationTask(Task):
@@ -60,6 +62,11 @@ class TokenClassificationTask(Task):
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         encoder, sentences = self.encoders(split_name, tokenizers)["text"], _words_in(block)
         word_counts = row_lengths(sentences)
+        if len(word_counts) >= _ENOUGH_ROWS_TO_DOUBT and word_counts.max() == 1:
+            warn(
+                f"{block.locate.name}: each row has one word, and is taken for a whole sentence. Give a row for each "
+                "sentence, with a list of its words, or save the corpus as CoNLL, with a blank line after each."
+            )
         tags = None if split_name == "predict" else self.labels.encode(block)["labels"]
         if tags is not None and (wrong := np.flatnonzero(tags.lengths != word_counts)).size:
             row = int(wrong[0])

@@ -48,11 +48,18 @@ FILES = {
     "comments.tsv": conll("{}\t{}\n", "\t\n# newdoc\n# text = a\tb\n", "# sent_id = 1\n"),
     "wide.iob": conll("{} _ _ {}\n", "\n# id 7\tdomain=en\n", "# sent_id = 1\n"),
     "tree.conllu": conll("1\t{}\t_\t{}\t_\t_\t_\t_\t_\t_\n", "\n1-2\tx" + "\t_" * 8 + "\n", "# text = a\n"),
+    "named.tsv": conll("x\t{} \t{}\tx\n", before="id\tWords\ttags\tnote\n"),
+    "joined.txt": conll("{} {}\n", "\nwords tags\n", "\ufeffwords tags\n"),
+    "comments.txt": conll("{} {}\n", "\n# newpar\n", "# newdoc\n").replace("#1 ", "#1\t"),
+    "ids.txt": conll("{} _ _ {}\n", "\n# id 8 domain=en\n", "# id 7 domain=en\n"),
+    "sheet.csv": conll("{};{}\r\n", ";\r\n", "words;tags\r\n").replace('"', '""""'),
+    "bare.csv": conll("{},{}\n").replace('"', '""""'),
     "lists.jsonl": "\n".join(map(json.dumps, SENTENCES)),
     "header.tsv": "words\ttags\n" + "\n".join("\t".join(map(" ".join, row.values())) for row in SENTENCES),
 }
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [*FILES, "saved lists", "aligned", "memory"])
 def test_every_layout_gives_the_same_sentences(name):
     for file, text in FILES.items():
@@ -63,6 +70,49 @@ def test_every_layout_gives_the_same_sentences(name):
     data = TokenClassificationDataModule((others | {"memory": SENTENCES}).get(name, name), tokenizer=LETTERS)
     assert data.classes == ["O", ".", "B-LOC", "B-PER", "I-PER"]
     assert read_back(data, data.train_dataloader()) == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("split", "options"),
+    [
+        ("Ada\nwrote\n\nto\nLord\nByron", {}),
+        ("Ada\nwrote\n\nto\nLord\nByron", {"words": 1, "tags": 3}),
+        ("Ada\nwrote\n\nto\nLord\nByron", {"words": "tokens", "tags": "ner"}),
+        ("Ada wrote\nto Lord Byron\n", {}),
+        ("ner token\nO Ada\nO wrote\n\nO to\nO Lord\nO Byron", {"words": "token", "header": True}),
+        ("word\ttag\n\nAda\tO\nwrote\tO\n\nto\tO\nLord\tO\nByron\tO", {"header": True}),
+        ([["Ada", "wrote"], ["to", "Lord", "Byron"]], {}),
+        ([["Ada wrote", "O O"], ["to Lord Byron", "O O O"]], {}),
+    ],
+)
+def test_every_layout_to_predict_gives_the_same_words(split, options):
+    Path("new.txt").write_text(str(split))
+    split = "new.txt" if isinstance(split, str) else split
+    data = TokenClassificationDataModule(predict=split, classes=["O"], tokenizer=LETTERS, **options)
+    (batch,) = data.predict_dataloader()
+    rows = sorted(zip(batch.indices.tolist(), batch["input_ids"], batch.word_ids, strict=True))
+    words = [[data.decode(ids[places == word]) for word in range(places.max() + 1)] for _, ids, places in rows]
+    assert words == [["Ada", "wrote"], ["to", "Lord", "Byron"]]
+
+
+def test_lines_to_predict_that_may_be_sentences_or_words_are_refused():
+    Path("new.txt").write_text("Ada wrote\nByron read\n")
+    with pytest.raises(ValueError, match="may be a sentence, or a word with its tags"):
+        TokenClassificationDataModule(predict="new.txt", classes=["O"], tokenizer=LETTERS).setup("predict")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Ada B-PER -\nwrote O ann\n", "the last column is read as the tags, though column 1"),
+        ("a O\n\n# two\nb O\n", "line 3: this is read as the word # with the tag 'two'"),
+        ("words,tags\n" + "a,O\n" * 10, "each row has one word"),
+    ],
+)
+def test_doubts(text, message):
+    Path("train.txt").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        TokenClassificationDataModule("train.txt").setup("fit")
 
 
 @given(
@@ -134,6 +184,9 @@ def test_a_sentence_is_held_out_whole():
         ("a O\n\nb O\nc\n", {}, "line 4: expected 2 columns"),
         ("a b\tO O\n", {}, "line 1: a tag has a space in it.*'tsv'"),
         ("1 a O\n2 b O\n3 c O\n4 d O\n", {}, "numbers the words. Pass words=1"),
+        ("0 a O\n1 b O\n\n0 c O\n1 d O\n", {}, "numbers the words. Pass words=1"),
+        ("O a\nB-PER b\n", {}, "the first column has the tags"),
+        ("Token\tNER\na\tO\n", {}, "line 1: 'Token', 'NER' may be a header"),
         ("a\nb\n", {}, "no column 1 for `tags`"),
         ("a O\n", {"words": "tokens"}, "no column 'tokens' for `words`"),
         ("a O\n", {"extras": [1]}, "takes no extras="),
