@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.arguments import flag, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.datamodules.feeds import FeedOptions
@@ -20,7 +21,7 @@ from lightning_text_buckets.loading.feed import Feed
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.tasks.base import SplitName
 
-PerExample: TypeAlias = Callable[[Any], Any] | Mapping[str, Any]
+PerExample: TypeAlias = Callable[[Any], Any] | Mapping[str, Any] | ArrayLike
 
 
 class DatasetDataModule(FeedDataModule):
@@ -34,7 +35,9 @@ class DatasetDataModule(FeedDataModule):
         train, val, test, predict: Anything with ``len()`` that gives an example for each index from 0.
         lengths: A function that gives an example's length or, for several fields, a mapping or a tuple of lengths. It
             costs one pass over the dataset. Or else a mapping from split to such a function, to an array (``[rows]``
-            or ``[rows, fields]``), or to a mapping from field to array. No example may come out longer.
+            or ``[rows, fields]``), or to a mapping from field to array. Where there is one split, its array or
+            mapping may be given alone.
+        check_lengths: Whether an example that comes out longer than its length is an error.
         collate: Takes a list of examples and returns a mapping, which becomes the batch's inputs. If it has a
             parameter called ``widths``, it is also given the width that was planned for each field. One called
             ``sequences`` is given a slice of the examples for each line of the batch, which ``Packed`` needs.
@@ -59,6 +62,7 @@ class DatasetDataModule(FeedDataModule):
         collate: Callable[..., Mapping[str, Any]],
         targets: PerExample | None = None,
         num_workers: int = 0,
+        check_lengths: bool = True,
         batching: BatchingPolicy | None = None,
         eval_batching: BatchingPolicy | None = None,
         seed: int = 0,
@@ -78,6 +82,7 @@ class DatasetDataModule(FeedDataModule):
         labelled: list[SplitName] = [name for name in names if name != "predict"]
         self._targets = {} if targets is None else _by_split("targets", targets, labelled)
         self._collate, self._num_workers = collate, whole_number("num_workers", num_workers, 0)
+        self._check_lengths = flag("check_lengths", check_lengths)
         self._sizes: dict[SplitName, ExampleSizes] = {}
 
     def has_split(self, name: SplitName) -> bool:
@@ -94,7 +99,8 @@ class DatasetDataModule(FeedDataModule):
             if not len(dataset):
                 raise ValueError(f"{name} has no examples")
             examples = Examples(dataset, name, self._options.seed)
-            self._sizes[name] = ExampleSizes(examples, self._lengths[name], self._targets.get(name), self._num_workers)
+            lengths, targets = self._lengths[name], self._targets.get(name)
+            self._sizes[name] = ExampleSizes(examples, lengths, targets, self._num_workers, check=self._check_lengths)
         return self._sizes[name]
 
     def _make_feeds(self, name: SplitName) -> list[Feed]:
@@ -136,7 +142,9 @@ class DatasetDataModule(FeedDataModule):
 
 def _check_dataset(name: SplitName, dataset: Any) -> None:
     is_map_style = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    has_other_keys = isinstance(dataset, Mapping) and 0 not in dataset
+    has_other_keys = (isinstance(dataset, Mapping) and 0 not in dataset) or hasattr(
+        dataset, "to_records"
+    )  # a DataFrame
     if not is_map_style or has_other_keys or isinstance(dataset, str | bytes | IterableDataset):
         raise ValueError(
             f"{name} must be one map-style dataset, with len() and an example for each index from 0, got a "
@@ -160,6 +168,9 @@ def _check_policy(argument: str, policy: BatchingPolicy | None, collate: Callabl
 
 def _by_split(argument: str, given: Any, names: list[SplitName]) -> dict[SplitName, Any]:
     if callable(given):
+        return dict.fromkeys(names, given)
+    names_a_split = isinstance(given, Mapping) and set(given) & set(SPLITS)
+    if len(names) <= 1 and isinstance(given, Sized) and not (names_a_split or isinstance(given, str)):
         return dict.fromkeys(names, given)
     if not isinstance(given, Mapping) or not set(given) <= set(SPLITS):
         found = f"the keys {list(given)}" if isinstance(given, Mapping) else f"a {type(given).__name__}"

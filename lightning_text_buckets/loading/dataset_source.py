@@ -23,7 +23,10 @@ from lightning_text_buckets.store.ragged import Array
 
 def takes(collate: Callable[..., Any], option: str) -> bool:
     """Whether a collate function asks to be told ``widths`` or ``sequences``."""
-    return option in inspect.signature(collate).parameters
+    try:
+        return option in inspect.signature(collate).parameters
+    except ValueError:  # a function written in C may have no signature
+        return False
 
 
 class DatasetSource:
@@ -62,7 +65,7 @@ class DatasetSource:
                 warnings.warn(
                     f"No tensor, array or list in the examples of {self._examples.split} is about as long as the "
                     "lengths that were given, so an example that is too long would go unnoticed. Give lengths as a "
-                    "function to have them checked.",
+                    "function to have them checked, or pass check_lengths=False.",
                     stacklevel=2,
                 )
             yield batch.pin_memory() if pin and not self._workers else batch

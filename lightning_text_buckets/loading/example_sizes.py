@@ -1,5 +1,6 @@
 """The lengths and the numbers of targets of a user's examples: measured once or given, and checked as they are read."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,6 +17,10 @@ from lightning_text_buckets.store.ragged import Array
 _QUIET_SECONDS = 1
 _MOST_ROWS_AT_ONCE = 256
 _ROWS_TO_COMPARE = 9
+_NEAR = math.log(1.4)  # sizes further than this from the lengths are in another unit
+_CLEARLY_CLOSER = 0.02  # as a share of the length
+
+_Axis = tuple[Any, ...]  # the keys that lead to a tensor or list in an example, and then its axis or None
 
 
 class ExampleSizes:
@@ -24,6 +29,7 @@ class ExampleSizes:
     Args:
         lengths: A function of an example, an array, or a mapping from field to array.
         targets: A function of an example, an array, or None for one target an example.
+        check: Whether an example that comes out longer than its length is an error.
 
     Attributes:
         fields: The names of the fields, or their positions where they have none.
@@ -35,11 +41,11 @@ class ExampleSizes:
     fields: tuple[Any, ...]
     lengths: Array
 
-    def __init__(self, examples: Examples, lengths: Any, targets: Any, workers: int) -> None:
-        self.examples, self.counts_targets = examples, targets is not None
+    def __init__(self, examples: Examples, lengths: Any, targets: Any, workers: int, *, check: bool) -> None:
+        self.examples, self.counts_targets, self._check = examples, targets is not None, check
         self._lengths_of = lengths if callable(lengths) else None
         self._targets_of = targets if callable(targets) else None
-        self._exact_axes: dict[int, set[tuple[Any, ...]]] = {}
+        self._exact_axes: dict[int, set[_Axis]] = {}
         self.targets: Array = np.ones(len(examples), np.int64)
         if self._lengths_of is None:
             self.fields, self.lengths = self._given_lengths(lengths)
@@ -62,21 +68,32 @@ class ExampleSizes:
         return self._whole_number("targets", row, count)
 
     def checked_lengths(self, row: int, example: Any) -> tuple[list[int], bool]:
-        """The lengths of an example as it has just been read, and whether they could be compared with the plan's."""
+        """The lengths of an example as it has just been read, and False if they were to be checked but could not be."""
         planned: list[int] = self.lengths[row].tolist()
-        if self._lengths_of is None:
-            lengths, found = planned, self._find_lengths(example, planned)
-        else:
-            lengths = self._in_order(row, self._call_lengths(row, example))
-            found = list(lengths)
-        for field, length, most in zip(self.fields, found, planned, strict=True):
+        lengths = planned if self._lengths_of is None else self._in_order(row, self._call_lengths(row, example))
+        if not self._check:
+            return lengths, True
+        found = self._find_lengths(example, planned) if self._lengths_of is None else lengths
+        for at, (length, most) in enumerate(zip(found, planned, strict=True)):
             if length is not None and length > most:
-                raise ValueError(
-                    f"{self.examples.name(row)} came out with a length of {length}"
-                    f"{f' in field {field!r}' * (len(planned) > 1)}, but its batch was planned for {most}. Where an "
-                    "example changes each time that it is read, lengths must give the greatest length it can have."
-                )
+                raise self._too_long(row, at, length)
         return lengths, None not in found
+
+    def _too_long(self, row: int, at: int, length: int) -> ValueError:
+        field = f" in field {self.fields[at]!r}" if len(self.fields) > 1 else ""
+        message = (
+            f"{self.examples.name(row)} came out with a length of {length}{field}, but its batch was planned for "
+            f"{self.lengths[row, at]}. Where an example changes each time that it is read, lengths must give the "
+            "greatest length it can have."
+        )
+        if self._lengths_of is None and (axis := self._axis_of[at]):
+            part = "example" + "".join(f"[{key!r}]" for key in axis[:-1])
+            size = f"len({part})" if axis[-1] is None else f"{part}.shape[{axis[-1]}]"
+            message += (
+                f" The given lengths were compared with {size}. If they count something else, or if collate shortens "
+                "the examples, pass check_lengths=False."
+            )
+        return ValueError(message)
 
     # Lengths and targets that functions give.
 
@@ -161,27 +178,32 @@ class ExampleSizes:
         return found
 
     @cached_property
-    def _axis_of(self) -> list[tuple[Any, ...] | None]:
+    def _axis_of(self) -> list[_Axis | None]:
         """For each field, the axis that its given lengths describe, going by some examples from short to long."""
         by_length = np.argsort(self.lengths.sum(axis=1), kind="stable")
         rows = by_length[np.unique(np.linspace(0, len(by_length) - 1, _ROWS_TO_COMPARE).astype(int))]
         with kept_generators():
             found = [dict(_axes(self.examples.read(row, epoch=0))) for row in rows.tolist()]
         sizes = {axis: np.array([each.get(axis, 0) for each in found]) for axis in found[-1]}
-        return [_nearest_axis(sizes, lengths) for lengths in self.lengths[rows].T]
+        return [_described_axis(sizes, lengths) for lengths in self.lengths[rows].T]
 
 
-def _nearest_axis(sizes: Mapping[tuple[Any, ...], Array], lengths: Array) -> tuple[Any, ...] | None:
-    """None where no axis is within a factor of 2, as when lengths count frames and the examples hold samples."""
-    distances = {
-        axis: float(np.median(np.abs(np.log2(np.maximum(size, 1) / np.maximum(lengths, 1)))))
-        for axis, size in sizes.items()
-        if size.min() < size.max() or ((size == lengths).any() and lengths.min() == lengths.max())
-    }
-    return min((axis for axis in distances if distances[axis] <= 1), key=distances.__getitem__, default=None)
+def _described_axis(sizes: Mapping[_Axis, Array], lengths: Array) -> _Axis | None:
+    """The axis whose sizes are most nearly proportional to the lengths, unless it has another unit.
+
+    So where lengths count frames and the examples hold samples, their labels are not compared in their place.
+    """
+    scores = {}
+    for axis, size in sizes.items():
+        if size.min() < size.max() or ((size == lengths).any() and lengths.min() == lengths.max()):
+            ratios = np.log(np.maximum(size, 1) / np.maximum(lengths, 1))
+            distance, spread = abs(np.median(ratios)), np.median(np.abs(ratios - np.median(ratios)))
+            scores[axis] = spread + _CLEARLY_CLOSER * (distance > _NEAR), distance
+    best = min(scores, key=scores.__getitem__, default=None)
+    return best if best is not None and scores[best][1] <= _NEAR else None
 
 
-def _axes(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:
+def _axes(value: Any, path: _Axis = ()) -> Iterator[tuple[_Axis, int]]:
     """The path and the size of every axis of the tensors, arrays and lists in an example."""
     if hasattr(value, "shape"):
         yield from (((*path, axis), size) for axis, size in enumerate(value.shape))

@@ -8,6 +8,7 @@ import time
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn import functional as F
@@ -22,14 +23,14 @@ pytestmark = pytest.mark.filterwarnings("error:No tensor, array or list")
 LENGTHS = Clips().lengths
 
 
-@pytest.mark.parametrize("lengths", [count_frames, {"train": count_frames}, {"train": LENGTHS.tolist()}])
+@pytest.mark.parametrize("lengths", [count_frames, {"train": count_frames}, {"train": LENGTHS.tolist()}, LENGTHS])
 def test_each_row_comes_once_within_the_budget(lengths):
     clips = Clips()
     data = clip_data(clips, lengths=lengths)
     data.setup()
     batches = list(data.train_dataloader())
     assert rows_in(batches) == list(range(60))
-    assert len(clips.read) == (60 if lengths == {"train": LENGTHS.tolist()} else 120)
+    assert len(clips.read) == (120 if callable(lengths["train"] if type(lengths) is dict else lengths) else 60)
     for batch in batches:
         assert batch["name"] == [f"clip {row}" for row in batch.indices]
         assert batch.lengths[0].tolist() == LENGTHS[batch.indices.numpy()].tolist()
@@ -47,6 +48,7 @@ PAIRS = [{"source": [1] * source, "target": [2] * target} for source, target in 
         (lambda pair: {name: len(ids) for name, ids in pair.items()}, "target"),
         (lambda pair: (len(pair["source"]), len(pair["target"])), 1),
         ({"train": {"source": SIDES[:, 0], "target": SIDES[:, 1]}}, "target"),
+        ({"source": SIDES[:, 0], "target": SIDES[:, 1]}, "target"),
         ({"train": torch.from_numpy(SIDES)}, 1),
     ],
 )
@@ -87,11 +89,26 @@ def test_the_number_of_features_does_not_pass_for_a_length():
         list(data.train_dataloader())
 
 
-def test_given_lengths_in_another_unit_are_used_with_a_warning():
-    data = clip_data([{"samples": torch.zeros(160 * n)} for n in LENGTHS], lengths={"train": LENGTHS})
+ALIKE = (LENGTHS * np.random.default_rng(0).uniform(0.6, 1.3, 60)).astype(int)
+
+
+@pytest.mark.parametrize("samples", [2, 160])
+def test_given_lengths_in_another_unit_are_used_with_a_warning(samples):
+    clips = [{"audio": torch.zeros(samples * n), "labels": [1] * m} for n, m in zip(LENGTHS, ALIKE, strict=True)]
     with pytest.warns(UserWarning, match="would go unnoticed") as caught:
-        assert rows_in(data.train_dataloader()) == list(range(60))
+        assert rows_in(clip_data(clips, lengths=LENGTHS).train_dataloader()) == list(range(60))
     assert len(caught) == 1
+
+
+def test_an_upper_bound_on_one_side_is_not_compared_with_the_other():
+    pairs = [{"source": [1] * (n * 8 // 10), "target": [2] * m} for n, m in zip(LENGTHS, ALIKE, strict=True)]
+    assert rows_in(clip_data(pairs, lengths=LENGTHS).train_dataloader()) == list(range(60))
+
+
+def test_the_check_names_what_it_compared_and_can_be_turned_off():
+    with pytest.raises(ValueError, match=r"compared with example\['frames'\].shape\[0\].*check_lengths=False"):
+        list(clip_data(lengths=LENGTHS - 1).train_dataloader())
+    assert rows_in(clip_data(lengths=LENGTHS - 1, check_lengths=False).train_dataloader()) == list(range(60))
 
 
 def collate_with_noise(clips):
@@ -246,8 +263,9 @@ def test_prediction_needs_no_targets_and_has_its_own_policy_and_the_transform():
         ({"train": {"train": Clips()}}, "train must be one map-style dataset"),
         ({"val": NamedSets({"a": [{"text": "a"}]})}, "val must be one map-style dataset"),
         ({"train": []}, "train has no examples"),
-        ({"lengths": LENGTHS}, "lengths must be a function of an example, or a mapping by split"),
-        ({"lengths": {"frames": LENGTHS}}, r"got the keys \['frames'\]"),
+        ({"train": pd.DataFrame({"frames": [1]})}, "train must be one map-style dataset"),
+        ({"lengths": LENGTHS, "val": Clips()}, "lengths must be a function of an example, or a mapping by split"),
+        ({"lengths": {"train": LENGTHS, "dev": LENGTHS}}, r"got the keys \['train', 'dev'\]"),
         ({"lengths": {"train": LENGTHS}, "val": Clips()}, "lengths has nothing for val"),
         ({"lengths": {"train": LENGTHS[1:]}}, r"each of the 60 examples of train.*\[59\]"),
         ({"lengths": {"train": LENGTHS / 2}}, "float64"),
@@ -258,6 +276,7 @@ def test_prediction_needs_no_targets_and_has_its_own_policy_and_the_transform():
         ({"targets": lambda clip: None}, "targets must give integers"),
         ({"collate": None}, "collate must be a function"),
         ({"collate": tuple}, "collate must return a mapping"),
+        ({"collate": str}, "collate must return a mapping"),
         ({"num_workers": -1}, "num_workers must be"),
         ({"batching": Packed(128)}, "needs a parameter called sequences"),
         ({"batching": Packed(128, width=None)}, "its 'frames' has a line for each row"),
