@@ -15,6 +15,7 @@ from .values import Values, typed_blocks
 _Line = tuple[int, str]
 _Sentence = list[list[str]]  # the cells of each word
 
+_LINES_OF_A_TITLE = 20
 _DOCUMENT_START = "-DOCSTART-"
 _METADATA = re.compile(r"#\s*[\w.:-]+( [\w.:-]+)? = |# (id|\w+_id|newdoc|newpar)\b")
 _NO_WORD_OF_ITS_OWN = re.compile(r"\d+[-.]\d+\t")  # CoNLL-U's multi-word tokens and empty nodes
@@ -23,6 +24,7 @@ _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _NAME_OF_WORDS = re.compile(r"(word|token|form|text)s?")
 _NAME_OF_TAGS = re.compile(r"(\w*[-_])?(tag|label|ner?|u?pos|chunk|entity|bio|iob)s?")
 _SEVERAL_WORDS = re.compile(r"[^\s,;] +[^\s,;]")
+_QUOTED_CELL = re.compile(r'"[^"]+"')
 _BLANK_LINE = re.compile(rb"\n[ \t\r,;]*\n")
 _OTHER_FORMATS = "If the file has a sentence a line, pass CorpusFile(..., format=) with 'lines', 'tsv' or 'csv'."
 
@@ -100,11 +102,13 @@ class _Table:
 
     def __init__(self, sample: _Line, file: StoredFile, wanted: WantedColumns, header: bool | None) -> None:
         self._file, self._wanted = file, wanted
+        self._names = set() if header is False else named_columns(wanted, required_only=True)
         number, line = sample
         is_csv = file.extension == ".csv"
         usual = "\t;," if is_csv else "\t"  # a word may be a comma, so that is tried last
         self._delimiter = file.options.delimiter or next((each for each in usual if each in line), " ")
-        self._quoting = is_csv if file.options.quoting is None else file.options.quoting
+        is_all_quoted = all(map(_QUOTED_CELL.fullmatch, line.split(self._delimiter)))  # as R writes a table
+        self._quoting = is_csv or is_all_quoted if file.options.quoting is None else file.options.quoting
         cells = self._cells(number, line)
         self._width = len(cells)
         self._header = cells if header or (header is None and self._is_header(number, cells)) else None
@@ -129,6 +133,11 @@ class _Table:
                 )
             if any(" " in cells[at] for field, at in self._positions.items() if field != "words"):
                 raise CorpusError(f"{self._file.name}, line {number}: a tag has a space in it. {_OTHER_FORMATS}")
+            if number <= _LINES_OF_A_TITLE and len(self._names) > 1 and self._names <= set(map(fold, cells)):
+                raise CorpusError(
+                    f"{self._file.name}, line {number}: this looks like a header. If it is, remove the lines above "
+                    "it. If it is a word, pass header=False."
+                )
             words.append((number, cells))
         return words
 
@@ -145,9 +154,9 @@ class _Table:
         return typed_blocks(columns, self._wanted, places)
 
     def _cells(self, number: int, line: str) -> list[str]:
-        if self._delimiter == " ":
-            return re.split("[ \t]+", line)
         if not (self._quoting and '"' in line):
+            if self._delimiter == " ":
+                return re.split("[ \t]+", line)
             return [cell.strip(" ") for cell in line.split(self._delimiter)]
         try:
             return [cell.strip(" ") for cell in next(csv.reader([line], delimiter=self._delimiter, strict=True))]
@@ -158,8 +167,8 @@ class _Table:
             ) from None
 
     def _is_header(self, number: int, cells: list[str]) -> bool:
-        folded, names = set(map(fold, cells)), named_columns(self._wanted, required_only=True)
-        has_names = bool(names) and names <= folded
+        folded = set(map(fold, cells))
+        has_names = bool(self._names) and self._names <= folded
         if has_names and len(cells) > 1:
             return True
         if has_names or (any(map(_NAME_OF_WORDS.fullmatch, folded)) and any(map(_NAME_OF_TAGS.fullmatch, folded))):
@@ -192,7 +201,8 @@ class _Table:
             return None
         raise CorpusError(
             f"{self._file.name}: there is no column {column!r} for `{field}`. The file is read as CoNLL, and has "
-            f"{self._width} columns without names: pass {field}= a position from 0. {_OTHER_FORMATS}"
+            f"{self._width} columns without names: pass {field}= a position from 0, or say what is between the columns "
+            f"with CorpusFile(..., delimiter=). {_OTHER_FORMATS}"
         )
 
     def _check_default_columns(self, sentences: list[_Sentence], where: str) -> None:
