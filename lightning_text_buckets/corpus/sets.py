@@ -54,7 +54,11 @@ class Mix:
 
 @dataclass(frozen=True)
 class NamedSets:
-    """Several named corpora to evaluate on apart: one loader for each, in the order given."""
+    """Several named corpora to evaluate on apart: one loader for each, in the order given.
+
+    Args:
+        corpora: A split for each name, as in ``{"news": "news.csv", "chat": "chat.csv"}``.
+    """
 
     corpora: Mapping[str, Any]
 

@@ -85,7 +85,7 @@ class Batch:
             loss by it, and every target has its own weight whichever batch it fell into.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
         num_rows: Real rows.
-        num_targets: Real rows for classification, their label tokens for seq2seq.
+        num_targets: The terms of the loss: rows for classification, words for tagging, and otherwise label tokens.
         references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
         packed: Whether rows lie end to end, as they do under ``Packed``.

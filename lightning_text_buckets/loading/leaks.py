@@ -25,6 +25,7 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
     It takes three forward passes, with no dropout, autocast or gradients, and leaves the model as it was.
 
     Args:
+        model: The network to check.
         batch: A batch under ``Packed``, on the model's device, with two rows in one sequence.
         run: Gives the model's output for a batch, packed or not: a tensor, or something with ``logits``, that has
             a line for each row or a value for each token. By default it is ``model(**batch)``.

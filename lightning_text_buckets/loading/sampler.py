@@ -36,6 +36,8 @@ class LengthBatchSampler(Sampler[list[int]]):
         lengths: ``[rows]`` or ``[rows, fields]``.
         batching: The policy, such as ``MaxTokens(4096)``. It names fields by position.
         rank, world_size: This process, and the number that share the rows. By default, 0 and 1.
+        seed: With the epoch, decides the batches. It must be the same on every rank.
+        shuffle: If false, every epoch has the same batches in the same order.
 
     Attributes:
         layout: Under ``Packed``, the width and the most sequences of a batch. Otherwise None.

@@ -26,6 +26,17 @@ class ReferenceModel(pl.LightningModule):
     One that classifies rows or words has a ``class_task`` and ``logits``. One that generates has ``summed_loss`` and
     ``generate_for``.
 
+    Args:
+        vocab_size: One more than the largest token id.
+        num_classes: The number of outputs: the classes, or 1 for regression.
+        task: What the model learns. ``from_data`` takes it from the DataModule.
+        width: The size of a token's vector.
+        layers: The number of Transformer layers, on each side of an encoder-decoder.
+        heads: The attention heads of a layer.
+        dropout: The share of values that are dropped in training.
+        lr: AdamW's learning rate at the end of the warm-up.
+        weight_decay: AdamW's weight decay.
+
     Attributes:
         predicts_scores: Whether ``predict_step`` gives each class's probability. ``OrderedPredictions`` sets it.
         counts_by_split: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
