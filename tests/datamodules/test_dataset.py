@@ -236,6 +236,12 @@ def test_reduce_weighs_a_row_by_its_targets_however_its_labels_are_padded():
             batch.reduce(losses)
 
 
+def test_reduce_leaves_out_the_mean_of_a_row_with_no_targets():
+    data = clip_data([{"labels": [1] * n} for n in (0, 2)], lengths=[2, 2], targets=[0, 2], check_lengths=False)
+    (batch,) = data.train_dataloader()
+    assert batch.reduce(torch.tensor([torch.nan, 3])[batch.indices]) == 3
+
+
 def test_a_hugging_face_dataset_and_batch_encoding():
     table = datasets.Dataset.from_dict({"input_ids": [[1] * n for n in LENGTHS], "length": LENGTHS})
 

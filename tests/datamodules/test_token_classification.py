@@ -3,9 +3,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 from hypothesis import given, strategies as st
 
-from lightning_text_buckets import CorpusFile, FixedSize, TokenClassificationDataModule, TokenIds
+from lightning_text_buckets import CorpusFile, FixedSize, OrderedPredictions, TokenClassificationDataModule, TokenIds
+from tests.ranks import make_trainer
 from tests.toys import write_csv
 
 SENTENCES = [
@@ -166,6 +168,24 @@ def test_class_labels_keep_their_names():
     rows = datasets.Dataset.from_dict({"tokens": [["a", "b"]], "ner": [[1, 0]]}, datasets.Features(features))
     data = TokenClassificationDataModule(rows, words="tokens", tags="ner", tokenizer=LETTERS)
     assert (data.classes, read_back(data, data.train_dataloader())[0]["tags"]) == (["x", "O", "z"], ["O", "x"])
+
+
+def test_a_word_gets_what_was_predicted_at_its_first_token():
+    class TagByLetter(pl.LightningModule):
+        def predict_step(self, batch):
+            return (batch["input_ids"] - ord("a")).clamp(min=0)
+
+    rows, tags = [{"words": "ab cab b bca cc"}, {"words": ""}], OrderedPredictions()
+    data = TokenClassificationDataModule(predict=rows, classes=list("abc"), tokenizer=LETTERS, max_length=5)
+    make_trainer(callbacks=[tags]).predict(TagByLetter(), data)
+    assert tags.predictions == [list("acbbc"), []]
+
+
+def test_the_cache_tells_orders_of_the_classes_apart_and_training_drops_an_empty_sentence():
+    rows = [{"words": "x y", "tags": "a b"}, {"words": "", "tags": ""}]
+    for classes, labels in ("ab", [0, 1]), ("ba", [1, 0]):
+        (batch,) = TokenClassificationDataModule(rows, classes=list(classes), tokenizer=LETTERS).train_dataloader()
+        assert batch["labels"].tolist() == [labels]
 
 
 def test_a_sentence_is_held_out_whole():

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_text_buckets import OrderedPredictions, models
+from lightning_text_buckets import OrderedPredictions, TokenClassificationDataModule, models
 from tests.models.cases import make_data, make_model
-from tests.models.pretrained import tiny_tokenizer
+from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer
 
 transformers = pytest.importorskip("transformers")
@@ -54,6 +54,15 @@ def test_the_export_predicts_as_the_model_does(task, family, lora):
     shutil.rmtree(f"tiny-{family}")
     assert Path("model/model.safetensors").exists()
     assert through_transformers(task, data.given_splits()["predict"]) == gatherer.predictions
+
+
+def test_a_taggers_exported_tokenizer_gives_the_first_word_its_space():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+    name = save_tiny("roberta", tokenizer=tokenizer, vocab_size=len(tokenizer))
+    data = TokenClassificationDataModule([{"words": "Paris is", "tags": "B-LOC O"}], tokenizer=name)
+    models.HuggingFaceModel.from_data(data, name).save_pretrained("model")
+    (batch,) = data.train_dataloader()
+    assert [transformers.AutoTokenizer.from_pretrained("model")("Paris is").input_ids] == batch["input_ids"].tolist()
 
 
 def test_added_tokens_are_trained_under_lora_and_exported():
