@@ -52,9 +52,7 @@ def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, tas
             stacklevel=3,
         )
         return
-    # A tagger was trained on words that each follow a space.
-    options = {"add_prefix_space": True} if task == "token_classification" else {}
-    if (tokenizer := _tokenizer(encoding, model_name, options)) is None:
+    if (tokenizer := _tokenizer(encoding, model_name)) is None:
         warnings.warn(
             f"{folder} gets no tokenizer, since neither the data nor the model has a Hugging Face one.", stacklevel=3
         )
@@ -67,16 +65,19 @@ def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, tas
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.encoder.tokenizer.pad_id)
     tokenizer.save_pretrained(folder)
+    if task == "token_classification" and hasattr(tokenizer, "add_prefix_space"):
+        # A tagger was trained on words that each follow a space. The option takes effect only as a tokenizer is loaded.
+        type(tokenizer).from_pretrained(folder, add_prefix_space=True).save_pretrained(folder)
 
 
-def _tokenizer(encoding: Encoding | None, model_name: str, options: dict[str, Any]) -> Any:
+def _tokenizer(encoding: Encoding | None, model_name: str) -> Any:
     """The user's own object, or one by name that has all the tokens trained on, or else one made from the data's."""
     given, ours = (model_name, None) if encoding is None else (encoding.given, encoding.encoder.tokenizer)
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return copy.deepcopy(given)
     for name in dict.fromkeys([os.fspath(given) if isinstance(given, str | os.PathLike) else model_name, model_name]):
         try:
-            found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+            found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError, TypeError, ImportError):  # each class fails in its own way without its files
             continue
         if not isinstance(ours, HuggingFace) or max(found.get_vocab().values()) + 1 == ours.vocab_size:

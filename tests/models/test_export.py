@@ -56,10 +56,13 @@ def test_the_export_predicts_as_the_model_does(task, family, lora):
     assert through_transformers(task, data.given_splits()["predict"]) == gatherer.predictions
 
 
-def test_a_taggers_exported_tokenizer_gives_the_first_word_its_space():
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_taggers_exported_tokenizer_gives_the_first_word_its_space(by_name):
     tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
     name = save_tiny("roberta", tokenizer=tokenizer, vocab_size=len(tokenizer))
-    data = TokenClassificationDataModule([{"words": "Paris is", "tags": "B-LOC O"}], tokenizer=name)
+    data = TokenClassificationDataModule(
+        [{"words": "Paris is", "tags": "B-LOC O"}], tokenizer=name if by_name else tokenizer
+    )
     models.HuggingFaceModel.from_data(data, name).save_pretrained("model")
     (batch,) = data.train_dataloader()
     assert [transformers.AutoTokenizer.from_pretrained("model")("Paris is").input_ids] == batch["input_ids"].tolist()
