@@ -40,8 +40,9 @@ def format_of_sentences(head: bytes, file: StoredFile, wanted: WantedColumns) ->
     if has_header or file.extension == ".csv":
         has_single_words = 2 * len(list(filter(_SEVERAL_WORDS.search, lines[1:]))) < len(lines[1:])
         return "conll" if has_breaks and has_single_words else None
-    only_words = len(required_columns(wanted)) == 1 and names
-    if has_breaks or not only_words or file.options.delimiter or any("\t" in line for line in lines):
+    # What is left to tell is whether a file to predict has a sentence on each line, or is one sentence of CoNLL.
+    wants_only_words = len(required_columns(wanted)) == len(names) == 1
+    if has_breaks or not wants_only_words or file.options.delimiter or any("\t" in line for line in lines):
         return "conll"
     widths = {len(line.split()) for line in lines}
     if len(lines) > 1 and len(widths) == 1 and widths != {1}:
@@ -108,7 +109,7 @@ class _Table:
         usual = "\t;," if is_csv else "\t"  # a word may be a comma, so that is tried last
         self._delimiter = file.options.delimiter or next((each for each in usual if each in line), " ")
         is_all_quoted = all(map(_QUOTED_CELL.fullmatch, line.split(self._delimiter)))  # as R writes a table
-        self._quoting = is_csv or is_all_quoted if file.options.quoting is None else file.options.quoting
+        self._quoting = (is_csv or is_all_quoted) if file.options.quoting is None else file.options.quoting
         cells = self._cells(number, line)
         self._width = len(cells)
         self._header = cells if header or (header is None and self._is_header(number, cells)) else None
