@@ -14,6 +14,7 @@ predict: null
 words: null # a name or a position; by default the column words or, in CoNLL, the first
 tags: null # by default the column tags or, in CoNLL, the last
 classes: null # those of train: O, and then the rest sorted
+class_weights: null # balanced, or a mapping by tag such as {O: 0.2}
 
 extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
 weight: null # the column of each row's weight

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -11,6 +13,7 @@ from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
 from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.class_weights import GivenWeights
 from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, GivenLimits, MaxLength, MinLength, Overlong
 from lightning_text_buckets.tasks.token_classification import TokenClassificationTask
 
@@ -33,6 +36,7 @@ class TokenClassificationDataModule(TextDataModule):
             names or, in CoNLL, the first and the last.
         classes: The tags, in the order of their numbers. By default those of ``train``: as its ``ClassLabel`` lists
             them, or else ``O`` and then the rest sorted.
+        class_weights: ``"balanced"`` gives each tag the same share of the loss. A mapping gives weights by tag.
 
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
@@ -49,6 +53,7 @@ class TokenClassificationDataModule(TextDataModule):
         words: Column | None = None,
         tags: Column | None = None,
         classes: Sequence[Any] | None = None,
+        class_weights: GivenWeights = None,
         extras: ExtraColumns = None,
         weight: Column | None = None,
         val_fraction: float | None = None,
@@ -68,7 +73,9 @@ class TokenClassificationDataModule(TextDataModule):
         buffer_size: int = 16_384,
         steps_per_epoch: int | None = None,
     ) -> None:
-        task = TokenClassificationTask(words, tags, classes, GivenLimits(min_length, max_length, overlong))
+        task = TokenClassificationTask(
+            words, tags, classes, class_weights, GivenLimits(min_length, max_length, overlong)
+        )
         super().__init__(
             task,
             {"train": train, "val": val, "test": test, "predict": predict},
@@ -92,3 +99,8 @@ class TokenClassificationDataModule(TextDataModule):
     def num_classes(self) -> int:
         """The width of the model's output for each token."""
         return len(self.classes)
+
+    @property
+    def class_weights(self) -> torch.Tensor | None:
+        """The weight of each class number, or None without ``class_weights=``. It is on the CPU."""
+        return None if (weights := self._pipeline.class_weights()) is None else torch.from_numpy(weights)

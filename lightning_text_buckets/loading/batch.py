@@ -123,7 +123,7 @@ class Batch:
 
     @settable_property
     def weights(self) -> Tensor:
-        """Each row's weight: its column's times its class's, or 1 without either. It is 0 for filler."""
+        """Each row's weight: its column's times its class's, or the mean of its tags'. It is 0 for filler."""
         return self._uncast.tensors["weights"] if "weights" in self._uncast.tensors else self.row_mask.float()
 
     @settable_property
@@ -173,6 +173,8 @@ class Batch:
         elif self._facts.causal and losses.numel() == labels.numel():
             # A loss may stand at its label's place or at the one before, so the labels cannot say which ones count.
             return losses.reshape(labels.shape), weights
+        elif (by_class := self._uncast.tensors.get("class weights")) is not None:
+            weights = self._at_each_label(self._uncast.tensors["own weights"]) * by_class[labels.clamp(min=0)]
         if self._facts.causal:
             weights, counted = weights[:, 1:], counted[:, 1:]
         if not losses.ndim or losses.numel() != weights.numel():

@@ -118,6 +118,8 @@ class Collator:
         split: The name of the split.
         extras: The table's column for each of the user's extras.
         corpus_names: The names of the corpora, for a ``Mix`` or ``NamedSets``.
+        class_weights: The weight of each class. Where a row has several labels, the column ``weights`` has their
+            mean, and ``own weights`` the row's weight without them.
     """
 
     paddings: Mapping[str, Padding]
@@ -127,6 +129,7 @@ class Collator:
     split: str = "train"
     extras: Mapping[Any, str] = field(default_factory=dict)
     corpus_names: Array | None = None
+    class_weights: Array | None = None
 
     def collate(self, table: ExampleTable, planned: PlannedBatch, mean_weight: float) -> Batch:
         """Gather one batch, with filler up to its planned size. ``mean_weight`` is that of the epoch's batches."""
@@ -150,6 +153,9 @@ class Collator:
         row_mask, weight = np.arange(len(rows)) < len(real), float(targets)
         if "weights" in columns:
             tensors["weights"], weight = torch.from_numpy(columns["weights"][rows] * row_mask), table.total_weight(real)
+        if self.class_weights is not None and inputs["labels"].ndim == 2:
+            tensors["own weights"] = torch.from_numpy(columns["own weights"][rows] * row_mask)
+            tensors["class weights"] = torch.from_numpy(self.class_weights)
         if "word_ids" in inputs:
             tensors["word_ids"] = torch.from_numpy(inputs.pop("word_ids"))
         if "prompts" in columns:

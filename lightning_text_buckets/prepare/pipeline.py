@@ -103,9 +103,11 @@ class Pipeline:
 
     def collator(self, name: SplitName, split: Split) -> Collator:
         names = None if split.names is None else np.array(split.names, dtype=object)
-        return replace(
-            self.task.collator(name, self.tokenizers), split=name, corpus_names=names, extras=self._extras.columns
+        collator, weights = (
+            self.task.collator(name, self.tokenizers),
+            None if name == "predict" else self.class_weights(),
         )
+        return replace(collator, split=name, corpus_names=names, extras=self._extras.columns, class_weights=weights)
 
     def class_weights(self) -> Array | None:
         """The weight of each class number, if the classes have weights."""
@@ -164,7 +166,7 @@ class Pipeline:
         if name == "train" and "weights" in table.columns and not table.columns["weights"][selection.rows].any():
             raise CorpusError(f"{split.files}: every row of train has the weight 0. Check the column of weight=")
         if name == "train" and labels and task.class_weights and task.class_weights.needs_counts:
-            task.class_weights.balance(labels.classes or [], _class_totals(selection, epoch_rows, labels))
+            task.class_weights.balance(labels.classes or [], _class_totals(task, selection, epoch_rows))
         return PreparedSplit(split, selection if name == "predict" else self._weighted(selection), epoch_rows)
 
     def _encode(self, name: SplitName, block: Block) -> ExampleTable:
@@ -174,9 +176,12 @@ class Pipeline:
         """Class weights are applied here, and not in the cache, since they may depend on which rows are used."""
         if (by_class := self.class_weights()) is None:
             return selection
-        columns = selection.table.columns
-        weights = by_class[columns["labels"]] * columns.get("weights", 1)
-        return replace(selection, table=replace(selection.table, columns={**columns, "weights": weights}))
+        columns, classes = dict(selection.table.columns), self.task.target_classes(selection.table)
+        rows = np.repeat(np.arange(len(classes.lengths)), classes.lengths)
+        means = np.bincount(rows, by_class[classes.values], len(classes.lengths)) / classes.lengths.clip(1)
+        columns["own weights"] = columns.get("weights", np.ones(len(means), np.float32))
+        columns["weights"] = means.astype(np.float32) * columns["own weights"]
+        return replace(selection, table=replace(selection.table, columns=columns))
 
     def _inspect(self, name: SplitName, split: Split, selection: Selection, blocks: Iterable[Block]) -> None:
         """Speak up where the rows say little to a model."""
@@ -268,15 +273,14 @@ def _listed_classes(splits: Sequence[Split]) -> list[str]:
     return list(dict.fromkeys(name for split in splits for names in _class_names(split) for name in names or ()))
 
 
-def _class_totals(selection: Selection, epoch_rows: EpochRows, labels: Labels) -> Array:
+def _class_totals(task: Task, selection: Selection, epoch_rows: EpochRows) -> Array:
     """What each class weighs in an average epoch, before its own weight."""
     columns, rows = selection.table.columns, selection.rows
     weights = columns["weights"][rows].astype(float) if "weights" in columns else np.ones(len(rows))
     corpora = columns["corpus"][rows]
-    times_seen = np.bincount(columns["corpus"][epoch_rows.of_epoch(0, 0)], minlength=corpora[-1] + 1) / np.bincount(
-        corpora
-    )
-    return np.bincount(columns["labels"][rows], weights * times_seen[corpora], len(labels.classes or []))
+    seen = np.bincount(columns["corpus"][epoch_rows.of_epoch(0, 0)], minlength=corpora[-1] + 1)
+    classes, weights = task.target_classes(selection.table).take(rows), weights * (seen / np.bincount(corpora))[corpora]
+    return np.bincount(classes.values, np.repeat(weights, classes.lengths), len(task.outputs()["classes"]))
 
 
 def _epoch_rows(split: Split, selection: Selection, given: Any) -> EpochRows:

@@ -12,7 +12,7 @@ from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tasks.class_weights import ClassWeights
 from lightning_text_buckets.tasks.field import (
@@ -44,7 +44,7 @@ class Task(ABC):
         output_field: The field that a DataModule's ``vocab_size``, ``pad_id`` and ``decode`` refer to.
         list_separator: What stands between the items of a prediction that is a list, in a line of text.
         labels: For a task with a class or a score in each row, how those are read.
-        class_weights: For a task whose table has a class in ``labels``, how much each weighs.
+        class_weights: For a task in which each target has one class, how much each class weighs.
     """
 
     fields: dict[str, Field]
@@ -148,6 +148,10 @@ class Task(ABC):
             self.limits.refuse_overlong(table, kept)
         odd = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in self.oddities(table)})
         return Selection(table, np.flatnonzero(kept), +dropped, self.limits.count_truncated(table, kept), +odd)
+
+    def target_classes(self, table: ExampleTable) -> Ragged:
+        """For a task with ``class_weights``, the class of each of a row's targets."""
+        return Ragged(table.columns["labels"], np.ones(len(table), np.int64))
 
     def groups(self, block: Block) -> Array | None:
         """A number for each row that it shares with those that must stay on its side of a validation split."""

@@ -18,6 +18,7 @@ from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths, spans
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
 from lightning_text_buckets.tasks.field import Field, as_columns
 from lightning_text_buckets.tasks.label_text import QUOTED
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
@@ -38,7 +39,12 @@ class TokenClassificationTask(Task):
     labels: Tags
 
     def __init__(
-        self, words: Column | None, tags: Column | None, classes: Sequence[Any] | None, limits: GivenLimits
+        self,
+        words: Column | None,
+        tags: Column | None,
+        classes: Sequence[Any] | None,
+        class_weights: GivenWeights,
+        limits: GivenLimits,
     ) -> None:
         self._columns = {"words": words, "tags": tags}
         for name, column in self._columns.items():
@@ -46,6 +52,7 @@ class TokenClassificationTask(Task):
                 raise ValueError(f"{name} takes one column, got {column!r}")
         self.fields = {"text": Field()}
         self.labels = Tags("tags" if tags is None else tags, classes)
+        self.class_weights = None if class_weights is None else ClassWeights(class_weights)
         self.limits = Limits(self.fields, limits, remedy="cut between words to")
 
     def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
@@ -110,6 +117,11 @@ class TokenClassificationTask(Task):
             yield "having no words", table.targets == 0
         yield from super().reasons_to_drop(table, split_name)
 
+    def target_classes(self, table: ExampleTable) -> Ragged:
+        labels = table.fields["text"].labels
+        assert labels is not None
+        return Ragged(labels[labels != IGNORED_LABEL], table.targets)
+
     def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
         return Collator({"text": Padding.of_input(self.encoders(split_name, tokenizers)["text"])})
 
@@ -146,15 +158,21 @@ class TokenClassificationTask(Task):
             shown["labels"] = printable(" ".join(marked))
         return shown
 
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"class_weights": self.class_weights and self.class_weights.given}
+
     def outputs(self) -> dict[str, Any]:
         return {"classes": self.labels.classes}
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"classes_were_declared": self.labels.declared}
+        balanced = self.class_weights and self.class_weights.balanced
+        return super().state() | {"classes_were_declared": self.labels.declared, "balanced_weights": balanced}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
         self.labels.restore(state)
+        if self.class_weights:
+            self.class_weights.balanced = state["balanced_weights"]
 
 
 def _words_in(block: Block) -> pa.Array:

@@ -9,8 +9,10 @@ from lightning_text_buckets import (
     FixedSize,
     MaxTokens,
     Mix,
+    Packed,
     Seq2SeqDataModule,
     SortedPool,
+    TokenClassificationDataModule,
 )
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, labelled, pairs, write_csv
@@ -150,3 +152,24 @@ def test_reduce_refuses_a_loss_that_is_reduced_already():
 def test_training_rows_that_all_weigh_nothing_are_refused():
     with pytest.raises(ValueError, match="every row of train has the weight 0"):
         ClassificationDataModule([{"text": "a", "label": "a", "w": 0}], weight="w").setup("fit")
+
+
+@pytest.mark.parametrize("batching", [*POLICIES[:2], Packed(128), Packed(128, width=64, static_shapes=True)])
+def test_each_tag_has_an_equal_share_of_the_loss(batching):
+    rows = [{"words": "w " * (2 + n % 9), "tags": "B " + "O " * (1 + n % 9), "weight": 1 + n % 2} for n in range(70)]
+
+    def shares(recipe, **options):
+        data = TokenClassificationDataModule(rows, class_weights="balanced", batching=batching, **options)
+        totals = torch.zeros(2, requires_grad=True)
+        for batch in data.train_dataloader():
+            recipe(batch, -totals.expand(batch["labels"].numel(), 2), batch["labels"].flatten(), data).backward()
+        return (totals.grad / len(data.train_dataloader())).tolist()
+
+    def by_reduce(batch, logs, labels, data):
+        return batch.reduce(F.nll_loss(logs, labels, reduction="none"))
+
+    def by_scale(batch, logs, labels, data):
+        return F.nll_loss(logs, labels, weight=data.class_weights) * batch.loss_scale
+
+    assert shares(by_reduce, weight="weight") == pytest.approx([0.5, 0.5], abs=1e-5)
+    assert shares(by_scale) == pytest.approx([0.5, 0.5], abs=1e-5)
