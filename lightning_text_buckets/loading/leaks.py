@@ -1,9 +1,12 @@
 """Finds out whether a model keeps the rows of a packed batch apart."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,8 +14,9 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.packing import PackedBatch
 
 _LEAST_TOLERANCE = 2e-4  # of the largest output; rounding in float32 stays far below it
-_ROUNDINGS = 8
+_ROUNDINGS = 16
 _REMEDY = "Use a policy that pads, such as MaxTokens."
+_passed: WeakSet[nn.Module] = WeakSet()
 
 
 def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | None = None) -> float:
@@ -22,7 +26,7 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
 
         check_packing(net, next(iter(data.train_dataloader())))
 
-    It takes three forward passes, with no dropout, autocast or gradients, and leaves the model as it was.
+    It runs the batch and a few of its rows, with no dropout, autocast or gradients, and leaves the model as it was.
 
     Args:
         model: The network to check.
@@ -33,29 +37,86 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
     Returns:
         The largest difference, as a share of the largest output.
     """
-    if not isinstance(batch, PackedBatch) or (neighbours := rows_side_by_side(batch)) is None:
+    if not isinstance(batch, PackedBatch) or not _has_neighbours(batch):
         raise ValueError(f"check_packing needs a batch under Packed with two rows in one sequence, got {batch!r}")
+    share = _compare(model, batch, run or (lambda batch: model(**batch)))
+    if math.isnan(share):
+        raise ValueError("The model's output is not finite even for a row alone, so check_packing cannot tell")
+    _passed.update(model.modules())
+    return share
+
+
+class PackingGuard:
+    """Checks the first packed batch, and each that goes further than all before it.
+
+    One batch cannot tell. A model may go wrong only once a row outgrows a window, or lies far into its sequence.
+    """
+
+    def __init__(self) -> None:
+        self._reach: Any = 0
+
+    def is_new(self, batch: PackedBatch) -> bool:
+        return bool((_reach_of(batch) > self._reach).any())
+
+    def check(self, model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> None:
+        """It takes as many passes on any batch, so that the ranks of a sharded model stay in step."""
+        if not math.isnan(_compare(model, batch, run)):  # a model that has diverged tells nothing
+            self._reach = np.maximum(self._reach, _reach_of(batch))
+
+
+def unchecked_networks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost models of transformers in a module that have neither passed the check nor have a guard."""
+    if module in _passed or any(isinstance(each, PackingGuard) for each in vars(module).values()):
+        return
+    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        yield module
+    else:
+        for child in module.children():
+            yield from unchecked_networks(child)
+
+
+def _reach_of(batch: PackedBatch) -> Any:
+    """Each field's longest row and its width, and whether any sequence holds two rows."""
+    sizes = [(lengths.max(), batch.segment_ids_of(name).shape[1]) for name, lengths in batch._facts.lengths.items()]
+    return np.append(sizes, _has_neighbours(batch))
+
+
+def _has_neighbours(batch: PackedBatch) -> bool:
+    return bool((batch.segment_ids.amax(1) > batch.segment_ids[:, 0]).any())
+
+
+def _telling_rows(batch: PackedBatch) -> list[int]:
+    """Both ends of the sequence with most rows, the last row of that with most tokens, and each field's longest."""
+    first, last = batch.segment_ids[:, 0], batch.segment_ids.amax(1)
+    crowded, fullest = (last - first).argmax(), (batch.segment_ids > 0).sum(1).argmax()
+    rows = [max(int(segment) - 1, 0) for segment in (first[crowded], last[crowded], last[fullest])]
+    return rows + [int(lengths.argmax()) for lengths in batch._facts.lengths.values()]
+
+
+def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> float:
+    """The largest difference as a share of the largest output, or NaN if the rows alone give no finite output."""
 
     def output_for(batch: Batch) -> Tensor:
-        output = model(**batch) if run is None else run(batch)
+        output = run(batch)
         return getattr(output, "logits", output)
 
-    with _exactly(model, batch.row_mask.device):
-        alone = [output_for(batch.alone(row))[0] for row in neighbours]
+    rows = _telling_rows(batch)
+    with _exactly(model, batch.row_mask.device) as rounding:
+        alone = [(row, output_for(batch.alone(row))[0]) for row in rows]
         try:
-            packed = _by_row(output_for(batch), batch, alone[0])
-            together = [
-                packed[row][: len(each)] if each.ndim else packed[row]
-                for row, each in zip(neighbours, alone, strict=True)
-            ]
-            difference = max(float((one - other).abs().max()) for one, other in zip(alone, together, strict=True))
-        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+            packed = output_for(batch)
+            differences = [(_part_of(packed, batch, row, each) - each).abs().max() for row, each in alone]
+        except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):
                 raise
-            raise ValueError(f"The model cannot take a packed batch ({error!s:.300}). {_REMEDY}") from error
-    share = difference / (max(float(each.abs().max()) for each in alone) or 1)
-    roundings = (torch.finfo(each.dtype).eps for each in model.parameters() if each.is_floating_point())
-    if not share <= max(_LEAST_TOLERANCE, _ROUNDINGS * max(roundings, default=0)):
+            raise ValueError(f"The model cannot take a packed batch ({error!r:.300}). {_REMEDY}") from error
+    difference, largest = (
+        float(torch.stack(of).max()) for of in (differences, [each.abs().max() for _, each in alone])
+    )
+    if not math.isfinite(largest):
+        return math.nan
+    share = difference / (largest or 1)
+    if not share <= max(_LEAST_TOLERANCE, _ROUNDINGS * rounding):
         raise ValueError(
             f"The model gives a packed row other results than it gives the row alone: they differ by up to "
             f"{difference:.2g}. Its rows see each other, as in a recurrent model, or get other positions. {_REMEDY}"
@@ -63,30 +124,35 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
     return share
 
 
-def rows_side_by_side(batch: Batch) -> tuple[int, int] | None:
-    """The first and the last row of the sequence that has most rows, if it has two."""
-    last = batch.segment_ids.max(1).values
-    first = batch.segment_ids[:, 0]
-    sequence = (last - first).argmax()
-    return (int(first[sequence]) - 1, int(last[sequence]) - 1) if last[sequence] > first[sequence] else None
-
-
-def _by_row(output: Tensor, batch: PackedBatch, alone: Tensor) -> Tensor:
-    """Where there are several fields, a value for each token is one for each label."""
+def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Tensor:
+    """A row's part of the output. Where there are several fields, a value for each token is one for each label."""
     if alone.ndim < 2 and output.shape == (len(batch.row_mask), *alone.shape):
-        return output
-    return batch.unpack(output, next((name for name, keys in batch._keys.items() if keys.ids == "labels"), None))
+        return output[row]
+    segments = batch.segment_ids_of(next((name for name, keys in batch._keys.items() if keys.ids == "labels"), None))
+    if output.shape[:2] != segments.shape:
+        raise ValueError(f"its output has the shape {list(output.shape)}, which fits neither the rows nor the tokens")
+    own = output[segments == row + 1]  # unpacking every row's logits would take many times the batch's memory
+    return own if len(own) else alone
 
 
 @contextmanager
-def _exactly(model: nn.Module, device: torch.device) -> Iterator[None]:
+def _exactly(model: nn.Module, device: torch.device) -> Iterator[float]:
+    """Compute as exactly as the model can, and give the size of a rounding error."""
     modes, precision = [(part, part.training) for part in model.modules()], torch.get_float32_matmul_precision()
+    kinds = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    keeps_autocast = torch.is_autocast_enabled(device.type) and any(map(_needs_half_precision, model.modules()))
+    if keeps_autocast:
+        kinds.add(torch.get_autocast_dtype(device.type))
     model.eval()
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
+        with torch.no_grad(), nullcontext() if keeps_autocast else torch.autocast(device.type, enabled=False):
+            yield max((torch.finfo(kind).eps for kind in kinds), default=0)
     finally:
         torch.set_float32_matmul_precision(precision)
         for part, training in modes:
             part.training = training
+
+
+def _needs_half_precision(part: nn.Module) -> bool:
+    return "flash" in str(getattr(getattr(part, "config", None), "_attn_implementation", ""))

@@ -23,7 +23,7 @@ from lightning_text_buckets.datamodules.classification import ClassificationData
 from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.datamodules.token_classification import TokenClassificationDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
-from lightning_text_buckets.loading.leaks import check_packing, rows_side_by_side
+from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, heads, packed_inputs, positions, token_ids
 from lightning_text_buckets.models.base import ReferenceModel
@@ -49,6 +49,7 @@ _AUTO_CLASSES = dict.fromkeys(["multiclass", "multilabel", "regression"], "AutoM
     "seq2seq": "AutoModelForSeq2SeqLM",
     "causal_lm": "AutoModelForCausalLM",
 }
+_BY_TOKEN = ("causal_lm", "token_classification")
 
 
 class HuggingFaceModel(ReferenceModel):
@@ -107,7 +108,7 @@ class HuggingFaceModel(ReferenceModel):
         self._has_new_tokens = bool(architecture and architecture.get("has_new_tokens"))
         self._end_ids: list[int] | None = (architecture or {}).get("end_ids")
         self._encoding: export.Encoding | None = None
-        self._packs_exactly = False
+        self._packing_guard = PackingGuard()
         if architecture is not None:
             config = transformers.AutoConfig.for_model(**architecture["model"])
             self.net = auto.from_config(config, dtype="float32", **kernels)
@@ -217,45 +218,19 @@ class HuggingFaceModel(ReferenceModel):
         self._forget_unmatched_classes()
         return super().load_state_dict(*args, **kwargs)
 
-    def forward(self, at: Tensor | None = None, **inputs: Any) -> Tensor:
+    def forward(self, *, at: Tensor | None = None, **inputs: Any) -> Tensor:
         """The logits: of each row for classification, of each label for seq2seq, or else of each token.
 
         Args:
             at: For a decoder, a mask of the only places to give logits for. For a packed classifier, the place that
                 its head reads in each row. ``summed_loss`` and ``logits`` pass it.
         """
-        task, labels = self.hparams.task, inputs.pop("labels", None)
-        if task == "seq2seq" and labels is not None:
-            inputs["labels"] = labels
+        if self.hparams.task != "seq2seq" or inputs.get("labels") is None:  # only a decoder's inputs come from them
+            inputs.pop("labels", None)
+        if self.hparams.task == "causal_lm":
+            inputs["use_cache"] = False
         positions.check_batch(inputs, self._positions)
-        mask = inputs.get("attention_mask")
-        if not positions.is_packed(inputs):
-            if "labels" in inputs:
-                # Filler borrows the first row's labels, since mBART looks for the last label of every row.
-                inputs["labels"] = torch.where((labels == IGNORED_LABEL).all(1, keepdim=True), labels[:1], labels)
-            inputs = positions.as_if_alone(
-                inputs | ({} if at is None else {"at": at}), self.net.config, self._positions
-            )
-            at = inputs.pop("at", None)
-        elif task == "seq2seq":
-            return packed_inputs.translate(self.net, inputs)
-        else:
-            first = self._positions["text"].first if self._positions else 0
-            inputs = packed_inputs.for_each_token(self.net, inputs, first)
-            if task not in ("causal_lm", "token_classification"):
-                if at is None:
-                    raise ValueError(
-                        "A packed batch's inputs do not tell rows from padding, so call model.logits(batch)"
-                    )
-                return packed_inputs.classify(self.net, inputs, at)
-        if task == "causal_lm":
-            inputs = {**inputs, "use_cache": False}
-        if at is not None:
-            with packed_inputs.only_at(self.net, at):
-                return self.net(**inputs).logits[0]
-        logits = self.net(**inputs).logits
-        is_by_token = task in ("causal_lm", "token_classification")
-        return positions.in_given_places(logits, mask, self.net.config) if is_by_token else logits
+        return self._run_packed(inputs, at) if positions.is_packed(inputs) else self._run_padded(inputs, at)
 
     def logits(self, batch: Batch) -> Tensor:
         self._check(batch)
@@ -289,19 +264,42 @@ class HuggingFaceModel(ReferenceModel):
         inputs = positions.as_if_alone(inputs, self.net.config, self._positions)
         return generating.generate(self.net, inputs, config, sharded=sharded)
 
+    def _run_padded(self, inputs: dict[str, Any], at: Tensor | None) -> Tensor:
+        mask = inputs.get("attention_mask")
+        if (labels := inputs.get("labels")) is not None:
+            # Filler borrows the first row's labels, since mBART looks for the last label of every row.
+            inputs["labels"] = torch.where((labels == IGNORED_LABEL).all(1, keepdim=True), labels[:1], labels)
+        inputs = positions.as_if_alone(inputs if at is None else inputs | {"at": at}, self.net.config, self._positions)
+        if at is not None:
+            return packed_inputs.logits_at(self.net, inputs, inputs.pop("at"))
+        logits = self.net(**inputs).logits
+        return positions.in_given_places(logits, mask, self.net.config) if self.hparams.task in _BY_TOKEN else logits
+
+    def _run_packed(self, inputs: dict[str, Any], at: Tensor | None) -> Tensor:
+        task = self.hparams.task
+        if task == "seq2seq":
+            return packed_inputs.translate(self.net, inputs)
+        first = self._positions["text"].first if self._positions else 0
+        causal = task == "causal_lm" or packed_inputs.is_decoder(self.net)
+        inputs = packed_inputs.for_each_token(self.net, inputs, first, causal=causal)
+        if task in _BY_TOKEN:
+            return self.net(**inputs).logits if at is None else packed_inputs.logits_at(self.net, inputs, at)
+        if at is None:
+            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits(batch)")
+        return packed_inputs.classify(self.net, inputs, at)
+
     def _logits(self, batch: Batch) -> Tensor:
-        if isinstance(batch, PackedBatch) and self.class_task not in (None, "token_classification"):
+        if batch.packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
             return self(**batch, at=packed_inputs.read_places(self.net, batch))
         return self(**batch)
 
     def _check(self, batch: Batch) -> None:
-        """Refuse a row that is too long and, at the first packed batch that can tell, a network that mixes rows."""
+        """Refuse a row that is too long, and a network that mixes packed rows."""
         positions.check_batch(batch, self._positions, batch.indices.tolist())
-        if isinstance(batch, PackedBatch) and not self._packs_exactly:
-            can_tell = rows_side_by_side(batch) is not None
-            if on_all_ranks(can_tell, batch.row_mask.device) if is_sharded(self) else can_tell:
-                check_packing(self, batch, self._logits)
-                self._packs_exactly = True
+        if isinstance(batch, PackedBatch):
+            is_known = not self._packing_guard.is_new(batch)
+            if not (on_all_ranks(is_known, batch.row_mask.device) if is_sharded(self) else is_known):
+                self._packing_guard.check(self, batch, self._logits)
 
     def _tags(self) -> list[str] | None:
         return self._classes

@@ -1,7 +1,7 @@
 """Runs a pretrained model on a packed batch, and its output layer on the places that count."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ def is_decoder(net: Any) -> bool:
     return any(getattr(part, "is_causal", False) for part in net.modules())
 
 
-def for_each_token(net: Any, inputs: Mapping[str, Any], first_position: int) -> dict[str, Any]:
+def for_each_token(net: Any, inputs: Mapping[str, Any], first_position: int, *, causal: bool) -> dict[str, Any]:
     """What keeps rows apart in one stack of layers. A decoder finds them in ``position_ids``, if it has no cache."""
     positions = inputs["position_ids"]
-    own = {"use_cache": False} if is_decoder(net) else {"attention_mask": _same_row(net, positions, positions)}
+    own = {"use_cache": False} if causal else {"attention_mask": _same_row(net, positions, positions)}
     return {**inputs, **own, "position_ids": positions + first_position}
 
 
@@ -55,11 +55,12 @@ def translate(net: Any, inputs: Mapping[str, Any]) -> Tensor:
         ).logits
 
 
-def only_at(net: Any, mask: Tensor) -> AbstractContextManager[None]:
-    """Make the output layer skip all other places. Over a large vocabulary, it is much of a small model's work."""
+def logits_at(net: Any, inputs: Mapping[str, Any], mask: Tensor) -> Tensor:
+    """The output layer skips all other places. Over a large vocabulary, it is much of a small model's work."""
     places = mask.flatten().nonzero()[:, 0]
     torch._dynamo.maybe_mark_dynamic(places, 0)  # their number changes even where the batch's shape does not
-    return _replaced(net, net.get_output_embeddings(), _AtPlaces(net.get_output_embeddings(), places))
+    with _replaced(net, net.get_output_embeddings(), _AtPlaces(net.get_output_embeddings(), places)):
+        return net(**inputs).logits[0]
 
 
 def _same_row(net: Any, queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:

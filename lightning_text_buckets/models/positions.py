@@ -115,4 +115,5 @@ def _reads_last(config: Any) -> bool:
 
 def has_pad_id(config: Any) -> bool:
     """Some configs have none, and some one that is no token, such as -1."""
-    return config.pad_token_id is not None and 0 <= config.pad_token_id < count_embeddings(config)
+    pad_id = getattr(config, "pad_token_id", None)
+    return pad_id is not None and 0 <= pad_id < count_embeddings(config)

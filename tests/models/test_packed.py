@@ -1,18 +1,32 @@
 """Packed rows give the loss and the gradients that padded rows do, or the model is refused."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
+from pytorch_lightning import LightningModule
 from pytorch_lightning.loggers import CSVLogger
 from torch._dynamo.testing import CompileCounter
 
-from lightning_text_buckets import BudgetFinder, FixedSize, LRFinder, Packed, PaddingMonitor, check_packing
+from lightning_text_buckets import (
+    BudgetFinder,
+    CausalLMDataModule,
+    ClassificationDataModule,
+    FixedSize,
+    LRFinder,
+    Packed,
+    PaddingMonitor,
+    check_packing,
+)
 from tests.models.cases import TASKS, make_data, make_model
+from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer
 
 OURS = [(task, "ours") for task in TASKS]
 PRETRAINED = [
     *(("classes", family) for family in ("bert", "roberta", "distilbert", "gpt2", "llama")),
-    *(("causal", family) for family in ("gpt2", "llama", "opt")),
+    *(("causal", family) for family in ("gpt2", "llama", "opt", "mistral")),
     ("tags", "bert"),
     ("tags", "roberta"),
     ("seq2seq", "t5"),
@@ -52,13 +66,91 @@ def test_a_decoder_of_transformers_takes_the_batch_as_it_stands(family, attentio
         check_packing(net, packed)
 
 
-@pytest.mark.parametrize(("task", "family"), [("causal", "mamba"), ("seq2seq", "bart"), ("classes", "xlnet")])
+@pytest.mark.parametrize(
+    ("task", "family"), [("causal", "mamba"), ("causal", "rwkv"), ("seq2seq", "bart"), ("classes", "xlnet")]
+)
 def test_a_model_that_would_mix_rows_takes_no_step(task, family):
     data = make_data(task, family, batching=Packed(128))
     trainer = make_trainer(max_epochs=1, limit_val_batches=0)
     with pytest.raises(ValueError, match="Use a policy that pads"):
         trainer.fit(make_model(task, family, data), data)
     assert trainer.global_step == 0
+
+
+def packed_batch(lengths, policy, tokenizer):
+    rows = [{"text": " ".join(f"w{at}" for at in range(length)), "label": n % 2} for n, length in enumerate(lengths)]
+    data = ClassificationDataModule(rows, tokenizer=tokenizer, batching=policy)
+    (batch,) = data.train_dataloader()
+    return data, batch
+
+
+@pytest.mark.parametrize("lengths", [[15, 1, 1, 1, 1, 1, 1], [15, 15]], ids=["beside short rows", "with no neighbour"])
+def test_a_model_that_goes_wrong_only_for_long_rows_is_stopped_at_the_first_of_them(lengths):
+    """ModernBERT takes a mask that keeps rows apart in place of its window."""
+    folder, policy = save_tiny("modernbert"), Packed(32, width=16, static_shapes=True)
+    data, short = packed_batch([2, 2, 2], policy, folder)
+    model = make_model("classes", "modernbert", data)
+    model.summed_loss(short)
+    with pytest.raises(ValueError, match="other results than it gives the row alone"):
+        model.summed_loss(packed_batch(lengths, policy, folder)[1])
+
+
+def test_a_recurrent_model_is_stopped_at_the_first_batch_with_two_rows_in_a_sequence():
+    folder, policy = save_tiny("rwkv", causal=True), Packed(16, width=8, static_shapes=True)
+    apart, together = (
+        CausalLMDataModule([{"text": "w1 " * length}] * 2, text="text", tokenizer=folder, batching=policy)
+        for length in (7, 3)
+    )
+    model = make_model("causal", "rwkv", apart)
+    model.summed_loss(*apart.train_dataloader())
+    with pytest.raises(ValueError, match="Its rows see each other"):
+        model.summed_loss(*together.train_dataloader())
+
+
+def test_a_batch_like_one_that_passed_is_not_checked_and_a_diverged_model_is_not_blamed():
+    data, calls = make_data("causal", "llama", batching=Packed(128)), []
+    model, batch = make_model("causal", "llama", data), next(iter(data.train_dataloader()))
+    diverged = copy.deepcopy(model)
+    model.summed_loss(batch)
+    model.net.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.summed_loss(batch)
+    assert len(calls) == 1
+    diverged.net.lm_head.weight.data.fill_(torch.nan)
+    assert diverged.summed_loss(batch).isnan()
+    with pytest.raises(ValueError, match="not finite"):
+        check_packing(diverged.net, batch)
+
+
+def test_the_check_leaves_autocast_on_for_a_kernel_that_needs_half_precision():
+    data = make_data("causal", "llama", batching=Packed(128))
+    net, batch = make_model("causal", "llama", data).net, next(iter(data.train_dataloader()))
+    kinds = []
+    net.lm_head.register_forward_hook(lambda _, __, output: kinds.append(output.dtype))
+    for kernel, expected in ("sdpa", torch.float32), ("flash_attention_2", torch.bfloat16):
+        net.lm_head.config = SimpleNamespace(_attn_implementation=kernel)  # the real one needs a GPU
+        with torch.autocast("cpu", torch.bfloat16):
+            check_packing(net, batch)
+        assert kinds[-1] == expected
+
+
+def test_a_model_of_transformers_in_the_users_own_module_gets_a_warning_until_it_has_passed(recwarn):
+    class Own(LightningModule):
+        def training_step(self, batch, _):
+            return self.net(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.0)
+
+    data, own = make_data("causal", "llama", batching=Packed(128)), Own()
+    guarded = make_model("causal", "llama", data)
+    own.net = guarded.net
+    with pytest.warns(UserWarning, match="your LlamaForCausalLM does not, call check_packing"):
+        make_trainer(max_steps=1, limit_val_batches=0).fit(own, data)
+    recwarn.clear()
+    make_trainer(max_steps=1, limit_val_batches=0).fit(guarded, data)
+    check_packing(own.net, next(iter(data.train_dataloader())))
+    make_trainer(max_steps=1, limit_val_batches=0).fit(own, data)
+    assert not [each for each in recwarn if "check_packing" in str(each.message)]
 
 
 def test_the_check_serves_a_model_of_the_users_and_leaves_it_as_it_was():
