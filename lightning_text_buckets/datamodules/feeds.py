@@ -18,6 +18,7 @@ from lightning_text_buckets.loading.packing import Packing
 from lightning_text_buckets.loading.sources import TableSource
 from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.store.table import Selection
 from lightning_text_buckets.tasks.base import SplitName
 from lightning_text_buckets.tasks.field import Field
 
@@ -54,8 +55,8 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
     policy, feeds = options.policy(name), list[Feed]()
     for split, selection, epoch_rows in pipeline.prepare(name):
         table, rows = selection.table, selection.rows
-        if isinstance(policy, Packed) and (name == "predict" or "references" in table.columns):
-            policy = policy.padded()  # a model generates for padded rows
+        if isinstance(policy, Packed) and name != "train" and _needs_padding(name, selection):
+            policy = policy.padded()
         if name == "predict" and isinstance(policy, BuiltInPolicy):
             policy = _without_targets(policy, pipeline.task.fields)
         collator = replace(pipeline.collator(name, split), packing=_packing(policy, epoch_rows))
@@ -67,6 +68,12 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
             row = rows[np.argmax(table.fields[str(error.field)].lengths[rows] == error.length)]
             raise error.at(table.locate(int(row))) from None
     return feeds
+
+
+def _needs_padding(name: SplitName, selection: Selection) -> bool:
+    """A model generates for padded rows. And an empty row, which only training drops, has no place in a sequence."""
+    has_empty = not all(column.lengths[selection.rows].all() for column in selection.table.fields.values())
+    return name == "predict" or "references" in selection.table.columns or has_empty
 
 
 def _packing(policy: BatchingPolicy, rows: EpochRows | None) -> Packing | None:

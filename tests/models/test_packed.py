@@ -17,7 +17,9 @@ from lightning_text_buckets import (
     LRFinder,
     Packed,
     PaddingMonitor,
+    TokenIds,
     check_packing,
+    models,
 )
 from tests.models.cases import TASKS, make_data, make_model
 from tests.models.pretrained import save_tiny
@@ -180,6 +182,17 @@ def test_packed_evaluation_gives_the_metrics_of_padded(task):
     padded, packed = make_data(task), make_data(task, eval_batching=Packed(128))
     model = make_model(task, "ours", padded)
     assert all(batch.packed for batch in packed.test_dataloader())
+    first, second = (make_trainer().test(model, data, verbose=False)[0] for data in (padded, packed))
+    assert second == pytest.approx(first)
+
+
+def test_a_row_without_tokens_does_not_get_the_result_of_another():
+    rows = [{"text": text, "label": number % 2} for number, text in enumerate([[5, 6], [], [7], []])]
+    ids = TokenIds(44)
+    padded, packed = (
+        ClassificationDataModule(rows, test=rows, tokenizer=ids, eval_batching=p) for p in (None, Packed(64))
+    )
+    model = models.HuggingFaceModel.from_data(padded, save_tiny("gpt2"))
     first, second = (make_trainer().test(model, data, verbose=False)[0] for data in (padded, packed))
     assert second == pytest.approx(first)
 
