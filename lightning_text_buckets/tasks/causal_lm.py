@@ -44,13 +44,13 @@ class CausalLMTask(Task):
         shape = encoder, self.limits.max_length["text"], self.limits.sides.get("text", "left")
         try:
             if split_name == "predict":
-                prompts = replace(self.prompts(block, encoder).column(*shape), labels=None)
+                prompts = replace(self.prompts(block, encoder, split_name).column(*shape), labels=None)
                 if not prompts.lengths.all():
                     raise BadRow("the prompt is empty, and there is no start token", int(prompts.lengths.argmin()))
                 return ExampleTable({"text": prompts}, np.ones(len(block), np.int8), {}, block.locate)
             rows, oddities = self.rows(block, encoder)
             if split_name in _SCORED_SPLITS and (references := self.references(block, encoder)) is not None:
-                prompts = self.prompts(block, encoder).column(*shape)
+                prompts = self.prompts(block, encoder, split_name).column(*shape)
                 columns = {
                     "prompts": Ragged(prompts.ids, prompts.lengths),
                     "references": Strings.from_lists(references),
@@ -68,7 +68,7 @@ class CausalLMTask(Task):
     def rows(self, block: Block, encoder: FieldEncoder) -> tuple[Completions, dict[str, Array]]:
         """The whole rows, and masks of those that are odd in some way."""
 
-    def prompts(self, block: Block, encoder: FieldEncoder) -> Completions:
+    def prompts(self, block: Block, encoder: FieldEncoder, split_name: SplitName) -> Completions:
         """What the model goes on from when it generates."""
         return _as_prompts(self._text(block, next(iter(self.text_columns))), encoder)
 

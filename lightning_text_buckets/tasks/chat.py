@@ -57,14 +57,18 @@ class ChatTask(CausalLMTask):
         labels[learned] = ids.values[learned]
         return Completions.split(ids, labels), {}
 
-    def prompts(self, block: Block, encoder: FieldEncoder) -> Completions:
+    def prompts(self, block: Block, encoder: FieldEncoder, split_name: SplitName) -> Completions:
         template = self.template({"text": encoder.tokenizer})
-        texts = self._each_chat(block, lambda chat: template.prompt(chat[:-1] if _is_answered(chat) else chat))
-        ids = encoder.content(pa.array(texts, pa.string()))
+
+        def prompt(chat: list[Message]) -> str:
+            is_question = split_name == "predict" and chat[-1]["role"] != "assistant"
+            return template.prompt(chat if is_question else chat[: _last_answer(chat)])
+
+        ids = encoder.content(pa.array(self._each_chat(block, prompt), pa.string()))
         return Completions.split(ids, np.full(len(ids.values), IGNORED_LABEL))
 
     def references(self, block: Block, encoder: FieldEncoder) -> list[list[str]]:
-        return self._each_chat(block, lambda chat: [text_of(chat[-1]) if _is_answered(chat) else ""])
+        return self._each_chat(block, lambda chat: [text_of(chat[at]) if (at := _last_answer(chat)) else ""])
 
     def end_ids(self, tokenizers: Tokenizers) -> list[int]:
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
@@ -104,5 +108,5 @@ class ChatTask(CausalLMTask):
         return results
 
 
-def _is_answered(chat: list[Message]) -> bool:
-    return len(chat) > 1 and chat[-1]["role"] == "assistant"
+def _last_answer(chat: list[Message]) -> int | None:
+    return max((at for at, message in enumerate(chat) if at and message["role"] == "assistant"), default=None)

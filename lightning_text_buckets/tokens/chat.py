@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from lightning_text_buckets.tokens.base import Tokenizer
@@ -15,6 +16,7 @@ Span = tuple[int, int]
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
 _GENERATION_MARK = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_PROBE = "AnAnswerToFindAgain"
 _INEXACT = "so the assistant's turns cannot be found exactly. Pass a chat_template= with {% generation %} marks"
 
 
@@ -70,7 +72,7 @@ class ChatTemplate:
             )
         ids = {f"{role}_token": getattr(tokenizer, f"{role}_id") for role in ("bos", "eos", "pad", "unk")}
         variables = {name: tokenizer.spell([id_]) for name, id_ in ids.items() if id_ is not None}
-        return cls(source, variables, sorted(set(variables.values())))
+        return cls(source, variables, sorted({*variables.values(), *tokenizer.special_tokens}))
 
     def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant speaks."""
@@ -82,27 +84,45 @@ class ChatTemplate:
         text, marked = self._render(messages, return_assistant_tokens_mask=has_marks)
         if has_marks:
             return text, [self._with_end_token(text, *span) for span in marked]
-        turns = (at for at, message in enumerate(messages) if message["role"] == "assistant")
-        return text, [self._find_turn(text, messages, at) for at in turns]
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        if not turns:
+            return text, []
+        opening, closers = self._frame(messages, turns[0])
+        return text, [
+            self._find_turn(text, messages, at, self.prompt(messages[:at]) if at else opening, closers) for at in turns
+        ]
 
-    def _find_turn(self, text: str, messages: list[Message], at: int) -> Span:
-        """A turn is what the chat up to it adds to the prompt for it."""
-        content = text_of(messages[at]).strip()
-        so_far = text if at == len(messages) - 1 else self._render(messages[: at + 1])[0]
-        before = self.prompt(messages[:at]) if at else so_far[: so_far.rfind(content)]
-        if not text.startswith(before):
+    def _frame(self, messages: list[Message], at: int) -> tuple[str, int]:
+        """The text before an answer at this place, and how many special tokens close the chat after its end token."""
+        content = [{"type": "text", "text": _PROBE}] if isinstance(messages[at]["content"], list) else _PROBE
+        text = self._render([*messages[:at], {"role": "assistant", "content": content}])[0]
+        before, found, after = text.rpartition(_PROBE)
+        if not found:
+            raise ValueError(f"the chat template does not write message {at}, {_INEXACT}")
+        if not (specials := self._special.findall(after)):
             raise ValueError(
-                f"the chat template's prompt for message {at} is not how the whole chat begins, {_INEXACT}"
+                f"the chat template ends message {at} with no special token, so a model would never stop. "
+                "Pass a chat_template= that writes one there, such as {{ eos_token }}"
             )
-        start, end = len(before), len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - texts, not paths
-        if (found := text.find(content, start, end)) < 0:
-            raise ValueError(f"the chat template rewrites message {at}, {_INEXACT}")
-        content_end = found + len(content)
-        if ends := [special.end() for special in self._special.finditer(text, content_end, end)]:
-            return start, ends[-1 if "tool_calls" in messages[at] else 0]  # a call has special tokens inside it
-        if end == content_end:
-            raise ValueError(f"the chat template writes nothing to end message {at}, so a model would never stop")
-        return start, end
+        return before, len(specials) - 1
+
+    def _find_turn(self, text: str, messages: list[Message], at: int, before: str, closers: int) -> Span:
+        """A turn is what the chat up to it adds to the prompt for it.
+
+        Once others follow it, a template may drop its beginning, which is reasoning, or give it another end token.
+        """
+        so_far, start = text if at == len(messages) - 1 else self._render(messages[: at + 1])[0], len(before)
+        if not (text.startswith(before) and so_far.startswith(before)):
+            raise ValueError(f"the chat template's prompt for message {at} is not how the chat begins, {_INEXACT}")
+        specials = list(self._special.finditer(so_far, start))
+        if len(specials) > closers:
+            own = specials[-1 - closers]
+            said = so_far[start : own.start()].rstrip()
+            for end in reversed([*islice(self._special.finditer(text, start), len(specials) - closers)]):
+                kept = text[start : end.start()].strip()
+                if said.endswith(kept) and (kept or not said or end[0] == own[0]):
+                    return start, end.end()
+        raise ValueError(f"the chat template rewrites message {at}, {_INEXACT}")
 
     def _with_end_token(self, text: str, start: int, end: int) -> Span:
         if text[start:end].rstrip().endswith(tuple(self.specials)):

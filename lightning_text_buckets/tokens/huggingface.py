@@ -53,6 +53,13 @@ class HuggingFace(Tokenizer):
     def fingerprint(self) -> str:
         return digest([xxhash.xxh3_128_hexdigest(self._definition.encode()), self._settings])
 
+    @property
+    def special_tokens(self) -> list[str]:
+        """Those that the definition marks as special, whether or not they have a role such as the end."""
+        return [
+            token["content"] for token in json.loads(self._definition).get("added_tokens") or () if token["special"]
+        ]
+
     def spell(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), with_specials=True)
 
