@@ -80,9 +80,9 @@ def _packing(policy: BatchingPolicy, rows: EpochRows | None) -> Packing | None:
     """A static batch has room for as many rows as could ever fit: the shortest or, in a stream, rows of one token."""
     if not isinstance(policy, Packed):
         return None
-    most = policy.max_tokens
+    most = policy.max_tokens + 1  # one more, so that `reduce` can tell a loss for each row from one for each label
     if policy.static_shapes and rows is not None and not rows.varies:
-        most = int(np.searchsorted(np.sort(np.maximum(rows.longest[:, 0], 1)).cumsum(), most, side="right"))
+        most = int(np.searchsorted(np.sort(np.maximum(rows.longest[:, 0], 1)).cumsum(), most))
     return Packing(flat=policy.width is None, static_rows=most if policy.static_shapes else None)
 
 

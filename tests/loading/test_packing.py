@@ -102,6 +102,14 @@ def test_reduce_gives_each_packed_label_the_weight_of_its_row():
         assert batch.weighted_sum(torch.ones(batch.num_rows)) == expected
 
 
+def test_reduce_tells_rows_from_labels_in_a_stream_with_static_shapes():
+    causal(None).tokenizers["text"].save("words.json")
+    data = causal(Packed(128, width=64, static_shapes=True), streaming=True, tokenizer="words.json")
+    for batch in data.train_dataloader():
+        by_row = torch.arange(len(batch.row_mask)) + 1.0
+        assert batch.weighted_sum(by_row) == batch.segment_ids[batch["labels"] != -100].sum()
+
+
 def test_evaluation_is_padded_unless_it_is_asked_for_and_generates_nothing():
     rows = [text | pair for text, pair in zip(labelled(9), pairs(9), strict=True)]
 
