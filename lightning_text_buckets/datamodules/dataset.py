@@ -19,6 +19,7 @@ from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import Examples
 from lightning_text_buckets.loading.feed import Feed
 from lightning_text_buckets.loading.indexed import IndexedFeed
+from lightning_text_buckets.loading.leaks import unchecked_networks
 from lightning_text_buckets.tasks.base import SplitName
 
 PerExample: TypeAlias = Callable[[Any], Any] | Mapping[str, Any] | ArrayLike
@@ -92,6 +93,17 @@ class DatasetDataModule(FeedDataModule):
     def given_splits(self) -> Mapping[SplitName, Any]:
         """The dataset of each split, or None."""
         return self._datasets
+
+    def train_dataloader(self) -> Any:
+        if isinstance(self.batching, Packed) and (trainer := self._running_trainer()):
+            for net in unchecked_networks(trainer.lightning_module):
+                if getattr(net.config, "use_cache", False):
+                    warnings.warn(
+                        f"With a cache, your {type(net).__name__} ignores where position_ids start again, and packed "
+                        "rows see each other. Set net.config.use_cache = False.",
+                        stacklevel=2,
+                    )
+        return super().train_dataloader()
 
     def _sizes_of(self, name: SplitName) -> ExampleSizes:
         dataset = self._datasets[name]

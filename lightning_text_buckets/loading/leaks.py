@@ -38,7 +38,10 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
         The largest difference, as a share of the largest output.
     """
     if not isinstance(batch, PackedBatch) or not _has_neighbours(batch):
-        raise ValueError(f"check_packing needs a batch under Packed with two rows in one sequence, got {batch!r}")
+        raise ValueError(
+            f"check_packing needs a batch under Packed, from a text DataModule, with two rows in one sequence; "
+            f"got {batch!r}"
+        )
     share = _compare(model, batch, run or (lambda batch: model(**batch)))
     if math.isnan(share):
         raise ValueError("The model's output is not finite even for a row alone, so check_packing cannot tell")
