@@ -101,8 +101,7 @@ class ChatTask(CausalLMTask):
         results = []
         for row, cell in enumerate(block.fields["messages"][0].to_pylist()):
             try:
-                chat = value_of(cell)
-                results.append(function(as_messages(value_of(chat.encode()) if isinstance(chat, str) else chat)))
+                results.append(function(as_messages(value_of(cell))))
             except ValueError as error:
                 raise BadRow(f"in the messages, {error}", row) from error
         return results

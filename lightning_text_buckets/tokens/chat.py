@@ -1,5 +1,6 @@
 """A chat template: the text that it makes of a chat, and where the assistant's turns lie in that text."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,12 @@ _INEXACT = "so the assistant's turns cannot be found exactly. Pass a chat_templa
 
 
 def as_messages(value: Any) -> list[Message]:
-    """A chat with ``role`` and ``content``, also from ShareGPT's ``from`` and ``value``."""
+    """A chat with ``role`` and ``content``, also from ShareGPT's ``from`` and ``value``, or from JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"the text {value!r:.80} is not JSON ({error.msg}, at character {error.pos})") from None
     if not isinstance(value, list) or not value or not all(isinstance(message, Mapping) for message in value):
         raise ValueError(f"a chat must be a list of messages, but is {value!r:.80}")
     messages = []

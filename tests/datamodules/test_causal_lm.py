@@ -213,6 +213,7 @@ def test_a_checkpoint_keeps_the_chat_template(smol):
             "rewrites",
         ),
         ("{{ m.content }}", CHAT, "ends message 2 with no special token"),
+        ("{{ m.content }}<|im_end|>", repr(CHAT), "'role': 'system'.* is not JSON"),
         ("{{ raise_exception('no system') }}", CHAT, "raised TemplateError: no system"),
         ("{{ m.content }}", [{"speaker": "a"}], "a message needs 'role' and 'content'"),
         ("{{ m.content }}", CHAT[:2], "1 dropped for having nothing to learn"),
