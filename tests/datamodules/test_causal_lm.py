@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, strategies as st
 from torch.nn import functional as F
 
-from lightning_text_buckets import CausalLMDataModule, FixedSize, Template, TokenIds
+from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed, Template, TokenIds
 from tests.models.pretrained import tiny_tokenizer
 from tests.toys import write_csv
 
@@ -146,8 +146,15 @@ REASONS_LAST = (
             "Yes<|im_end|><repo_name>f<|im_end|>",
         ),
         ("{{ m.content }}<|im_end|>", chat_of("a", "", "b", "No")[1:], "<|im_end|>No<|im_end|>"),
+        ("{% generation %}{{ m.content }}{% endgeneration %}s <|im_end|>", chat_of("a", "the cat")[1:], "the cats"),
     ],
-    ids=["dropped reasoning", "another last end token", "a call and a closing token", "the assistant begins"],
+    ids=[
+        "dropped reasoning",
+        "another last end token",
+        "a call and a closing token",
+        "the assistant begins",
+        "a mark in a token",
+    ],
 )
 def test_each_turn_is_learned_whole_as_it_stands_in_the_chat(smol, body, chat, expected):
     template = TURNS.replace("BODY", body) + PROMPT
@@ -229,6 +236,24 @@ def test_ids_keep_their_labels_and_lose_their_padding():
     rows = [{"input_ids": [5, 6, 7, 1, 0], "labels": [-100, 6, -100, 1, -100], "attention_mask": [1, 1, 1, 1, 0]}]
     (batch,) = CausalLMDataModule(rows, text="input_ids", tokenizer=tiny_tokenizer()).train_dataloader()
     assert (rows_of([batch]), batch.num_targets) == ([([5, 6, 7, 1], [-100, 6, -100, 1])], 2)
+
+
+def test_a_label_that_is_no_token_is_refused():
+    rows = [{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [5, 6], "labels": [-1, 6]}]
+    with pytest.raises(ValueError, match="row 1: a label must be -100 or a token id, but is -1"):
+        CausalLMDataModule(rows, text="input_ids", tokenizer=tiny_tokenizer()).setup("fit")
+
+
+def test_no_packed_row_is_asked_for_the_first_token_of_the_next():
+    options = {"text": "input_ids", "tokenizer": TokenIds(9), "batching": Packed(8, width=None)}
+    (batch,) = CausalLMDataModule([{"input_ids": [5, 6, 7]}] * 2, **options).train_dataloader()
+    assert (batch["labels"].tolist(), batch.num_targets) == ([[-100, 6, 7, -100, 6, 7]], 4)
+
+
+def test_an_empty_completion_is_dropped_and_counted(caplog):
+    (batch,) = CausalLMDataModule([("a", "b"), ("a", " ")]).train_dataloader()
+    assert batch.indices.tolist() == [0]
+    assert "1 dropped for having nothing to learn" in caplog.text
 
 
 def test_reduce_takes_shifted_losses_however_they_are_aligned():

@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.loggers import CSVLogger
 from torch._dynamo.testing import CompileCounter
+from torch.nn import functional as F
 
 from lightning_text_buckets import (
     BudgetFinder,
@@ -23,7 +24,7 @@ from lightning_text_buckets import (
     models,
 )
 from tests.models.cases import TASKS, make_data, make_model
-from tests.models.pretrained import save_tiny
+from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer
 
 OURS = [(task, "ours") for task in TASKS]
@@ -53,6 +54,22 @@ def test_the_loss_and_the_gradients_are_those_of_rows_alone(task, family):
         for policy in Packed(128), Packed(100, width=None), Packed(256, width=64, static_shapes=True):
             packed = make_data(task, family, batching=policy, weight="weight")
             torch.testing.assert_close(loss_and_gradients(model, packed), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["ours", "gpt2", "llama"])
+def test_a_decoders_loss_is_that_of_each_next_token(family):
+    data = make_data("causal", family)
+    model, (batch,) = make_model("causal", family, data).eval(), data.train_dataloader()
+    logits = model(**batch) if family == "ours" else model.net(**batch).logits
+    expected = F.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:], reduction="sum")
+    torch.testing.assert_close(model.summed_loss(batch), expected)
+
+
+def test_a_decoder_classifies_by_its_last_token_that_is_no_pad():
+    options = {"config": {"pad_token_id": 1}}  # which is the end token
+    alone, packed = (make_data("classes", "gpt2", batching=each, **options) for each in (FixedSize(1), Packed(128)))
+    model = make_model("classes", "gpt2", alone).eval()
+    torch.testing.assert_close(loss_and_gradients(model, packed)[0], loss_and_gradients(model, alone)[0])
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -87,15 +104,27 @@ def packed_batch(lengths, policy, tokenizer):
     return data, batch
 
 
-@pytest.mark.parametrize("lengths", [[15, 1, 1, 1, 1, 1, 1], [15, 15]], ids=["beside short rows", "with no neighbour"])
+@pytest.mark.parametrize("lengths", [[13, 1, 2, 2, 2, 2, 2], [15, 15]], ids=["beside short rows", "with no neighbour"])
 def test_a_model_that_goes_wrong_only_for_long_rows_is_stopped_at_the_first_of_them(lengths):
     """ModernBERT takes a mask that keeps rows apart in place of its window."""
-    folder, policy = save_tiny("modernbert"), Packed(32, width=16, static_shapes=True)
+    folder, policy = save_tiny("modernbert"), Packed(32, width=16, static_shapes=True, sort_by="text")
     data, short = packed_batch([2, 2, 2], policy, folder)
     model = make_model("classes", "modernbert", data)
     model.summed_loss(short)
     with pytest.raises(ValueError, match="other results than it gives the row alone"):
         model.summed_loss(packed_batch(lengths, policy, folder)[1])
+
+
+def test_the_check_finds_a_model_that_goes_wrong_only_far_into_a_sequence():
+    batch = packed_batch([9, 5, 1, 1, 1], Packed(32, width=16, sort_by="text"), tiny_tokenizer())[1]
+    model = torch.nn.Embedding(64, 4)
+
+    def run(batch):
+        ids = batch["input_ids"]
+        return model(ids * (torch.arange(ids.shape[1]) < 10))
+
+    with pytest.raises(ValueError, match="other results"):
+        check_packing(model, batch, run)
 
 
 def test_a_recurrent_model_is_stopped_at_the_first_batch_with_two_rows_in_a_sequence():
