@@ -23,8 +23,8 @@ ENDLESS_WARM_UP_STEPS = 100
 class ReferenceModel(pl.LightningModule):
     """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters.
 
-    One that classifies rows or words has a ``class_task`` and ``logits``. One that generates has ``summed_loss`` and
-    ``generate_for``.
+    One that classifies rows or words has a ``class_task`` and ``logits_for``. One that generates has
+    ``summed_loss`` and ``generate_for``.
 
     Args:
         vocab_size: One more than the largest token id.
@@ -55,7 +55,7 @@ class ReferenceModel(pl.LightningModule):
         """What the logits mean, or None for a model that generates."""
         return None
 
-    def logits(self, batch: Batch) -> Tensor:
+    def logits_for(self, batch: Batch) -> Tensor:
         """The model's output for a batch, whether that is padded or packed."""
         return self(**batch)
 
@@ -67,12 +67,12 @@ class ReferenceModel(pl.LightningModule):
         """The loss of each real target times its weight, added up."""
         if self.class_task is None:
             raise NotImplementedError
-        return classifying.summed_loss(self.class_task, self.logits(batch), batch)
+        return classifying.summed_loss(self.class_task, self.logits_for(batch), batch)
 
     def outcome(self, batch: Batch) -> Outcome:
         """What the metrics are computed from: the loss, and the classes or the generated texts."""
         if self.class_task is not None:
-            return classifying.outcome(self.class_task, self.logits(batch), batch)
+            return classifying.outcome(self.class_task, self.logits_for(batch), batch)
         data, texts = getattr(self.trainer, "datamodule", None), []
         if batch.references is not None and data and self.hparams.get("text_metrics", True):
             texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
@@ -106,7 +106,7 @@ class ReferenceModel(pl.LightningModule):
         if self.class_task is None:
             return self.generate_for(batch)[: batch.num_rows]
         read = classifying.probabilities if self.predicts_scores else classifying.predictions
-        return read(self.class_task, self.logits(batch))[: batch.num_rows]
+        return read(self.class_task, self.logits_for(batch))[: batch.num_rows]
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val", self.trainer.val_dataloaders)

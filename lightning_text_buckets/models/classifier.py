@@ -62,20 +62,24 @@ class TransformerClassifier(ReferenceModel):
         row_mask: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        """The logits, as ``[rows, num_classes]``. A packed batch also needs the last two, which ``logits`` passes."""
+        """The logits, as ``[rows, num_classes]``. A packed batch needs the last two, which ``logits_for`` passes."""
         states = self.encoder(input_ids, attention_mask, position_ids)
         if attention_mask is not None:
             real = attention_mask[..., None]
             return self.head((states * real).sum(1) / real.sum(1).clamp(min=1))
         if segment_ids is None or row_mask is None:
-            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits(batch)")
+            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits_for(batch)")
         rows, states = segment_ids.flatten(), states.flatten(0, 1)
         sums = states.new_zeros(len(row_mask) + 1, states.shape[1]).index_add(0, rows, states)
         counts = rows.new_zeros(len(sums)).index_add(0, rows, rows.clamp(max=1))
         return self.head((sums / counts[:, None].clamp(min=1))[1:])
 
-    def logits(self, batch: Batch) -> Tensor:
-        return self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask) if batch.packed else self(**batch)
+    def logits_for(self, batch: Batch) -> Tensor:
+        return (
+            self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask)
+            if type(batch).packed
+            else self(**batch)
+        )
 
 
 class TransformerTagger(ReferenceModel):

@@ -223,7 +223,7 @@ class HuggingFaceModel(ReferenceModel):
 
         Args:
             at: For a decoder, a mask of the only places to give logits for. For a packed classifier, the place that
-                its head reads in each row. ``summed_loss`` and ``logits`` pass it.
+                its head reads in each row. ``summed_loss`` and ``logits_for`` pass it.
         """
         if self.hparams.task != "seq2seq" or inputs.get("labels") is None:  # only a decoder's inputs come from them
             inputs.pop("labels", None)
@@ -232,7 +232,7 @@ class HuggingFaceModel(ReferenceModel):
         positions.check_batch(inputs, self._positions)
         return self._run_packed(inputs, at) if positions.is_packed(inputs) else self._run_padded(inputs, at)
 
-    def logits(self, batch: Batch) -> Tensor:
+    def logits_for(self, batch: Batch) -> Tensor:
         self._check(batch)
         return self._logits(batch)
 
@@ -243,7 +243,7 @@ class HuggingFaceModel(ReferenceModel):
         if self.hparams.task == "causal_lm":
             self._check(batch)
             return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
-        logits = self.logits(batch)
+        logits = self.logits_for(batch)
         return token_loss(logits[scored[:, : logits.shape[1]]], scored, batch)
 
     def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
@@ -285,11 +285,11 @@ class HuggingFaceModel(ReferenceModel):
         if task in _BY_TOKEN:
             return self.net(**inputs).logits if at is None else packed_inputs.logits_at(self.net, inputs, at)
         if at is None:
-            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits(batch)")
+            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits_for(batch)")
         return packed_inputs.classify(self.net, inputs, at)
 
     def _logits(self, batch: Batch) -> Tensor:
-        if batch.packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
+        if type(batch).packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
             return self(**batch, at=packed_inputs.read_places(self.net, batch))
         return self(**batch)
 

@@ -159,8 +159,8 @@ def test_a_run_with_a_monitor_may_end_and_be_resumed_between_validations():
 class Priced(TransformerClassifier):
     """It has a feature beside the text."""
 
-    def logits(self, batch):
-        return super().logits(batch) * batch.extras["price"][:, None]
+    def logits_for(self, batch):
+        return super().logits_for(batch) * batch.extras["price"][:, None]
 
 
 def test_testing_reads_the_extras_unless_nothing_can_use_them():

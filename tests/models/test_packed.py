@@ -221,7 +221,7 @@ def test_the_check_serves_a_model_of_the_users_and_leaves_it_as_it_was():
 @pytest.mark.parametrize("family", ["ours", "bert"])
 def test_a_classifier_says_how_to_give_it_a_packed_batch(family):
     data = make_data("classes", family, batching=Packed(128))
-    with pytest.raises(ValueError, match=r"model.logits\(batch\)"):
+    with pytest.raises(ValueError, match=r"model.logits_for\(batch\)"):
         make_model("classes", family, data)(**next(iter(data.train_dataloader())))
 
 
