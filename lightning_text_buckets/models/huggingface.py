@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, heads, packed_inputs, positions, token_ids
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.classifying import ClassTask
+from lightning_text_buckets.models.first_token import only_first_token
 from lightning_text_buckets.models.metrics import (
     TEXT_METRICS,
     Outcome,
@@ -272,7 +274,8 @@ class HuggingFaceModel(ReferenceModel):
         inputs = positions.as_if_alone(inputs if at is None else inputs | {"at": at}, self.net.config, self._positions)
         if at is not None:
             return packed_inputs.logits_at(self.net, inputs, inputs.pop("at"))
-        logits = self.net(**inputs).logits
+        with nullcontext() if is_sharded(self) else only_first_token(self.net):  # FSDP may do checkpointing of its own
+            logits = self.net(**inputs).logits
         return positions.in_given_places(logits, mask, self.net.config) if self.hparams.task in _BY_TOKEN else logits
 
     def _run_packed(self, inputs: dict[str, Any], at: Tensor | None) -> Tensor:

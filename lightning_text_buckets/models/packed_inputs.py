@@ -33,7 +33,7 @@ def read_places(net: Any, batch: Batch) -> Tensor:
 
 def classify(net: Any, inputs: Mapping[str, Any], places: Tensor) -> Tensor:
     """The layers get the packed inputs, and the head gets rows of one token: the one that it reads."""
-    with _replaced(net, net.base_model, _WithInputs(net.base_model, inputs, places)):
+    with replaced(net, net.base_model, _WithInputs(net.base_model, inputs, places)):
         return net(input_ids=inputs["input_ids"].flatten()[places], attention_mask=torch.ones_like(places)).logits
 
 
@@ -45,7 +45,7 @@ def translate(net: Any, inputs: Mapping[str, Any]) -> Tensor:
         previous = previous.masked_fill(previous == IGNORED_LABEL, net.config.pad_token_id)
         previous = previous.masked_fill(target == 0, net.config.decoder_start_token_id)
     own = {"input_ids": inputs["input_ids"], "attention_mask": _same_row(net, source, source)}
-    with _replaced(net, net.get_encoder(), _WithInputs(net.get_encoder(), own)):
+    with replaced(net, net.get_encoder(), _WithInputs(net.get_encoder(), own)):
         return net(
             input_ids=inputs["input_ids"],
             attention_mask=_same_row(net, target, source),
@@ -59,7 +59,7 @@ def logits_at(net: Any, inputs: Mapping[str, Any], mask: Tensor) -> Tensor:
     """The output layer skips all other places. Over a large vocabulary, it is much of a small model's work."""
     places = mask.flatten().nonzero()[:, 0]
     torch._dynamo.maybe_mark_dynamic(places, 0)  # their number changes even where the batch's shape does not
-    with _replaced(net, net.get_output_embeddings(), _AtPlaces(net.get_output_embeddings(), places)):
+    with replaced(net, net.get_output_embeddings(), _AtPlaces(net.get_output_embeddings(), places)):
         return net(**inputs).logits[0]
 
 
@@ -68,7 +68,7 @@ def _same_row(net: Any, queries: Tensor, keys: Tensor, causal: bool = False) -> 
 
 
 @contextmanager
-def _replaced(net: Any, part: nn.Module, stand_in: nn.Module) -> Iterator[None]:
+def replaced(net: Any, part: nn.Module, stand_in: nn.Module) -> Iterator[None]:
     """Unlike a hook that comes and goes, this is seen by ``torch.compile``."""
     name = next(name for name, each in net.named_modules() if each is part)
     net.set_submodule(name, stand_in)

@@ -14,6 +14,10 @@ BOTH_SIDES = {"d_model": 8, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id"
 SIZES = {
     "bert": ENCODER,
     "roberta": ENCODER | {"pad_token_id": 0},
+    "camembert": ENCODER | {"pad_token_id": 0},
+    "xlm-roberta": ENCODER | {"pad_token_id": 0},
+    "electra": ENCODER,
+    "mpnet": ENCODER,
     "llama": ENCODER,
     "mistral": ENCODER | {"num_key_value_heads": 2, "sliding_window": 4},
     "modernbert": ENCODER | {"num_hidden_layers": 2, "local_attention": 8, "pad_token_id": 0},
