@@ -72,7 +72,7 @@ class Padding:
 
     def gather_packed(self, column: TokenColumn, rows: Array, placement: Placement, *, causal: bool) -> dict[str, Any]:
         """Lay ``rows`` end to end. Padding is at position 0 throughout, so that it is past no model's positions."""
-        places = placement.positions + np.repeat(column.starts.take(rows), placement.lengths)
+        places = placement.from_each(column.starts.take(rows))
         inputs = {self.ids_key: placement.lay_out(column.ids.take(places), self.pad_id)}
         if column.labels is not None:
             labels = column.labels.take(places)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from lightning_text_buckets.loading.batch import (
     attention_bias,
     settable_property,
 )
-from lightning_text_buckets.store.ragged import Array, spans
+from lightning_text_buckets.store.ragged import Array
 
 _FOR_KERNELS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -117,51 +116,50 @@ def _is_label_by_class(key: str, value: Tensor) -> bool:
     return key == "labels" and value.is_floating_point()
 
 
-@dataclass(frozen=True)
 class Placement:
     """Where the rows of a batch lie in one field.
 
-    Attributes:
+    Args:
         lengths: Those of the rows, in order.
         bounds: Sequence ``i`` holds the rows from ``bounds[i]`` up to ``bounds[i + 1]``.
         shape: The number of sequences, and their width.
+
+    Attributes:
+        starts: Each row's first place, with the sequences one after another.
+        positions: Each token's position in its row.
     """
 
-    lengths: Array
-    bounds: Array
-    shape: tuple[int, int]
+    def __init__(self, lengths: Array, bounds: Array, shape: tuple[int, int]) -> None:
+        self.lengths, self.shape = lengths, shape
+        self._ends = lengths.cumsum()
+        self.starts = before = self._ends - lengths
+        self.positions = np.arange(self._ends[-1])
+        self.positions -= before.repeat(lengths)
+        self._places: Array | slice = slice(len(self.positions))
+        if len(bounds) > 2:
+            gaps = np.arange(len(bounds) - 1) * shape[1] - before[bounds[:-1]]
+            self.starts = before + gaps.repeat(bounds[1:] - bounds[:-1])
+            self._places = self.from_each(self.starts)
 
-    @cached_property
-    def starts(self) -> Array:
-        """Each row's first place, with the sequences one after another."""
-        before = np.cumsum(self.lengths) - self.lengths
-        gaps = np.arange(len(self.bounds) - 1) * self.shape[1] - before[self.bounds[:-1]]
-        return before + np.repeat(gaps, np.diff(self.bounds))
-
-    @cached_property
-    def positions(self) -> Array:
-        """Each token's position in its row."""
-        return spans(np.zeros_like(self.lengths, np.int64), self.lengths)
-
-    @cached_property
-    def _places(self) -> Array:
-        return self.positions + np.repeat(self.starts, self.lengths)
+    def from_each(self, starts: Array) -> Array:
+        """Where each token is, if the rows begin at ``starts``."""
+        return self.positions + starts.repeat(self.lengths)
 
     def lay_out(self, values: Array, pad: int) -> Array:
-        """One value for each token of the rows, in the batch's shape."""
+        """One value for each token of the rows, in the batch's shape. It may be a view of ``values``."""
         if len(values) == self.shape[0] * self.shape[1]:
-            return values.astype(np.int64).reshape(self.shape)
+            return values.astype(np.int64, copy=False).reshape(self.shape)
         out = np.full(self.shape, pad, np.int64)
         out.ravel()[self._places] = values
         return out
 
     def segment_ids(self) -> Array:
-        return self.lay_out(np.repeat(np.arange(1, len(self.lengths) + 1), self.lengths), 0)
+        return self.lay_out(np.arange(1, len(self.lengths) + 1).repeat(self.lengths), 0)
 
     def variable_length_inputs(self, rows: int, *, static: bool) -> dict[str, Any]:
         """For one flat sequence, what kernels such as FlashAttention take. Any padding is a last row."""
-        ends = np.cumsum(self.lengths)
-        ends = np.concatenate([[0], ends, np.full(rows - len(ends) + static, self.shape[1])]).astype(np.int32)
+        ends = np.zeros(1 + rows + static, np.int32)
+        ends[1 : 1 + len(self._ends)], ends[1 + len(self._ends) :] = self._ends, self.shape[1]
         longest = self.shape[1] if static else int(self.lengths.max())
         return dict(zip(_FOR_KERNELS, (ends, ends, longest, longest), strict=True))
 
