@@ -4,14 +4,16 @@ import argparse
 import subprocess
 import sys
 
-BATCHING = ["efficiency", "planning", "loader", "training"]
+BATCHING = ["efficiency", "planning", "packing", "loader", "packed_loader", "training"]
+BESIDE_TRAINERS = ["finetuning", "decoder", "labels"]
 OTHERS = ["tokenizing", "streaming", "lr_finder", "workers"]
-WITHOUT_DATA = ["loader", "workers", "gpu"]
+ON_A_CPU = ["lengths", *BATCHING, *BESIDE_TRAINERS, *OTHERS]
+WITHOUT_DATA = ["loader", "packed_loader", "workers", "gpu"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*BATCHING, *OTHERS, "gpu"], default=BATCHING + OTHERS)
+    parser.add_argument("--only", nargs="+", choices=[*ON_A_CPU, "gpu"], default=ON_A_CPU)
     parser.add_argument("--data", default="../shared", help="the folder that holds corpora/ and lengths/")
     options = parser.parse_args()
     for name in options.only:

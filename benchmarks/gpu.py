@@ -21,19 +21,23 @@ import pytorch_lightning as pl
 import torch
 import transformers
 from pytorch_lightning.profilers import Profiler
+from torch.nn import functional as F
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from lightning_text_buckets import (
     BatchingPolicy,
     Buckets,
+    CausalLMDataModule,
     ClassificationDataModule,
     FixedSize,
     MaxTokens,
+    Packed,
     Seq2SeqDataModule,
     SortedPool,
     TokenIds,
 )
 from lightning_text_buckets.loading.batch import count_tokens
+from lightning_text_buckets.models import packed_inputs
 
 ROOT = Path(__file__).parents[1]
 LAST_START_SECONDS = 6.5 * 60  # which leaves the last run time to compile, and to end within 8 minutes
@@ -54,7 +58,7 @@ class Size:
     compiler: str
 
 
-FULL = Size(100_000, 512, 8192, 30_000, 768, 12, 12, 4, warm_up_steps=20, seconds=8, compiler="inductor")
+FULL = Size(100_000, 512, 8192, 30_000, 768, 12, 12, 4, warm_up_steps=20, seconds=6, compiler="inductor")
 TOY = Size(200, 32, 64, 50, 8, 2, 1, 1, warm_up_steps=1, seconds=0.02, compiler="eager")
 
 
@@ -101,10 +105,25 @@ def bart(size):
     return network, [*network.model.encoder.layers, *network.model.decoder.layers]
 
 
-# For each model: what makes it and lists its layers, its DataModule, and the columns that it reads.
+def llama(size):
+    config = transformers.LlamaConfig(
+        vocab_size=size.vocab_size,
+        hidden_size=size.width,
+        intermediate_size=8 * size.width // 3,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+        use_cache=False,
+    )
+    network = transformers.LlamaForCausalLM(config)
+    return network, network.model.layers
+
+
+# For each model: what makes it and lists its layers, its DataModule, the columns that it reads, and which titles of
+# lines it skips. BART numbers positions by itself, so it cannot be packed. Llama skips some lines to save time.
 MODELS = {
-    "bert": (bert, ClassificationDataModule, {"text": "source"}),
-    "bart": (bart, Seq2SeqDataModule, {}),
+    "bert": (bert, ClassificationDataModule, {"text": "source"}, ("`Packed`, static",)),
+    "llama": (llama, CausalLMDataModule, {"text": "source"}, ("`SortedPool`", "`Buckets`", "`MaxTokens`, multiples")),
+    "bart": (bart, Seq2SeqDataModule, {}, ("`Packed`",)),
 }
 
 
@@ -131,13 +150,18 @@ class Timed(pl.LightningModule):
         self.shapes = set()
 
     def training_step(self, batch, _):
-        return self.network(**batch).loss * batch.loss_scale
+        if not batch.packed or self.network.can_generate():
+            return self.network(**batch).loss * batch.loss_scale
+        # A packed classifier's head must be shown where each row starts, which is what HuggingFaceModel does.
+        inputs = packed_inputs.for_each_token(self.network, {key: batch[key] for key in batch.keys() - {"labels"}}, 0)
+        logits = packed_inputs.classify(self.network, inputs, packed_inputs.read_places(self.network, batch))
+        return batch.reduce(F.cross_entropy(logits, batch["labels"], reduction="none"))
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-5, fused=self.device.type == "cuda")
 
     def on_train_batch_end(self, _, batch, __):
-        shape = tuple(tensor.shape for tensor in batch.values())
+        shape = tuple(value.shape for value in batch.values() if torch.is_tensor(value) and value.ndim == 2)
         is_warming_up = self.global_step <= self.size.warm_up_steps or (self.compiled and shape not in self.shapes)
         self.shapes.add(shape)
         if is_warming_up:
@@ -177,7 +201,7 @@ def measure(make_network, data, size, device, compiled):
 
 
 def compare(name, corpus, size, device, last_start):
-    make_network, datamodule, columns = MODELS[name]
+    make_network, datamodule, columns, skipped = MODELS[name]
 
     def load(policy):
         ids = TokenIds(size.vocab_size, bos_id=1, eos_id=2)
@@ -195,7 +219,10 @@ def compare(name, corpus, size, device, last_start):
         "`MaxTokens`, multiples of 8": MaxTokens(budget, row_multiple=8, width_multiple=8),
         "`Buckets`, static shapes": static,
         "`Buckets`, static shapes, compiled": static,
+        "`Packed`": Packed(budget),
+        "`Packed`, static shapes, compiled": Packed(budget, static_shapes=True),
     }
+    policies = {title: policy for title, policy in policies.items() if not title.startswith(skipped)}
     print(f"\n{name}, {budget} tokens or {batch_size} rows a batch:\n")
     print(f"| Batches | Real tokens a second | Speed-up | Padding | Waiting | Peak GB | Shapes |\n|---{'|---:' * 6}|")
     speeds = {}

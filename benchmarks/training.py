@@ -14,7 +14,8 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from lightning_text_buckets import ClassificationDataModule, MaxTokens, Seq2SeqDataModule, WordVocab
+from benchmarks.side_by_side import least_setting
+from lightning_text_buckets import ClassificationDataModule, MaxTokens, Packed, Seq2SeqDataModule, WordVocab
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
 
 
@@ -47,6 +48,13 @@ TASKS = {
     "banking77": (banking77, 1024, 6, 6, {"accuracy": 100}),
     "e2e": (e2e, 1024, 3, 3, {"bleu": 1, "loss": 1}),
 }
+LINES = {
+    "random": "random",
+    "max_tokens": "`MaxTokens`, times `loss_scale`",
+    "plain_mean": "`MaxTokens`, plain mean",
+    "packed": "`Packed`, times `loss_scale`",
+}
+SEQUENCES = 8  # in a packed batch
 
 
 def run(load, folder, epochs, seed, **options):
@@ -63,21 +71,40 @@ def run(load, folder, epochs, seed, **options):
     return {"steps": steps * epochs, "seconds": seconds, **metrics}
 
 
-def compare(corpus, folder):
-    load, budget, epochs, seeds, metrics = TASKS[corpus]
-    runs = {"random": [], "`MaxTokens`, times `loss_scale`": [], "`MaxTokens`, plain mean": []}
-    random, scaled, plain = runs.values()
+def options_of_lines(load, folder, budget, seed):
+    """The DataModule's options for each line of the table. All take about as many steps as `MaxTokens` does."""
+
+    def count_steps(policy):
+        return len(load(folder, seed=seed, batching=policy)[0].train_dataloader())
+
+    def packed(width):
+        return Packed(SEQUENCES * width, width=width)
+
+    steps = count_steps(MaxTokens(budget))
+    longest = max(length for length, _ in load(folder)[0].longest_rows("train").values())
+    width = least_setting(lambda width: count_steps(packed(width)), range(longest, budget), steps)
+    return {
+        "random": {"batching": RandomBatches(steps), "transform": without_loss_scale},
+        "max_tokens": {"batching": MaxTokens(budget)},
+        "plain_mean": {"batching": MaxTokens(budget), "transform": without_loss_scale},
+        "packed": {"batching": packed(width)},
+    }
+
+
+def compare(corpus, folder, lines, seeds):
+    load, budget, epochs, usual_seeds, metrics = TASKS[corpus]
+    runs, seeds = {LINES[line]: [] for line in lines}, seeds or usual_seeds
     for seed in range(seeds):
-        scaled.append(run(load, folder, epochs, seed, batching=MaxTokens(budget)))
-        plain.append(run(load, folder, epochs, seed, batching=MaxTokens(budget), transform=without_loss_scale))
-        as_many = RandomBatches(scaled[-1]["steps"] // epochs)
-        random.append(run(load, folder, epochs, seed, batching=as_many, transform=without_loss_scale))
+        options = options_of_lines(load, folder, budget, seed)
+        for line in lines:
+            runs[LINES[line]].append(run(load, folder, epochs, seed, **options[line]))
+    first = runs[LINES[lines[0]]]
 
     print(f"\n{corpus}, {budget} tokens, {epochs} epochs, seeds 0 to {seeds - 1}; mean (s.d.):\n")
     print(f"| Batches | Steps | Seconds | Speed-up | {' | '.join(metrics)} |\n|---{'|---:' * (3 + len(metrics))}|")
     for name, results in runs.items():
         steps, seconds = (statistics.mean(result[key] for result in results) for key in ("steps", "seconds"))
-        speed_up = statistics.mean(result["seconds"] for result in random) / seconds
+        speed_up = statistics.mean(result["seconds"] for result in first) / seconds
         scores = [[factor * result[f"test/{metric}"] for result in results] for metric, factor in metrics.items()]
         cells = " | ".join(f"{np.mean(values):.2f} ({np.std(values, ddof=1):.2f})" for values in scores)
         print(f"| {name} | {steps:.0f} | {seconds:.1f} | {speed_up:.2f} | {cells} |", flush=True)
@@ -87,6 +114,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--corpora", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--only", nargs="+", choices=LINES, default=list(LINES), help="speed-ups are over the first")
+    parser.add_argument("--seeds", type=int, help="at least 2")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
 
@@ -94,7 +123,7 @@ def main():
     torch.set_num_threads(options.threads)
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {options.threads} thread(s)")
     for corpus in options.corpora:
-        compare(corpus, options.data / "corpora")
+        compare(corpus, options.data / "corpora", options.only, options.seeds)
 
 
 if __name__ == "__main__":

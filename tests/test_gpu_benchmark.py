@@ -10,7 +10,8 @@ def test_it_runs_at_toy_size(capsys):
         gpu.main(["--toy"])
     lines = capsys.readouterr().out.splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ") and "Speed-up" not in line]
-    assert len(rows) == 16
+    assert len(rows) == 22
+    assert sum(title.startswith("`Packed`") for title, *_ in rows) == 3
     for title, speed, _, padding, waiting, _, shapes in rows:
         assert float(speed.replace(",", "")) > 0
         assert 0 <= float(padding[:-1]) < 100
