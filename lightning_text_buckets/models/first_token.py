@@ -23,7 +23,9 @@ _PARTS = {
 def only_first_token(net: Any) -> AbstractContextManager[None]:
     """After the last attention no token affects another, so the rest of that layer can skip all but the first."""
     # A hook may read the other tokens.
-    if type(net).__name__ not in _PARTS or any(part._forward_hooks or part._forward_pre_hooks for part in net.modules()):
+    if type(net).__name__ not in _PARTS or any(
+        part._forward_hooks or part._forward_pre_hooks for part in net.modules()
+    ):
         return nullcontext()
     layers, name = _PARTS[type(net).__name__]
     layer = net.base_model.get_submodule(layers)[-1]
