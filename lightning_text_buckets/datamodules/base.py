@@ -10,14 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from lightning_text_buckets.arguments import one_of, whole_number
-from lightning_text_buckets.batching import Packed
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import padded_inputs
 from lightning_text_buckets.loading.feed import Feed, Run
-from lightning_text_buckets.loading.leaks import unchecked_networks
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.prepare.extras import Extras
@@ -135,15 +133,12 @@ class TextDataModule(FeedDataModule):
         """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
         return self._comparison(world_size).report()
 
-    def train_dataloader(self) -> Any:
-        if isinstance(self.batching, Packed) and (trainer := self._running_trainer()):
-            for net in unchecked_networks(trainer.lightning_module):
-                warnings.warn(
-                    f"Many models of transformers take a packed batch and let its rows see each other. To make sure "
-                    f"that your {type(net).__name__} does not, call check_packing(net, batch) before training.",
-                    stacklevel=2,
-                )
-        return super().train_dataloader()
+    def _warn_of_packing(self, net: Any) -> None:
+        warnings.warn(
+            f"Many models of transformers take a packed batch and let its rows see each other. To make sure "
+            f"that your {type(net).__name__} does not, call check_packing(net, batch) before training.",
+            stacklevel=3,
+        )
 
     # For the callbacks and the commands.
 

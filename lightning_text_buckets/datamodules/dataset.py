@@ -19,7 +19,6 @@ from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import Examples
 from lightning_text_buckets.loading.feed import Feed
 from lightning_text_buckets.loading.indexed import IndexedFeed
-from lightning_text_buckets.loading.leaks import unchecked_networks
 from lightning_text_buckets.tasks.base import SplitName
 
 PerExample: TypeAlias = Callable[[Any], Any] | Mapping[str, Any] | ArrayLike
@@ -94,16 +93,13 @@ class DatasetDataModule(FeedDataModule):
         """The dataset of each split, or None."""
         return self._datasets
 
-    def train_dataloader(self) -> Any:
-        if isinstance(self.batching, Packed) and (trainer := self._running_trainer()):
-            for net in unchecked_networks(trainer.lightning_module):
-                if getattr(net.config, "use_cache", False):
-                    warnings.warn(
-                        f"With a cache, your {type(net).__name__} ignores where position_ids start again, and packed "
-                        "rows see each other. Set net.config.use_cache = False.",
-                        stacklevel=2,
-                    )
-        return super().train_dataloader()
+    def _warn_of_packing(self, net: Any) -> None:
+        if getattr(net.config, "use_cache", False):
+            warnings.warn(
+                f"With a cache, your {type(net).__name__} ignores where position_ids start again, and packed "
+                "rows see each other. Set net.config.use_cache = False.",
+                stacklevel=3,
+            )
 
     def _sizes_of(self, name: SplitName) -> ExampleSizes:
         dataset = self._datasets[name]

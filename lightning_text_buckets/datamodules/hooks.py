@@ -9,7 +9,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_text_buckets.arguments import one_of
-from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
+from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong, describe_policy
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
@@ -18,6 +18,7 @@ from lightning_text_buckets.datamodules.lightning_state import LightningDataModu
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
+from lightning_text_buckets.loading.leaks import unchecked_networks
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.states import check_version
@@ -73,6 +74,10 @@ class FeedDataModule(LightningDataModule, ABC):
     @abstractmethod
     def _restore_data(self, state: dict[str, Any], *, resuming: bool) -> None:
         """Take what ``_describe_data`` saved, and raise if the data no longer fits it."""
+
+    @abstractmethod
+    def _warn_of_packing(self, net: Any) -> None:
+        """Say how packed rows might see each other in a model of transformers that nothing has checked."""
 
     @property
     def batching(self) -> BatchingPolicy:
@@ -134,6 +139,9 @@ class FeedDataModule(LightningDataModule, ABC):
         loaders = self._loaders("train")
         if isinstance(loaders, TextLoader) and (trainer := self._running_trainer()):
             self._train_feed = loaders.sampler
+            if isinstance(self.batching, Packed):
+                for net in unchecked_networks(trainer.lightning_module):
+                    self._warn_of_packing(net)
             # A second fit goes on where the first stopped. In `setup`, it is not yet known if a checkpoint comes.
             last_fit, self._last_fit = self._last_fit, None
             if last_fit and last_fit["batches"] and trainer.ckpt_path is None:

@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import DDPStrategy
 
-from lightning_text_buckets import BudgetFinder, LRFinder, OrderedPredictions, PaddingMonitor
+from lightning_text_buckets import BudgetFinder, DatasetDataModule, LRFinder, OrderedPredictions, PaddingMonitor
 from tests.ranks import make_trainer, on_ranks
 from tests.speech import Clips, Listener, clip_data, count_frames
 from tests.toys import rows_in
@@ -138,3 +138,9 @@ def test_spawned_ranks_get_a_module_that_has_been_used(monkeypatch):
     trainer = make_trainer(devices=2, strategy=spawn, callbacks=[OrderedPredictions("names.txt")])
     trainer.predict(Listener(), data, return_predictions=False)
     assert Path("names.txt").read_text().splitlines() == [f"clip {row}" for row in range(9)]
+
+
+def test_a_missing_training_split_is_named():
+    data = DatasetDataModule(val=Clips(2), lengths=count_frames, collate=list)
+    with pytest.raises(ValueError, match="train= was not given"):
+        make_trainer(max_epochs=1).fit(Listener(), data)
