@@ -153,7 +153,8 @@ class Timed(pl.LightningModule):
         if not batch.packed or self.network.can_generate():
             return self.network(**batch).loss * batch.loss_scale
         # A packed classifier's head must be shown where each row starts, which is what HuggingFaceModel does.
-        inputs = packed_inputs.for_each_token(self.network, {key: batch[key] for key in batch.keys() - {"labels"}}, 0)
+        inputs = {key: batch[key] for key in batch.keys() - {"labels"}}
+        inputs = packed_inputs.for_each_token(self.network, inputs, 0, causal=False)
         logits = packed_inputs.classify(self.network, inputs, packed_inputs.read_places(self.network, batch))
         return batch.reduce(F.cross_entropy(logits, batch["labels"], reduction="none"))
 
