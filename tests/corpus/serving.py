@@ -7,6 +7,7 @@ import lzma
 import re
 import socket
 import struct
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -82,6 +83,10 @@ class Server(ThreadingHTTPServer):
         self.extra_headers, self.version_header, self.faults, self.requests = {}, None, [], []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, *request):
+        if not isinstance(sys.exc_info()[1], ConnectionError):  # a reader may leave before the body ends
+            super().handle_error(*request)
 
     def __exit__(self, *_):
         self.resume.set()
