@@ -43,8 +43,8 @@ class Segment:
 
     def batch(self, step: int, rank: int) -> PlannedBatch:
         """What `rank` loads in a step of the epoch."""
-        batch = self.plan.batch(step - self.first_step, rank)
-        return batch._replace(rows=self.rows.take(batch.rows))
+        rows, size, widths, sequence_bounds = self.plan.batch(step - self.first_step, rank)
+        return PlannedBatch(self.rows.take(rows), size, widths, sequence_bounds)
 
     def history(self, steps_done: int) -> tuple[dict[str, Any], ...]:
         """Plain values from which the rows that are left after `steps_done` steps can be found again."""
