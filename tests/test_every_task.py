@@ -23,7 +23,7 @@ from lightning_text_buckets import (
 from lightning_text_buckets.loading.collator import padded_inputs
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import OneWeight
-from tests.toys import labelled, pairs, write_csv
+from tests.toys import labelled, pairs, rows_in, write_csv
 
 CLASSES = {"classes": list("abc")}
 
@@ -156,6 +156,21 @@ def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
                 )
             else:
                 assert seen == Counter(range(LARGE + SMALL)), mode
+
+
+def rows_of_a_fit(task, mode, checkpoint, limits):
+    model, trainer = Recorder(task), make_trainer(**limits)
+    trainer.fit(model, make_data(task, mode), ckpt_path=checkpoint, weights_only=True)
+    trainer.save_checkpoint("stopped.ckpt", weights_only=False)
+    return [row for step in model.steps for row in step["rows"]]
+
+
+def test_an_epoch_that_began_on_2_ranks_ends_on_3(task):
+    mode = "packed" if "packed" in modes_of(task) else "indexed"
+    first = on_ranks(2, rows_of_a_fit, task, mode, None, {"max_steps": 2})
+    second = on_ranks(3, rows_of_a_fit, task, mode, "stopped.ckpt", {"max_epochs": 1})
+    assert all(first + second)
+    assert rows_in(first + second) == list(range(LARGE + SMALL))
 
 
 def test_help_shows_every_option(task):
