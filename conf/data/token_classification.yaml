@@ -32,6 +32,7 @@ header: null # files have one, unless the columns are positions
 seed: ${seed}
 cache_dir: null
 transform: null
+scale_loss: null # whether a step's plain loss is a mean; null tells by its graph
 streaming: false
 buffer_size: 16384
 steps_per_epoch: null

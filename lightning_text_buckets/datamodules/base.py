@@ -70,6 +70,8 @@ class TextDataModule(FeedDataModule):
             seed: Decides the order of the batches, with the epoch.
             cache_dir: Where tokens are kept: by default ``$LTB_CACHE_DIR``, or else the user's cache folder.
             transform: Applied to each batch last.
+            scale_loss: Whether the loss of a training step that used neither ``loss_scale`` nor ``reduce`` is a mean,
+                and so is multiplied by ``loss_scale``. By default it is, unless it is a bare sum.
             streaming: Whether to read ``train`` as training goes, with no pass over it first.
             buffer_size: The rows that each rank of a stream batches at a time.
             steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.

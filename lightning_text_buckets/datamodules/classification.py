@@ -89,6 +89,7 @@ class ClassificationDataModule(TextDataModule):
         seed: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
         transform: Callable[[Batch], Any] | None = None,
+        scale_loss: bool | None = None,
         streaming: bool = False,
         buffer_size: int = 16_384,
         steps_per_epoch: int | None = None,
@@ -107,7 +108,7 @@ class ClassificationDataModule(TextDataModule):
                 text, labels, GivenLimits(min_length, max_length, overlong, truncation_side), class_weights
             ),
             {"train": train, "val": val, "test": test, "predict": predict},
-            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss=scale_loss),
             tokenizer=tokenizer,
             header=header,
             cache_dir=cache_dir,

@@ -49,6 +49,8 @@ class DatasetDataModule(FeedDataModule):
         seed: With the epoch, decides the order of the batches, and what the dataset and ``collate`` draw from the
             global generators of Python, NumPy and torch.
         transform: Applied to each batch last.
+        scale_loss: Whether the loss of a training step that used neither ``loss_scale`` nor ``reduce`` is a mean,
+            and so is multiplied by ``loss_scale``. By default it is, unless it is a bare sum.
     """
 
     def __init__(
@@ -67,9 +69,10 @@ class DatasetDataModule(FeedDataModule):
         eval_batching: BatchingPolicy | None = None,
         seed: int = 0,
         transform: Callable[[Batch], Any] | None = None,
+        scale_loss: bool | None = None,
     ) -> None:
         """Nothing is read until something needs it."""
-        super().__init__(FeedOptions(batching, eval_batching, seed), transform)
+        super().__init__(FeedOptions(batching, eval_batching, seed, scale_loss=scale_loss), transform)
         self._datasets = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         names: list[SplitName] = list(filter(self.has_split, SPLITS))
         for name in names:

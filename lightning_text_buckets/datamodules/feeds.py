@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_text_buckets.arguments import store_checked, whole_number
+from lightning_text_buckets.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
@@ -30,6 +30,7 @@ class FeedOptions:
     seed: int
     buffer_size: int = 16_384
     steps_per_epoch: int | None = None
+    scale_loss: bool | None = None
 
     def __post_init__(self) -> None:
         for argument, policy in ("batching", self.policy("train")), ("eval_batching", self.policy("val")):
@@ -37,6 +38,8 @@ class FeedOptions:
                 raise ValueError(f"{argument} must be a policy such as MaxTokens(4096), got {policy!r}")
         store_checked(self, whole_number, "seed", 0)
         store_checked(self, whole_number, "buffer_size")
+        if self.scale_loss is not None:
+            store_checked(self, flag, "scale_loss")
         if self.steps_per_epoch is not None:
             store_checked(self, whole_number, "steps_per_epoch")
 

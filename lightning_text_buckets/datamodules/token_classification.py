@@ -69,6 +69,7 @@ class TokenClassificationDataModule(TextDataModule):
         seed: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
         transform: Callable[[Batch], Any] | None = None,
+        scale_loss: bool | None = None,
         streaming: bool = False,
         buffer_size: int = 16_384,
         steps_per_epoch: int | None = None,
@@ -79,7 +80,7 @@ class TokenClassificationDataModule(TextDataModule):
         super().__init__(
             task,
             {"train": train, "val": val, "test": test, "predict": predict},
-            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch),
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss=scale_loss),
             tokenizer=tokenizer,
             header=header,
             cache_dir=cache_dir,
