@@ -111,7 +111,9 @@ def with_options():
 def digest(batch):
     """A short hash of all that a model can see of a batch."""
     tensors = {**batch.inputs, "rows": batch.indices, "real": batch.row_mask, **batch.lengths}
-    described = [(key, str(tensor.dtype), tensor.tolist()) for key, tensor in tensors.items()]
+    described = [
+        (key, str(tensor.dtype), tensor.tolist()) for key, tensor in tensors.items() if torch.is_tensor(tensor)
+    ]
     described += [round(batch.loss_scale, 9), batch.num_rows, batch.num_targets, batch.references, batch.corpus]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:6]
 
