@@ -12,6 +12,7 @@ from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, chunks, gather, map_lengths, sort_rows
 from .budget import Budget, fill_batches
+from .default_budget import with_budget
 from .fields import FieldKey, field_choice
 from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
@@ -32,8 +33,8 @@ class Buckets(BuiltInPolicy):
         boundaries: The longest length of each bucket, ascending. Longer rows form one more bucket.
         spacing: How boundaries are found: `"optimal"` pads the actual lengths least, `"quantile"` gives
             buckets equal numbers of rows, and `"uniform"` gives them equal ranges.
-        batch_size: Most rows in a batch. Give this, `max_tokens`, or both.
-        max_tokens: Most rows × padded width, for each field.
+        batch_size: Most rows in a batch.
+        max_tokens: Most rows × padded width, for each field. Without `batch_size`, the default is that of `MaxTokens`.
         field: The field that picks the bucket. By default, each row's longest.
         static_shapes: Give all batches of a bucket one shape, for `torch.compile`. Filler rows complete it.
         shuffle: If false, every epoch has the same batches in the same order.
@@ -57,15 +58,13 @@ class Buckets(BuiltInPolicy):
         self._allow(field_choice, "field")
         self._require(flag, "static_shapes")
         one_of("Buckets's spacing", self.spacing, get_args(Spacing))
-        if self.batch_size is None and self.max_tokens is None:
-            raise ValueError("Buckets needs batch_size, max_tokens or both, got neither")
         if self.num_buckets is not None and self.boundaries is not None:
             raise ValueError(
                 f"Buckets takes num_buckets or boundaries, got both: {self.num_buckets} and {self.boundaries}"
             )
 
     def _fit(self, fitting: Fitting) -> Grouper:
-        return (_StaticGrouper if self.static_shapes else _BucketGrouper)(self, fitting)
+        return (_StaticGrouper if self.static_shapes else _BucketGrouper)(with_budget(self, fitting.columns.T), fitting)
 
 
 def _ascending(name: str, values: object) -> tuple[int, ...]:

@@ -44,6 +44,10 @@ class Budget:
         """What a row of this padded width takes from `max_tokens`, times `quadratic_length` if set."""
         return widths if self.quadratic_length is None else widths * (widths + self.quadratic_length)
 
+    def cost_alone(self, length: int) -> int:
+        """The least `max_tokens` that holds a row of this length."""
+        return -(-int(self.row_cost(self.padded(np.array(length)))) // (self.quadratic_length or 1))
+
     def capacities(self, columns: Ints) -> Ints:
         capacities = np.full(columns.shape[1], min(self.max_rows or _UNBOUNDED, _UNBOUNDED), np.int32)
         for column, max_tokens in zip(columns, self.max_tokens, strict=False):
@@ -82,7 +86,7 @@ class Budget:
 
         for field, max_tokens in enumerate(self.max_tokens):
             row = int(columns[field].argmax())
-            needed = -(-int(self.row_cost(self.padded(columns[field, row]))) // (self.quadratic_length or 1))
+            needed = self.cost_alone(int(columns[field, row]))
             if max_tokens is not None and needed > max_tokens:
                 raise too_long(row, field, needed, f"{option} for that field is {max_tokens}")
         if self.max_real_tokens is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from .arrays import Ints
+from .default_budget import with_budget
 from .description import describe_policy
 from .mixing import EpochRows
 from .packed import Packed
@@ -62,6 +63,7 @@ class EpochPlanner:
     def __init__(self, rows: EpochRows, policy: BatchingPolicy, *, seed: int, world_size: int, training: bool) -> None:
         self._epoch_rows, self._seed = rows, seed
         self.settings = {"policy": describe_policy(policy), "seed": seed, "world_size": world_size}
+        policy = with_budget(policy, rows.longest)
         if isinstance(policy, Packed):
             policy = policy._with_width_for(rows.longest)
         self._new_planner = partial(

@@ -11,6 +11,7 @@ from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, gather, round_up
 from .budget import Budget, fill_batches
+from .default_budget import with_budget
 from .fields import FieldKey, FieldNames, field_choice
 from .groups import Groups
 from .policy import BuiltInPolicy, Fitting, Grouper
@@ -25,7 +26,8 @@ class MaxTokens(BuiltInPolicy):
     All the caps hold at once, for each rank's batch.
 
     Args:
-        max_tokens: Most rows × padded width, for each field.
+        max_tokens: Most rows × padded width, for each field. By default 4096; less for a small training split,
+            and more where a row needs it.
         field: Apply `max_tokens` to this field alone.
         per_field: Budgets for single fields, such as `{"target": 1024}`, in place of `max_tokens`.
         max_rows: Most rows.
@@ -41,7 +43,7 @@ class MaxTokens(BuiltInPolicy):
         drop_last: Drop the batch that is not full, and those that do not fill a last step.
     """
 
-    max_tokens: int
+    max_tokens: int | None = None
     _: KW_ONLY
     field: FieldKey | None = None
     per_field: Mapping[Any, int] | Sequence[tuple[FieldKey, int]] | None = None
@@ -54,14 +56,18 @@ class MaxTokens(BuiltInPolicy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(whole_number, "max_tokens", "row_multiple", "width_multiple")
-        self._allow(whole_number, "max_rows", "max_real_tokens", "quadratic_length")
+        self._require(whole_number, "row_multiple", "width_multiple")
+        self._allow(whole_number, "max_tokens", "max_rows", "max_real_tokens", "quadratic_length")
         self._allow(field_choice, "field")
         self._allow(_field_budgets, "per_field")
         self._allow(fraction, "noise")
 
     def _fit(self, fitting: Fitting) -> Grouper:
-        return _MaxTokensGrouper(self._budget(fitting.fields), self.noise, fitting)
+        budget = with_budget(self, fitting.columns.T)._budget(fitting.fields)
+        return _MaxTokensGrouper(budget, self.noise, fitting)
+
+    def _cost_alone(self, length: int) -> int:
+        return Budget(quadratic_length=self.quadratic_length, width_multiple=self.width_multiple).cost_alone(length)
 
     def _budget(self, fields: FieldNames) -> Budget:
         max_tokens: list[int | None] = [None] * len(fields)

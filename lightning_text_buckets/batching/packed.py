@@ -13,6 +13,7 @@ from lightning_text_buckets.frozen import loggable
 
 from .arrays import Ints, round_up
 from .budget import Budget
+from .default_budget import with_budget
 from .fields import length_columns
 from .max_tokens import MaxTokens
 from .packers import FixedWidthPacker, FlatPacker
@@ -55,7 +56,7 @@ class Packed(BuiltInPolicy):
     A row of several fields lies in the same sequence, and at the same place in its order, in each of them.
 
     Args:
-        max_tokens: Most sequences × width, for each field.
+        max_tokens: Most sequences × width, for each field. The default is that of `MaxTokens`.
         width: Most tokens in a sequence: one number, or one for each field. `"auto"` is the longest row, rounded
             up to a multiple of 64. `None` makes each batch one flat sequence with no padding.
         static_shapes: Pad every batch to one shape.
@@ -64,14 +65,14 @@ class Packed(BuiltInPolicy):
         drop_last: Drop the sequences that do not fill a last step.
     """
 
-    max_tokens: int
+    max_tokens: int | None = None
     _: KW_ONLY
     width: int | Sequence[int] | Literal["auto"] | None = "auto"
     static_shapes: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(whole_number, "max_tokens")
+        self._allow(whole_number, "max_tokens")
         self._require(flag, "static_shapes")
         self._allow(self._checked_width, "width")
         if type(self).group is not BuiltInPolicy.group:
@@ -90,15 +91,17 @@ class Packed(BuiltInPolicy):
         return replace(self, width=self.layout(lengths).widths) if self.width == "auto" else self
 
     def _layout(self, columns: Ints) -> PackedLayout:
+        budget = with_budget(self, columns.T).max_tokens
+        assert budget is not None
         if isinstance(self.width, tuple):
             widths = self.width
         elif self.width == "auto":
-            widths = tuple(min(width, self.max_tokens) for width in _auto_widths(columns))
+            widths = tuple(min(width, budget) for width in _auto_widths(columns))
         else:
-            widths = (self.width or self.max_tokens,) * len(columns)
+            widths = (self.width or budget,) * len(columns)
         if len(widths) != len(columns):
             raise ValueError(f"Packed's width must have a number for each of {len(columns)} fields, got {self.width}")
-        return PackedLayout(widths, self.max_tokens // max(widths))
+        return PackedLayout(widths, budget // max(widths))
 
     def _fit(self, fitting: Fitting) -> Grouper:
         layout = self._layout(fitting.columns)
@@ -107,6 +110,10 @@ class Packed(BuiltInPolicy):
         packer = FlatPacker if self.width is None else FixedWidthPacker
         return packer(fitting, np.array(layout.widths), layout.max_sequences, self.static_shapes)
 
+    def _cost_alone(self, length: int) -> int:
+        widths = self.width if isinstance(self.width, tuple) else [self.width] if isinstance(self.width, int) else []
+        return max([length, *widths])
+
     def _checked_width(self, name: str, value: Any) -> Any:
         if isinstance(value, str):
             if value != "auto":
@@ -114,7 +121,7 @@ class Packed(BuiltInPolicy):
             return "auto"
         is_list = isinstance(value, Sequence) and len(value) > 0
         widths = tuple(whole_number(name, width) for width in (value if is_list else [value]))
-        if max(widths) > self.max_tokens:
+        if self.max_tokens is not None and max(widths) > self.max_tokens:
             raise ValueError(f"{name} must be at most max_tokens, which is {self.max_tokens}, got {value!r}")
         return widths if is_list else widths[0]
 

@@ -116,6 +116,10 @@ class BuiltInPolicy(BatchingPolicy):
     @abstractmethod
     def _fit(self, fitting: Fitting) -> Grouper: ...
 
+    def _cost_alone(self, length: int) -> int:
+        """The least `max_tokens` that holds a row of this length."""
+        return length
+
     def _require(self, check: Callable[[str, Any], object], *options: str) -> None:
         for option in options:
             object.__setattr__(self, option, check(f"{type(self).__name__}'s {option}", getattr(self, option)))

@@ -10,6 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from lightning_text_buckets.arguments import one_of, whole_number
+from lightning_text_buckets.batching import BatchingPolicy
+from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
@@ -61,7 +63,7 @@ class TextDataModule(FeedDataModule):
             fold: ``(i, k)`` validates on fold ``i`` of ``k``, from 0, and trains on the others.
             train_fraction: The share of ``train`` to use, drawn by ``seed`` from each class.
             tokenizer: One for all fields, or a mapping by field. By default, a word vocabulary built from ``train``.
-            batching: The policy for training; ``MaxTokens(4096)`` by default.
+            batching: The policy for training; ``MaxTokens()`` by default.
             eval_batching: The policy for the other splits; ``batching`` by default.
             max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
             overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
@@ -126,7 +128,7 @@ class TextDataModule(FeedDataModule):
         name: SplitName = one_of("split", split, SPLITS) if split else next(filter(self.has_split, SPLITS), SPLITS[0])
         if not self.has_split(name):
             raise ValueError(f"there is no {name} split to preview")
-        feed = make_feeds(self._pipeline, name, self._feed_options(), Run())[0]
+        feed = make_feeds(self._pipeline, name, self._feed_options(name), Run())[0]
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
         paddings = self._text_task.collator(name, self.tokenizers).paddings
         print(preview(loader, whole_number("rows", rows), paddings, partial(self._text_task.show, data=self)))
@@ -232,10 +234,18 @@ class TextDataModule(FeedDataModule):
                 checkpoint.refuse_changes(state, self._pipeline, training=True)
 
     def _make_feeds(self, name: SplitName) -> list[Feed]:
-        feeds = make_feeds(self._pipeline, name, self._feed_options(), self._run)
+        feeds = make_feeds(self._pipeline, name, self._feed_options(name), self._run)
         if self._run.rank == 0 and name not in self._logged:
             self._log_filtered_rows(name)
         return feeds
+
+    def _with_default_budget(self, policy: BatchingPolicy, world_size: int, kept: int | None) -> BatchingPolicy:
+        if not self._pipeline.splits.streaming:
+            lengths = self._pipeline.prepare("train")[0].epoch_rows.longest
+            return with_budget(policy, lengths, kept or budget_for_training(lengths, world_size))
+        # A stream may bring a row of max_length. Where there is none, each buffer gets the budget that it needs.
+        limits = [limit or 0 for limit in self._text_task.limits.max_length.values()]
+        return with_budget(policy, limits, kept or USUAL_BUDGET) if kept or all(limits) else policy
 
     def _describe_split(self, name: SplitName) -> dict[str, Any]:
         pipeline, task = self._pipeline, self._text_task
@@ -262,9 +272,10 @@ class TextDataModule(FeedDataModule):
 
     def _comparison(self, world_size: int) -> Comparison:
         self._pipeline.splits.whole_train("A report", "give it a train split, or a sample of one, that is not streamed")
+        options = self._feed_options("train", whole_number("world_size", world_size))
         # Only a feed names the file and line of a row that cannot fit.
-        make_feeds(self._pipeline, "train", self._feed_options(), Run())
-        return Comparison(self._pipeline, self.batching, self._options.seed, world_size)
+        make_feeds(self._pipeline, "train", options, Run())
+        return Comparison(self._pipeline, options.policy("train"), options.seed, world_size)
 
     def _log_filtered_rows(self, name: SplitName) -> None:
         self._logged.add(name)

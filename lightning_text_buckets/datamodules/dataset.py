@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_text_buckets.arguments import flag, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong
+from lightning_text_buckets.batching.default_budget import budget_for_training, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
@@ -44,7 +45,7 @@ class DatasetDataModule(FeedDataModule):
         targets: How many terms an example adds to the loss, as a function or by split, like ``lengths``. By default,
             and always in ``predict``, one.
         num_workers: Processes that read and collate ahead of training, for each rank. The batches stay the same.
-        batching: The policy for training; ``MaxTokens(4096)`` by default.
+        batching: The policy for training; ``MaxTokens()`` by default.
         eval_batching: The policy for the other splits; ``batching`` by default.
         seed: With the epoch, decides the order of the batches, and what the dataset and ``collate`` draw from the
             global generators of Python, NumPy and torch.
@@ -117,7 +118,7 @@ class DatasetDataModule(FeedDataModule):
     def _make_feeds(self, name: SplitName) -> list[Feed]:
         if not self.has_split(name):
             return []
-        sizes, policy = self._sizes_of(name), self._feed_options().policy(name)
+        sizes, policy = self._sizes_of(name), self._feed_options(name).policy(name)
         static_shapes = getattr(policy, "static_shapes", False)
         source = DatasetSource(sizes, self._collate, workers=self._num_workers, static_shapes=static_shapes)
         rows = EpochRows(np.arange(len(sizes.lengths)), sizes.lengths.__getitem__, sizes.fields)
@@ -128,6 +129,10 @@ class DatasetDataModule(FeedDataModule):
             message = str(error.at(sizes.examples.name(error.row)))
             raise ValueError(message.replace(" (max_length)", "")) from None  # there is no such option here
         return [feed]
+
+    def _with_default_budget(self, policy: BatchingPolicy, world_size: int, kept: int | None) -> BatchingPolicy:
+        lengths = self._sizes_of("train").lengths
+        return with_budget(policy, lengths, kept or budget_for_training(lengths, world_size))
 
     def _describe_split(self, name: SplitName) -> dict[str, Any]:
         return self._sizes_of(name).describe()

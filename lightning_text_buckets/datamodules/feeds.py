@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_text_buckets.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong
+from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
 from lightning_text_buckets.corpus.sets import Mix
@@ -48,7 +49,7 @@ class FeedOptions:
             return self.eval_batching
         if name != "train" and isinstance(self.batching, Packed):
             return self.batching.padded()
-        return MaxTokens(4096) if self.batching is None else self.batching
+        return MaxTokens() if self.batching is None else self.batching
 
 
 def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: Run) -> list[Feed]:
@@ -83,10 +84,13 @@ def _packing(policy: BatchingPolicy, rows: EpochRows | None) -> Packing | None:
     """A static batch has room for as many rows as could ever fit: the shortest or, in a stream, rows of one token."""
     if not isinstance(policy, Packed):
         return None
-    most = policy.max_tokens + 1  # one more, so that `reduce` can tell a loss for each row from one for each label
-    if policy.static_shapes and rows is not None and not rows.varies:
+    if not policy.static_shapes:
+        return Packing(flat=policy.width is None, static_rows=None)
+    budget = with_budget(policy, [1] if rows is None else rows.longest).max_tokens or 0
+    most = budget + 1  # one more, so that `reduce` can tell a loss for each row from one for each label
+    if rows is not None and not rows.varies:
         most = int(np.searchsorted(np.sort(np.maximum(rows.longest[:, 0], 1)).cumsum(), most))
-    return Packing(flat=policy.width is None, static_rows=most if policy.static_shapes else None)
+    return Packing(flat=policy.width is None, static_rows=most)
 
 
 def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy:
@@ -113,9 +117,8 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     policy = options.policy("train")
     if isinstance(policy, Packed) and policy.static_shapes and policy.width == "auto":
         # Each buffer would choose a width of its own, and any may bring a row of max_length.
-        limits = [
-            min(limit or policy.max_tokens, policy.max_tokens) for limit in pipeline.task.limits.max_length.values()
-        ]
+        budget = policy.max_tokens or USUAL_BUDGET
+        limits = [min(limit or budget, budget) for limit in pipeline.task.limits.max_length.values()]
         policy = replace(policy, width=tuple(limits))
     stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size)
     collator = replace(pipeline.collator("train", split), packing=_packing(stream.policy, None))

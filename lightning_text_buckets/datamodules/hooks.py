@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 
 from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong, describe_policy
+from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, lacks_budget, with_budget
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
@@ -47,6 +48,7 @@ class FeedDataModule(LightningDataModule, ABC):
         self.transform = transform
         self._options = options
         self._found_budget: int | None = None
+        self._kept_budget: int | None = None  # what a resumed run took by default
         self._restored: dict[str, Any] | None = None
         self._last_fit: dict[str, Any] | None = None  # its progress, until the next fit has taken that up
         self._forget_feeds()
@@ -62,6 +64,10 @@ class FeedDataModule(LightningDataModule, ABC):
     @abstractmethod
     def _make_feeds(self, name: SplitName) -> list[Feed]:
         """One feed for each loader of the split, for ``self._run``."""
+
+    @abstractmethod
+    def _with_default_budget(self, policy: BatchingPolicy, world_size: int, kept: int | None) -> BatchingPolicy:
+        """The training policy with the budget that a checkpoint ``kept``, or else with one that suits the rows."""
 
     @abstractmethod
     def _describe_split(self, name: SplitName) -> dict[str, Any]:
@@ -81,9 +87,8 @@ class FeedDataModule(LightningDataModule, ABC):
 
     @property
     def batching(self) -> BatchingPolicy:
-        """The training policy, with the budget that ``BudgetFinder`` found, if it ran."""
-        given: Any = self._options.policy("train")
-        return given if self._found_budget is None else replace(given, max_tokens=self._found_budget)
+        """The training policy with the budget in use: the one given, ``BudgetFinder``'s, or one to suit the rows."""
+        return self._feed_options("train").policy("train")
 
     def use_budget(self, max_tokens: int | None) -> None:
         """Give loaders made from now on another ``max_tokens``, which checkpoints keep. None undoes it."""
@@ -167,6 +172,7 @@ class FeedDataModule(LightningDataModule, ABC):
             "version": checkpoint.VERSION,
             **self._describe_data(),
             "found_budget": found if self._found_budget else None,
+            "default_budget": self._default_budget() if progress else None,
             "progress": progress,
         }
 
@@ -176,10 +182,13 @@ class FeedDataModule(LightningDataModule, ABC):
         self._restored = state_dict
         resuming = self._running_trainer() is not None and self._is_fitting()
         self._restore_data(state_dict, resuming=resuming)
-        found = state_dict["found_budget"]
-        if found and found["for"] == describe_policy(self._options.policy("train")):
+        found, given = state_dict["found_budget"], self._options.policy("train")
+        if found and found["for"] in (describe_policy(given), describe_policy(with_budget(given, []))):
             self.use_budget(found["max_tokens"])
         if resuming and state_dict["progress"] is not None:
+            if lacks_budget(given):
+                self._kept_budget = state_dict.get("default_budget", USUAL_BUDGET)
+                self._feeds.pop("train", None)
             self._resume(state_dict["progress"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,8 +211,17 @@ class FeedDataModule(LightningDataModule, ABC):
         self._feeds: dict[SplitName, list[Feed]] = {}
         self._train_feed = None
 
-    def _feed_options(self) -> FeedOptions:
-        return replace(self._options, batching=self.batching)
+    def _feed_options(self, name: SplitName, world_size: int | None = None) -> FeedOptions:
+        """Evaluation shares a budget that was found, but not one that only serves to give training more steps."""
+        policy: Any = self._options.policy("train")
+        if self._found_budget is not None:
+            policy = replace(policy, max_tokens=self._found_budget)
+        elif name == "train" and lacks_budget(policy) and self.has_split(name):
+            policy = self._with_default_budget(policy, world_size or self._run.world_size, self._kept_budget)
+        return replace(self._options, batching=policy)
+
+    def _default_budget(self) -> int | None:
+        return getattr(self.batching, "max_tokens", None) if lacks_budget(self._options.policy("train")) else None
 
     def _feeds_of(self, name: SplitName) -> list[Feed]:
         trainer = self._running_trainer()
@@ -219,7 +237,7 @@ class FeedDataModule(LightningDataModule, ABC):
 
     def _make_agreed_feeds(self, name: SplitName) -> list[Feed]:
         """All ranks succeed with the same plans, or they all raise."""
-        options = self._feed_options()
+        options = self._feed_options(name)
         facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
         with self._run.failing_together():
             feeds = self._make_feeds(name)

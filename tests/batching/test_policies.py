@@ -204,7 +204,6 @@ def test_static_shapes_under_a_budget_need_little_filler():
         (lambda: FixedSize(True), "batch_size must be an integer"),
         (lambda: FixedSize(4, shuffle="no"), "shuffle must be True or False, got 'no'"),
         (lambda: SortedPool(), "needs batch_size, max_tokens or both"),
-        (lambda: Buckets(4), "needs batch_size, max_tokens or both"),
         (lambda: Buckets(4, boundaries=[8], batch_size=2), "num_buckets or boundaries, got both"),
         (lambda: Buckets(boundaries=[8, 8], batch_size=2), r"ascending order, got \[8, 8\]"),
         (lambda: Buckets(spacing="even", batch_size=2), "spacing must be one of.*got 'even'"),
@@ -230,7 +229,7 @@ def test_each_config_lists_every_option_at_its_default(name):
 
 
 def test_hydras_containers_become_plain_values():
-    _, policy = configured("max_tokens", "per_field={target:512,source:1024}")
+    _, policy = configured("max_tokens", "max_tokens=4096", "per_field={target:512,source:1024}")
     assert {policy} == {MaxTokens(np.int64(4096), per_field={"source": 1024, "target": 512})}
     assert dataclasses.replace(policy, max_tokens=64).per_field == policy.per_field
     _, policy = configured("buckets", "boundaries=[8,16]")
