@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+ATTEMPT_KEY = "ltb_start"  # in a checkpoint
+
 
 def launched_rank() -> int:
     """This process's rank as its launcher gave it, or some positive number on any rank but the first."""
@@ -49,8 +51,8 @@ def port_setting(sweep_job: int = 0) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Start:
-    """One start of a command by SLURM or torchrun.
+class JobAttempt:
+    """One attempt at a command that SLURM or torchrun may start again.
 
     Attributes:
         name: The job and the command line, which every restart shares.
@@ -63,7 +65,7 @@ class Start:
     parent: str
 
     @classmethod
-    def detect(cls, arguments: Sequence[str]) -> "Start | None":
+    def detect(cls, arguments: Sequence[str]) -> "JobAttempt | None":
         job, parent = slurm_job(), _torchrun_id() if under_torchrun() else uuid.uuid4().hex
         if job is not None:
             task = "" if under_torchrun() else os.environ.get("SLURM_PROCID", "0")
@@ -73,7 +75,7 @@ class Start:
         return cls(f"torchrun-{_digest(parent, *arguments)}", 0, parent) if under_torchrun() else None
 
     def continues(self, earlier: Mapping[str, Any]) -> bool:
-        """Whether this is a restart of the start that had these attributes."""
+        """Whether this is a restart of the attempt that had these attributes."""
         return earlier["name"] == self.name and (
             earlier["requeues"] < self.requeues or earlier["parent"] == self.parent
         )
@@ -92,6 +94,9 @@ class Start:
                 if claim.read_text() == self.parent:
                     break
         return folder
+
+
+Start = JobAttempt
 
 
 def _torchrun_id() -> str:

@@ -32,7 +32,7 @@ from lightning_text_buckets.cli.build import (
 )
 from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint
 from lightning_text_buckets.cli.class_scores import WriteClassScores
-from lightning_text_buckets.cli.cluster import Start, launched_rank
+from lightning_text_buckets.cli.cluster import JobAttempt, launched_rank
 from lightning_text_buckets.cli.inputs import checked_output
 from lightning_text_buckets.cli.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.monitors import CheckMonitors, monitors_of
@@ -47,7 +47,7 @@ from lightning_text_buckets.datamodules.base import TextDataModule
 _NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
 
-def train(config: DictConfig, start: Start | None) -> None:
+def train(config: DictConfig, attempt: JobAttempt | None) -> None:
     resolved(config)
     if _tests_best(config) and "best_checkpoint" in (config.get("callbacks") or {}):
         config.callbacks.best_checkpoint.enabled = True
@@ -57,7 +57,7 @@ def train(config: DictConfig, start: Start | None) -> None:
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
     _require_split(data, "train")
-    validated, restarts, stop = _LastValidation(), Restarts(start), StopOnSignal()
+    validated, restarts, stop = _LastValidation(), Restarts(attempt), StopOnSignal()
     trainer = _trainer_to_fit(config, data, [validated, restarts, stop])
     ckpt_path = restarts.find_checkpoint(trainer) or config.ckpt_path
     with stop.handling(trainer):

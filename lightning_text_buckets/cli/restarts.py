@@ -9,28 +9,27 @@ import pytorch_lightning as pl
 from pytorch_lightning.strategies import ParallelStrategy
 
 from lightning_text_buckets.cli.checkpoints import last_checkpoint_in
-from lightning_text_buckets.cli.cluster import Start, lacks_srun, launched_rank
+from lightning_text_buckets.cli.cluster import ATTEMPT_KEY, JobAttempt, lacks_srun, launched_rank
 from lightning_text_buckets.cli.rendezvous import leave_torchruns_store
 from lightning_text_buckets.cli.saved_config import read_checkpoint
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.states import check_version
 
-CHECKPOINT_KEY = "ltb_start"
 VERSION = 1
 
 
 class Restarts(pl.Callback):
-    """Notes in each checkpoint which start saved it, so that no other run in that folder is taken for this one."""
+    """Notes in each checkpoint which attempt saved it, so that no other run in that folder is taken for this one."""
 
-    def __init__(self, start: Start | None) -> None:
-        self._start = start
+    def __init__(self, attempt: JobAttempt | None) -> None:
+        self._attempt = attempt
         self._stopped_early = False
 
     def find_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """The checkpoint that this run saved before it was restarted. Rank 0 alone knows the run's folder."""
-        if self._start is None:
+        if self._attempt is None:
             return None
-        found = None if launched_rank() else self._look_in_folder(trainer, self._start)
+        found = None if launched_rank() else self._look_in_folder(trainer, self._attempt)
         if isinstance(trainer.strategy, ParallelStrategy) and not lightning_cluster_state.spawns_ranks(trainer):
             _connect_ranks(trainer)
             found = trainer.strategy.broadcast(found)
@@ -41,20 +40,20 @@ class Restarts(pl.Callback):
             raise FileNotFoundError(f"This machine lacks {path}. To restart, all machines must share the run folder.")
         return path
 
-    def _look_in_folder(self, trainer: pl.Trainer, start: Start) -> tuple[str, bool] | None:
+    def _look_in_folder(self, trainer: pl.Trainer, attempt: JobAttempt) -> tuple[str, bool] | None:
         path = last_checkpoint_in(Path(trainer.default_root_dir))
-        if path is None or (saved := read_checkpoint(str(path)).get(CHECKPOINT_KEY)) is None:
+        if path is None or (saved := read_checkpoint(str(path)).get(ATTEMPT_KEY)) is None:
             return None
         check_version(saved, VERSION, "checkpoint's record of its job")
-        return (str(path), saved["stopped_early"]) if start.continues(saved) else None
+        return (str(path), saved["stopped_early"]) if attempt.continues(saved) else None
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._start is not None:
-            checkpoint[CHECKPOINT_KEY] = {
+        if self._attempt is not None:
+            checkpoint[ATTEMPT_KEY] = {
                 "version": VERSION,
-                **asdict(self._start),
+                **asdict(self._attempt),
                 "stopped_early": trainer.should_stop,
             }
 

@@ -90,7 +90,7 @@ def test_each_command_of_a_job_has_a_folder_that_it_finds_again(monkeypatch):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
         lines = ["seed=0"], ["seed=1"], ["seed=0"]
-        return [cluster.Start.detect(line).claim_folder(Path("runs")) for line in lines]
+        return [cluster.JobAttempt.detect(line).claim_folder(Path("runs")) for line in lines]
 
     first = folders(SLURM_JOB_ID=7)
     assert folders(SLURM_RESTART_COUNT=1) == first
