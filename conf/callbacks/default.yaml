@@ -4,19 +4,19 @@ checkpoint:
   _target_: lightning_text_buckets.cli.checkpoints.LastCheckpoint
   every_n_steps: 1000 # and after each epoch
 
-lr_finder: # left out where model.lr is set
+lr_finder: # sweeps only where the model's lr is null
   enabled: true
   _target_: lightning_text_buckets.LRFinder
   start_lr: 1e-6
   end_lr: 1.0
-  num_steps: 70
+  num_steps: null # a quarter of the run's steps, from 30 to 70; fewer for a pretrained model
   spacing: exponential # or linear
   smoothing: 0.03
   divergence: 4.0
   accumulate_grad_batches: null # the Trainer's
   val_batches: 0
   rule: valley # or steepest, minimum
-  max_suggestion: ${oc.select:model.max_suggested_lr,null}
+  max_suggestion: ${oc.select:model.max_suggested_lr,null} # null is the model's own cap
   apply: true
   dirpath: ${hydra:runtime.output_dir}
 

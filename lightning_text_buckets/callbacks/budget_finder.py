@@ -1,5 +1,6 @@
 """Tries the worst batches before training, and can search for the largest budget that fits."""
 
+import itertools
 import warnings
 from dataclasses import is_dataclass
 from functools import partial
@@ -51,7 +52,8 @@ class BudgetFinder(Callback):
             warnings.warn(f"BudgetFinder is skipped: {reason}.", stacklevel=2)
             return
         # Another budget in the middle of a run would leave its schedule with the wrong length.
-        searching = self._search and trainer.ckpt_path is None and not trainer.global_step
+        steps_taken = lightning_state.loaded_checkpoint(trainer).get("global_step", trainer.global_step)
+        searching = self._search and not steps_taken
         was_loaded = trainer.train_dataloader is not None
         with trial_run(trainer, shared_gradients=False) as trial:
             loader = lightning_state.load_train_loader(trainer)
@@ -115,7 +117,8 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
     run, batches, failure = TrainerRun(trainer), loader.sampler.worst_batches(), None
     trial.start(fit_started=False)
     # The first batch comes twice: only after a step are there gradients and optimizer state beside it.
-    for batch in batches[:1] + batches:
+    steps = max(run.gather(len(batches))) + 1  # the ranks of a stream each have batches of their own
+    for batch in itertools.islice(itertools.cycle(batches[:1] + batches), steps):
         try:
             trial.step([transformed(loader, batch).batch for _ in range(min(trainer.accumulate_grad_batches, 2))])
             _allocate_skipped_state(trainer)
@@ -124,11 +127,13 @@ def _first_failure(trainer: pl.Trainer, trial: Trial, loader: TextLoader) -> str
                 raise
             shapes = ", ".join(f"{key} {list(each.shape)}" for key, each in batch.items() if hasattr(each, "shape"))
             failure = f"On rank {run.rank}, a batch with {shapes} gave: {error}"
+        if failure:
+            trial.undo()
+            _free_memory(trainer)
+        trial.stop_if_told()
+        if failure := next(filter(None, run.gather(failure)), None):
             break
-    if failure:
-        trial.undo()
-        _free_memory(trainer)
-    return next(filter(None, run.gather(failure)), None)
+    return failure
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

@@ -14,6 +14,9 @@ MIN_STEPS = 10
 _STANDARD_ERRORS = 4
 _LEAST_FALL = 0.01
 
+# A suggestion stays this many times below the rate at which the loss is halfway up again.
+MARGIN = 6
+
 
 class NoSuggestion(Exception):
     """Says why no rate can be suggested."""
@@ -52,14 +55,26 @@ class Curve:
 
     def suggest(self, rule: str) -> float:
         """Apply one of ``RULES``, unless the curve is too short or has no fall that stands out from its noise."""
-        if len(self.losses) < MIN_STEPS:
-            raise NoSuggestion(f"only {len(self.losses)} steps gave a finite loss, and {MIN_STEPS} are needed")
-        smoothed = self.smoothed()
+        smoothed = self._readable()
         end = int(smoothed.argmin()) + 1
-        fall = smoothed[0] - smoothed[end - 1]
-        if fall <= max(_STANDARD_ERRORS * self._standard_error(end), _LEAST_FALL * abs(smoothed[0])):
+        if smoothed[0] - smoothed[end - 1] <= self._noise(end):
             raise NoSuggestion(f"the loss did not fall between the rates {self.rates[0]:.2g} and {self.rates[-1]:.2g}")
         return float(10 ** RULES[rule](np.log10(self.rates), smoothed))
+
+    def highest_safe_rate(self) -> float:
+        """``MARGIN`` times below the last rate at which the loss has not risen again. It need not have fallen."""
+        smoothed = self._readable()
+        ceiling = smoothed.min() + max((smoothed[0] - smoothed.min()) / 2, self._noise(len(smoothed)))
+        return float(np.array(self.rates)[smoothed <= ceiling][-1] / MARGIN)
+
+    def _readable(self) -> Floats:
+        if len(self.losses) < MIN_STEPS:
+            raise NoSuggestion(f"only {len(self.losses)} steps gave a finite loss, and {MIN_STEPS} are needed")
+        return self.smoothed()
+
+    def _noise(self, end: int) -> float:
+        """The largest change of the smoothed loss, up to ``end``, that means nothing."""
+        return max(_STANDARD_ERRORS * self._standard_error(end), _LEAST_FALL * abs(self.smoothed()[0]))
 
     def _kernel(self) -> Floats:
         reach = int(3 * self.window)
@@ -86,7 +101,7 @@ def _valley(log_rates: Floats, losses: Floats) -> float:
     """
     depths = (losses[0] - losses) / (losses[0] - losses.min())
     first, last = log_rates[depths >= 0.9][0], log_rates[depths >= 0.5][-1]
-    return min(first, last - np.log10(6))
+    return min(first, last - np.log10(MARGIN))
 
 
 def _steepest(log_rates: Floats, losses: Floats) -> float:

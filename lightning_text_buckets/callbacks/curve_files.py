@@ -1,10 +1,13 @@
 """A range test as a plot and as JSON."""
 
 import json
+from io import BytesIO
 from typing import TYPE_CHECKING
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
+from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.callbacks.curve import Curve
 
 if TYPE_CHECKING:
@@ -25,10 +28,20 @@ def save_curve(stem: str, curve: Curve, *, rule: str, suggestion: float | None, 
         "smoothed_loss": curve.smoothed().tolist(),
         "targets": curve.targets,
     }
-    with fsspec.open(f"{stem}.json", "w", expand=False) as file:
-        json.dump(record, file)
-    with fsspec.open(f"{stem}.png", "wb", expand=False) as file:
-        _plot(curve, suggestion, configured, title).savefig(file, format="png")
+    _write(f"{stem}.json", json.dumps(record).encode())
+    picture = BytesIO()
+    _plot(curve, suggestion, configured, title).savefig(picture, format="png")
+    _write(f"{stem}.png", picture.getvalue())
+
+
+def _write(url: str, content: bytes) -> None:
+    system, path = fsspec.url_to_fs(url)
+    if isinstance(system, LocalFileSystem):
+        with atomic_write(path) as new:
+            new.write_bytes(content)
+    else:
+        with fsspec.open(url, "wb", expand=False) as file:
+            file.write(content)
 
 
 def _plot(curve: Curve, suggestion: float | None, configured: float, title: str) -> "Figure":
@@ -43,8 +56,8 @@ def _plot(curve: Curve, suggestion: float | None, configured: float, title: str)
     axes.axvline(configured, color="gray", linestyle=":", label=f"configured: {configured:g}")
     if suggestion is not None:
         axes.axvline(suggestion, color="tab:red", label=f"suggested: {suggestion:g}")
+    if suggestion is not None and curve.losses and (fall := smoothed[0] - smoothed.min()):
         # Limit the y axis, or the losses after divergence would hide the decrease.
-        fall = smoothed[0] - smoothed.min()
         axes.set_ylim(min(curve.losses) - 0.1 * fall, smoothed[0] + 0.5 * fall)
     axes.grid(alpha=0.25)
     axes.legend(loc="lower left")

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -11,25 +12,32 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_text_buckets.arguments import flag, fraction, number_above, one_of, whole_number
-from lightning_text_buckets.callbacks.curve import MIN_STEPS, RULES, Curve, Floats, NoSuggestion
+from lightning_text_buckets.callbacks.curve import MARGIN, MIN_STEPS, RULES, Curve, Floats, NoSuggestion
 from lightning_text_buckets.callbacks.curve_files import save_curve
-from lightning_text_buckets.callbacks.rates import Rates
+from lightning_text_buckets.callbacks.pretrained import fine_tuning_cap
+from lightning_text_buckets.callbacks.rate_recorder import RateRecorder
+from lightning_text_buckets.callbacks.rates import Rates, rates_of
 from lightning_text_buckets.callbacks.sweep import sweep
 from lightning_text_buckets.callbacks.trial import why_unsupported
-from lightning_text_buckets.datamodules.lightning_state import Callback
 
 _SPACINGS: dict[str, Callable[[float, float, int], Floats]] = {"exponential": np.geomspace, "linear": np.linspace}
 
+# Where num_steps is not given, the sweep takes this share of the run's steps, within these bounds.
+_SHARE_OF_RUN = 0.25
+_FEWEST_STEPS, _MOST_STEPS = 30, 70
 
-class LRFinder(Callback):
+
+class LRFinder(RateRecorder):
     """Before training, takes some steps at rising learning rates, undoes them, and trains at the rate it found.
 
     The rate stands for the peak of the schedule in the fastest parameter group. The other groups, and the rest of
-    the schedule, keep their ratios to it. A resumed run keeps the rate in its checkpoint.
+    the schedule, keep their ratios to it. A resumed run keeps the rate in its checkpoint. The model's hyperparameters
+    and the loggers get the rate that is used.
 
     Args:
         start_lr, end_lr: The first and the last rate of the sweep.
-        num_steps: Optimizer steps in the sweep, whatever the length of an epoch or of the run.
+        num_steps: Optimizer steps in the sweep. By default a quarter of the run's, from 30 to 70; fewer for a
+            pretrained model.
         spacing: How the rate rises.
         smoothing: The width (standard deviation) of the smoothing window, as a share of ``num_steps``.
         divergence: The sweep ends once the loss is this many times its lowest. A NaN always ends it.
@@ -37,12 +45,14 @@ class LRFinder(Callback):
         val_batches: If not 0, the curve is of the loss on this many validation batches after each step.
         rule: ``"valley"`` is where the loss has nearly stopped falling, but well before it diverges; ``"steepest"`` is
             where it falls fastest against the log rate; ``"minimum"`` is a tenth of the rate with the lowest loss.
-        max_suggestion: An upper bound. Fine-tuning needs one, as a short sweep does not show forgetting.
+        max_suggestion: The cap on the suggestion. By default 1e-4 for pretrained weights and 1e-3 for LoRA, as a
+            short sweep does not show forgetting; other models have none.
         apply: If false, only report.
         dirpath: Where ``lr_finder.png`` and ``lr_finder.json`` go; by default ``trainer.log_dir``.
 
     Attributes:
         suggestion: The rate found. None until a sweep has run, or if its curve was flat or broken.
+        enabled: If set to false, the configured rate is only recorded.
     """
 
     def __init__(
@@ -50,7 +60,7 @@ class LRFinder(Callback):
         *,
         start_lr: float = 1e-6,
         end_lr: float = 1.0,
-        num_steps: int = 70,
+        num_steps: int | None = None,
         spacing: Literal["exponential", "linear"] = "exponential",
         smoothing: float = 0.03,
         divergence: float | None = 4.0,
@@ -61,75 +71,119 @@ class LRFinder(Callback):
         apply: bool = True,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
-        start_lr = number_above("start_lr", start_lr, 0)
-        self._schedule: list[float] = _SPACINGS[one_of("spacing", spacing, _SPACINGS)](
-            start_lr, number_above("end_lr", end_lr, start_lr), whole_number("num_steps", num_steps, MIN_STEPS)
-        ).tolist()
-        self._window = fraction("smoothing", smoothing) * num_steps
+        self._start_lr = number_above("start_lr", start_lr, 0)
+        self._end_lr = number_above("end_lr", end_lr, start_lr)
+        self._num_steps = None if num_steps is None else whole_number("num_steps", num_steps, MIN_STEPS)
+        self._spaced = _SPACINGS[one_of("spacing", spacing, _SPACINGS)]
+        self._smoothing = fraction("smoothing", smoothing)
         self._divergence = None if divergence is None else number_above("divergence", divergence, 1)
         if accumulate_grad_batches is not None:
             whole_number("accumulate_grad_batches", accumulate_grad_batches)
         self._accumulation = accumulate_grad_batches
         self._val_batches = whole_number("val_batches", val_batches, 0)
         self._rule = one_of("rule", rule, RULES)
-        self._bound = math.inf if max_suggestion is None else number_above("max_suggestion", max_suggestion, 0)
+        self._max_suggestion = None if max_suggestion is None else number_above("max_suggestion", max_suggestion, 0)
         self._apply = flag("apply", apply)
         self._dirpath = None if dirpath is None else os.fspath(dirpath)
+        self._rate: float | None = None  # of the run so far
         self.suggestion: float | None = None
+        self.enabled = True
 
     # BudgetFinder runs in on_fit_start, so it comes first wherever it is in the list.
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.fast_dev_run or trainer.ckpt_path is not None:  # type: ignore[attr-defined]
+        if self.enabled and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._set_rate(trainer)
+        super().on_train_start(trainer, pl_module)
+
+    def _set_rate(self, trainer: pl.Trainer) -> None:
+        if trainer.global_step and trainer.ckpt_path is not None:
+            self._rate = rates_of(trainer)[0].configured if len(trainer.optimizers) == 1 else None
             return
         if len(trainer.optimizers) != 1:
-            raise ValueError(f"LRFinder needs a model with one optimizer, got {len(trainer.optimizers)}")
-        if self._val_batches and not pl_module.automatic_optimization:
+            raise ValueError(
+                f"LRFinder needs a model with one optimizer, got {len(trainer.optimizers)}. Set the rates yourself."
+            )
+        if self._val_batches and not trainer.lightning_module.automatic_optimization:
             raise ValueError(f"LRFinder's val_batches needs automatic optimization, got {self._val_batches}")
-        rates = Rates(trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs])
+        (rates,) = rates_of(trainer)
         # A second fit() goes on with the same run, but with a new optimizer.
         if not trainer.global_step:
             self._find(trainer, rates)
-        if self._apply and self.suggestion is not None:
-            rates.rescale(self.suggestion)
+            self._rate = self.suggestion
+        if self._apply and self._rate:
+            rates.rescale(self._rate)
 
     def _find(self, trainer: pl.Trainer, rates: Rates) -> None:
         self.suggestion = curve = None
-        try:
-            curve = self._sweep(trainer, rates)
+        model_cap = fine_tuning_cap(trainer.lightning_module, rates)
+        cap = self._max_suggestion or model_cap
+        # The best rate for fine-tuning is nearly always the cap, so the sweep only has to show that the cap is safe.
+        checks_cap = self._rule == "valley" and cap <= model_cap < math.inf
+
+        def read(curve: Curve) -> float:
             # Three digits, so that the rate as printed repeats the run.
-            found = float(f"{curve.suggest(self._rule):.3g}")
-            self.suggestion = min(found, self._bound)
-            outcome = f"LRFinder suggests {self.suggestion:g} by the {self._rule} rule"
-            outcome += f" (capped from {found:g})" if found > self._bound else ""
-        except NoSuggestion as reason:
-            outcome = f"LRFinder has no suggestion: {reason}"
+            return float(f"{curve.highest_safe_rate() if checks_cap else curve.suggest(self._rule):.3g}")
+
+        def is_done(curve: Curve) -> bool:
+            with suppress(NoSuggestion):
+                if read(curve) >= cap:  # further steps can only move a reading to higher rates
+                    return True
+            return self._divergence is not None and curve.has_diverged(self._divergence)
+
+        try:
+            if not rates.configured:
+                raise NoSuggestion("the optimizer has no learning rate to scale")
+            schedule = self._schedule(trainer, cap if checks_cap else None)
+            curve = self._sweep(trainer, rates, schedule, is_done) if schedule else Curve(0)
+            self.suggestion = min(read(curve), cap) if schedule else cap
+            reason = f"by the {self._rule} rule"
+            if self.suggestion == cap:
+                reason = "as the cap for a pretrained model" if self._max_suggestion is None else "as its cap"
+            outcome = f"LRFinder suggests {self.suggestion:g} {reason}, after {len(curve.rates)} steps"
+        except NoSuggestion as error:
+            outcome = f"LRFinder has no suggestion: {error}"
+        self._report(trainer, outcome, curve, rates.configured)
+
+    def _schedule(self, trainer: pl.Trainer, cap: float | None) -> list[float]:
+        """The rates to try. Given a ``cap`` to check, there are none where the run is too short to afford that."""
+        start, end, steps = self._start_lr, self._end_lr, self._num_steps
+        if steps is None:
+            run = trainer.estimated_stepping_batches  # -1 or infinite where no end is known
+            affordable = int(_SHARE_OF_RUN * run) if 0 <= run < math.inf else _MOST_STEPS
+            if cap is None or MARGIN * cap <= start:
+                steps = min(max(affordable, _FEWEST_STEPS), _MOST_STEPS)
+            elif affordable < MIN_STEPS:
+                return []
+            else:
+                steps, end = min(affordable, _MOST_STEPS // 2), min(end, MARGIN * cap)
+        return self._spaced(start, end, steps).tolist()
+
+    def _sweep(
+        self, trainer: pl.Trainer, rates: Rates, schedule: list[float], is_done: Callable[[Curve], bool]
+    ) -> Curve:
+        if reason := why_unsupported(trainer):
+            raise NoSuggestion(reason)
+        rank_zero_info(f"LRFinder is trying up to {len(schedule)} learning rates.")
+        return sweep(
+            trainer,
+            rates,
+            schedule,
+            window=self._smoothing * len(schedule),
+            is_done=is_done,
+            accumulation=self._accumulation or trainer.accumulate_grad_batches,
+            val_batches=self._val_batches,
+        )
+
+    def _report(self, trainer: pl.Trainer, outcome: str, curve: Curve | None, configured: float) -> None:
         stem = f"{self._dirpath or trainer.log_dir or trainer.default_root_dir}/lr_finder"  # log_dir needs all ranks
         if not trainer.is_global_zero:
             return
         applied = self._apply and self.suggestion is not None
-        message = f"{outcome}. Training {'uses it, not' if applied else 'keeps'} the configured {rates.configured:g}."
+        message = f"{outcome}. Training {'uses it, not' if applied else 'keeps'} the configured {configured:g}."
         if curve is not None:
-            save_curve(
-                stem, curve, rule=self._rule, suggestion=self.suggestion, configured=rates.configured, title=outcome
-            )
+            save_curve(stem, curve, rule=self._rule, suggestion=self.suggestion, configured=configured, title=outcome)
             message += f" See {stem}.png"
         if self.suggestion is None:
             warnings.warn(message, stacklevel=2)
         else:
             rank_zero_info(message)
-
-    def _sweep(self, trainer: pl.Trainer, rates: Rates) -> Curve:
-        if reason := why_unsupported(trainer):
-            raise NoSuggestion(reason)
-        if not rates.configured:
-            raise NoSuggestion("the optimizer has no learning rate to scale")
-        rank_zero_info(f"LRFinder is trying up to {len(self._schedule)} learning rates.")
-        return sweep(
-            trainer,
-            rates,
-            self._schedule,
-            window=self._window,
-            divergence=self._divergence,
-            accumulation=self._accumulation or trainer.accumulate_grad_batches,
-            val_batches=self._val_batches,
-        )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from lightning_text_buckets.callbacks.curve import Curve
+from lightning_text_buckets.callbacks.curve import Curve, NoSuggestion
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.callbacks.trial import Trial, trial_run
 from lightning_text_buckets.callbacks.trial_batches import TrialBatch, training_batches, transformed, validation_batches
@@ -26,11 +26,11 @@ def sweep(
     schedule: Iterable[float],
     *,
     window: float,
-    divergence: float | None,
+    is_done: Callable[[Curve], bool],
     accumulation: int,
     val_batches: int,
 ) -> Curve:
-    """Take a step at each rate of ``schedule``, until the loss diverges. All ranks return the same curve."""
+    """Take a step at each rate of ``schedule``, until the curve ``is_done``. All ranks return the same curve."""
     curve = Curve(window)
     with trial_run(trainer, shared_gradients=True) as trial, closing(training_batches(trainer)) as source:
         first = next(source)
@@ -42,6 +42,9 @@ def sweep(
             used = list(itertools.islice(batches, accumulation))
             rates.hold(rate)
             losses = trial.step([each.batch for each in used])
+            trial.stop_if_told()
+            if not rates.is_held(rate) and trainer.lightning_module.automatic_optimization:
+                raise NoSuggestion("the model sets its own rate in each step")
             if held_out:
                 used, losses = held_out, trial.evaluate([each.batch for each in held_out])
             total, targets = _add_over_ranks(trainer, _totals(used, losses, scaled))
@@ -49,7 +52,7 @@ def sweep(
                 break
             if targets:
                 curve.add(rate, total / targets, targets)
-                if divergence is not None and curve.has_diverged(divergence):
+                if is_done(curve):
                     break
     return curve
 
@@ -65,6 +68,7 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates, batch: Batc
     for scale in 1.0, _PROBE_SCALE:
         rates.hold(0.0)
         (loss,) = trial.step([transformed(loader, replace(batch, loss_scale=scale)).batch])
+        trial.stop_if_told()
         sizes.append(0.0 if loss is None else abs(loss.item()))
     plain, magnified = _add_over_ranks(trainer, sizes)
     return magnified > math.sqrt(_PROBE_SCALE) * plain

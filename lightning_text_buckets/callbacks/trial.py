@@ -12,6 +12,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_text_buckets.callbacks.interruptions import Signals, stopping_cleanly
 from lightning_text_buckets.callbacks.snapshot import Snapshot
 from lightning_text_buckets.datamodules import lightning_state
 
@@ -31,9 +32,14 @@ def why_unsupported(trainer: pl.Trainer) -> str | None:
 
 
 class Trial:
-    """Runs the model's own ``training_step``, with the Trainer's precision, clipping and optimizers."""
+    """Runs the model's own ``training_step``, with the Trainer's precision, clipping and optimizers.
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    Attributes:
+        stop_if_told: Ends the trial and the run if any rank has had a signal to stop. All ranks call it together.
+    """
+
+    def __init__(self, trainer: pl.Trainer, signals: Signals) -> None:
+        self.stop_if_told = signals.raise_if_received
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._batch_idx = 0
@@ -120,11 +126,12 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
 
     Without ``shared_gradients`` each rank trains alone, so one may fail while the others go on.
     """
-    with kept_generators(trainer):
+    with stopping_cleanly(trainer) as signals, kept_generators(trainer):
         loggers = [_Muted(logger) for logger in trainer.loggers]
         with torch.enable_grad(), lightning_state.hidden_from_run(trainer, loggers, unwrapped=not shared_gradients):
-            trial = Trial(trainer)
+            trial = Trial(trainer, signals)
             try:
+                trial.stop_if_told()
                 yield trial
             finally:
                 trial.undo()

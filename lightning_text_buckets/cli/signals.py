@@ -6,19 +6,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import pytorch_lightning as pl
-import torch
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from torch.multiprocessing.spawn import ProcessExitedException
 
+from lightning_text_buckets.callbacks.interruptions import SignalHandler, received_on_any_rank
 from lightning_text_buckets.cli.checkpoints import LastCheckpoint
 from lightning_text_buckets.cli.cluster import slurm_job, under_torchrun
-from lightning_text_buckets.datamodules import lightning_cluster_state
+from lightning_text_buckets.datamodules import lightning_cluster_state, lightning_state
 
 
-class StopOnSignal(pl.Callback):
+class StopOnSignal(SignalHandler):
     """After SIGTERM on any rank, all ranks finish their batch, save ``last.ckpt`` and exit with status 143.
 
     SLURM's requeue signal does the same, and requeues the job. Outside training there is nothing to save, so a
@@ -26,7 +26,6 @@ class StopOnSignal(pl.Callback):
     """
 
     def __init__(self) -> None:
-        self._received = 0
         self._training = False
 
     @contextmanager
@@ -65,7 +64,7 @@ class StopOnSignal(pl.Callback):
 
     def _receive(self, trainer: pl.Trainer, number: int, _frame: Any) -> None:
         if self._training:  # the signal may have come in the middle of a step, and to this rank alone
-            self._received = self._received or number
+            self.received = self.received or number
             return
         if trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(number)
@@ -75,19 +74,19 @@ class StopOnSignal(pl.Callback):
         sys.exit(128 + number)
 
     def _stop_if_told(self, trainer: pl.Trainer) -> None:
-        number = self._received
-        if trainer.world_size > 1:
-            own = torch.tensor(number, device=trainer.strategy.root_device)
-            number = int(trainer.strategy.reduce(own, reduce_op="max"))
-        if not number:
-            return
+        if number := received_on_any_rank(trainer, self.received):
+            self.stop(trainer, number)
+
+    def stop(self, trainer: pl.Trainer, number: int) -> NoReturn:
         savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
-        outcome = f"Go on with ckpt_path={savers[0].save(trainer)}" if savers else "Checkpoints are off"
+        step, outcome = trainer.global_step, "Checkpoints are off"
+        if half_restored := lightning_state.loaded_checkpoint(trainer):  # the optimizers have yet to get their state
+            step, outcome = half_restored["global_step"], f"Go on with ckpt_path={trainer.ckpt_path}"
+        elif savers:
+            path = savers[0].save(trainer)
+            outcome = f"Go on with ckpt_path={path} hydra.run.dir={path.parent}"
         if trainer.is_global_zero:
-            print(
-                f"\n{signal.Signals(number).name} stopped the run at step {trainer.global_step}. {outcome}",
-                file=sys.stderr,
-            )
+            print(f"\n{signal.Signals(number).name} stopped the run at step {step}. {outcome}", file=sys.stderr)
         for logger in trainer.loggers:
             logger.save()
         _requeue_if_told(trainer, number)
