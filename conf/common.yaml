@@ -9,6 +9,9 @@ trust_checkpoint: true # false refuses the code from outside this package that a
 base_url: https://raw.githubusercontent.com # where the presets of the data group are downloaded from
 
 hydra:
+  callbacks:
+    folder_guard:
+      _target_: lightning_text_buckets.cli.run_folders.FolderGuard.active
   run:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:

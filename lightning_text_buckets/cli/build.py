@@ -16,6 +16,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from lightning_text_buckets.cli.cluster import launched_rank
 from lightning_text_buckets.cli.monitors import monitor_options
+from lightning_text_buckets.cli.rates import without_null_rates
 from lightning_text_buckets.cli.saved_config import SPLITS
 from lightning_text_buckets.cli.sharded import refuse_deepspeed
 from lightning_text_buckets.corpus import CorpusFile
@@ -38,8 +39,7 @@ def data_node(config: DictConfig, **replaced: Any) -> Any:
 
 
 def model_node(config: DictConfig) -> Any:
-    unset = ("lr",) if config.model.get("lr") is None else ()
-    return _edited(config.model, {}, without=("max_suggested_lr", *unset))
+    return _edited(config.model, {}, without=("max_suggested_lr",))
 
 
 def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _partial(node: Any, key: str) -> Any:
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
     # Resolved before Hydra adds keys that an interpolation could read, so what is built is what was checked for trust.
-    options = resolved(node)
+    options = without_null_rates(resolved(node)) if key == "model" else resolved(node)
     target = get_object(options["_target_"])
     names = dict.fromkeys(name for name in options if name not in _KEYS_OF_HYDRA)
     _call(inspect.signature(target).bind_partial, key, **names)  # so that an unknown option is not built

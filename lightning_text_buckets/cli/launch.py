@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_text_buckets.cli import cluster, saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
 from lightning_text_buckets.cli.overrides import as_typed
+from lightning_text_buckets.cli.run_folders import FolderGuard
 from lightning_text_buckets.cli.sweep_table import Job, conclude_sweep
 
 # Advice from Lightning that does not apply to a run of ours.
@@ -36,13 +37,13 @@ def launch(command: str) -> None:
     """Run the job called ``command`` on the config that ``conf/<command>.yaml`` and the command line make."""
     full_error = os.environ.get(FULL_ERROR, "0")
     arguments = sys.argv[1:]
-    start = cluster.Start.detect(arguments)
+    attempt = cluster.JobAttempt.detect(arguments)
 
     swept: list[Job] = []
 
     @cache  # Hydra asks many times
     def run_folder(dated: str) -> str:
-        return dated if start is None else str(start.claim_folder(Path(dated).parent))
+        return dated if attempt is None else str(attempt.claim_folder(Path(dated).parent))
 
     def run(config: DictConfig) -> None:
         os.environ[FULL_ERROR] = full_error
@@ -61,11 +62,11 @@ def launch(command: str) -> None:
         with short_errors(f"ltb-{command}", str(model_target)):
             jobs = _import_jobs()
             if command == "train":
-                jobs.train(config, start)
+                jobs.train(config, attempt)
             else:
                 getattr(jobs, command)(config)
 
-    with short_errors(f"ltb-{command}"):
+    with short_errors(f"ltb-{command}"), FolderGuard(command, attempt):
         config_name = saved_config.choose_config(command, sys.argv[1:])
         OmegaConf.register_new_resolver("ltb_run_folder", run_folder, replace=True)
         if cluster.launched_rank():  # each rank would make a run folder of its own
