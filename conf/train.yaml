@@ -11,7 +11,8 @@ defaults:
   - data: docstrings
 
 ckpt_path: null # go on from this checkpoint, with its run's settings
-test_checkpoint: last # best tests and exports the checkpoint that callbacks.best_checkpoint keeps
+test_checkpoint: auto # the weights to test and export: best or last; auto is best under early stopping
+check_monitors: true # false lets your own code log a monitored metric only after the sanity check
 export: true # whether a Hugging Face model is written to model/
 compile: false # true trains the model's networks under torch.compile
 compile_backend: inductor

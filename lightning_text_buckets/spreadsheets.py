@@ -7,18 +7,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from lightning_text_buckets.atomic import atomic_write
+
 _FORMULA = re.compile(r"\s*[=+@-].", re.DOTALL)  # a sign alone, as the name of a class, computes nothing
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def write_rows(path: Path, rows: Iterable[Iterable[Any]], delimiter: str = ",") -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with atomic_write(path) as new, new.open("w", encoding="utf-8", newline="\n") as file:
         usual = csv.writer(file, delimiter=delimiter, lineterminator="\n")
         quoted = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         for row in rows:
             cells = list(map(_cell, row))
             # A spreadsheet may split at any of these, whatever the extension, and a formula may follow.
-            splits = any(isinstance(cell, str) and re.search("[,;\t\r]", cell) for cell in cells)
+            splits = any(isinstance(cell, str) and re.search("[,;\t\r\n]", cell) for cell in cells)
             (quoted if splits else usual).writerow(cells)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.spreadsheets import write_rows
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
@@ -24,9 +25,10 @@ def write_predictions(
     """One line or row for each prediction. ``separator`` joins the items of a list where that is written as text."""
     suffix, columns = path.suffix.lower(), _named_columns(predictions, extras, scores)
     if suffix == ".parquet":
-        pq.write_table(pa.table({name: _arrow(values) for name, values in columns.items()}), path)
+        with atomic_write(path) as new:
+            pq.write_table(pa.table({name: _arrow(values) for name, values in columns.items()}), new)
     elif suffix in _DELIMITERS and (extras or scores):
-        columns["prediction"] = [_plain_line(value, separator) for value in predictions]
+        columns["prediction"] = [_text(value, separator) for value in predictions]
         write_rows(path, [list(columns), *zip(*columns.values(), strict=True)], _DELIMITERS[suffix])
     elif suffix in _DELIMITERS:
         write_rows(path, (_cells(value, separator) for value in predictions), _DELIMITERS[suffix])
@@ -34,7 +36,7 @@ def write_predictions(
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         _write_lines(path, (json.dumps(row, ensure_ascii=False).translate(_ESCAPED_BREAKS) for row in rows))
     else:
-        _write_lines(path, (_plain_line(value, separator) for value in predictions))
+        _write_lines(path, (" ".join(_text(value, separator).splitlines()) for value in predictions))
 
 
 def _named_columns(predictions: Sequence[Any], extras: Columns, scores: Columns) -> dict[str, Sequence[Any]]:
@@ -57,16 +59,15 @@ def _arrow(values: Sequence[Any]) -> pa.Array:
 
 def _cells(value: Any, separator: str) -> list[Any]:
     items = value if isinstance(value, list) else [value]
-    return items if items and all(isinstance(item, int | float) for item in items) else [_plain_line(value, separator)]
+    return items if items and all(isinstance(item, int | float) for item in items) else [_text(value, separator)]
 
 
-def _plain_line(value: Any, separator: str) -> str:
+def _text(value: Any, separator: str) -> str:
     if isinstance(value, list):
-        return separator.join(_plain_line(item, separator) for item in value)
-    text = json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
-    return " ".join(text.splitlines())
+        return separator.join(_text(item, separator) for item in value)
+    return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with atomic_write(path) as new, new.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)

@@ -1,25 +1,28 @@
 """Saves the checkpoints by which a run can be resumed."""
 
+import io
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
 from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY, read_checkpoint
 from lightning_text_buckets.cli.sharded import joined_weights
 
 
 class CheckpointFiles(TorchCheckpointIO):
-    """Names the file and the remedy when saving fails, and loads the weights of a sharded checkpoint too."""
+    """Saves a checkpoint whole or not at all, and loads the weights of a sharded checkpoint too."""
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if Path(path).is_dir():
@@ -27,11 +30,14 @@ class CheckpointFiles(TorchCheckpointIO):
         return super().load_checkpoint(path, *args, **kwargs)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with _saving(path):
+        if "://" in str(path):
             super().save_checkpoint(checkpoint, path, storage_options)
-            system, name = fsspec.url_to_fs(str(path))
-            if not system.exists(name):  # Lightning passes over a PermissionError in silence
-                raise PermissionError("Permission denied")
+            return
+        # Lightning would copy the file from TMPDIR over the old one, and torch hides the cause of a failed write.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        with _saving(path), atomic_write(path) as new:
+            new.write_bytes(content.getbuffer())
 
 
 @contextmanager
@@ -40,16 +46,41 @@ def _saving(path: Any) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(
-            f"Cannot save the checkpoint {str(path).removesuffix('.part')}: {error.strerror or error}. Its folder and "
-            f"{tempfile.gettempdir()} must be writable and have room; hydra.run.dir= and TMPDIR choose others."
+            f"Cannot save the checkpoint {path}: {error.strerror or error}. Its folder must be writable and have "
+            "room; hydra.run.dir= chooses another."
         ) from error
 
 
-class LastCheckpoint(Checkpoint):
-    """Keeps ``last.ckpt`` in the run folder: saved after each epoch, and every so many optimizer steps.
+def save_shards_whole(trainer: pl.Trainer) -> None:
+    """Make a sharded strategy, which bypasses ``CheckpointFiles``, save under another name first."""
+    strategy: Any = trainer.strategy
+    if isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
+        strategy.save_checkpoint = partial(_save_and_rename, strategy, strategy.save_checkpoint)
 
-    It is saved under another name first, so a run that is killed while saving leaves the one before.
-    """
+
+def _save_and_rename(
+    strategy: Strategy, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
+) -> None:
+    if "://" in str(filepath):
+        save(checkpoint, filepath, **options)
+        return
+    unfinished = Path(f"{filepath}.part")
+    if strategy.is_global_zero:
+        _remove(unfinished)  # a killed run may have left the shards of more ranks
+    strategy.barrier()
+    try:
+        with _saving(filepath):
+            save(checkpoint, unfinished, **options)
+            strategy.barrier()
+            if strategy.is_global_zero:
+                _replace(Path(filepath), unfinished)
+    except OSError:
+        _remove(unfinished)
+        raise
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps ``last.ckpt`` in the run folder: saved after each epoch, and every so many optimizer steps."""
 
     def __init__(self, every_n_steps: int | None = 1000) -> None:
         if every_n_steps is not None:
@@ -70,19 +101,8 @@ class LastCheckpoint(Checkpoint):
     def save(self, trainer: pl.Trainer) -> Path:
         """Every rank must call this."""
         self._last_step = trainer.global_step
-        unfinished = Path(trainer.default_root_dir, "last.ckpt.part")
-        if trainer.is_global_zero:
-            _remove(unfinished)  # a killed run may have left the shards of more ranks
-        unfinished = trainer.strategy.broadcast(unfinished)
-        last = unfinished.with_suffix("")
-        try:
-            trainer.save_checkpoint(unfinished, weights_only=False)
-            if trainer.is_global_zero:
-                with _saving(last):
-                    _replace(last, unfinished)
-        except OSError:
-            _remove(unfinished)
-            raise
+        last = trainer.strategy.broadcast(Path(trainer.default_root_dir, "last.ckpt"))
+        trainer.save_checkpoint(last, weights_only=False)
         return last
 
 
@@ -91,13 +111,13 @@ def last_checkpoint_in(folder: Path) -> Path | None:
     return next(filter(Path.exists, (folder / "last.ckpt", folder / "last.ckpt.old")), None)
 
 
-def _replace(last: Path, new: Path) -> None:
+def _replace(target: Path, new: Path) -> None:
     """A file replaces a file in one move. A sharded checkpoint is a folder, which takes two."""
-    old = last.with_name("last.ckpt.old")
-    if last.exists() and (new.is_dir() or last.is_dir()):
+    old = Path(f"{target}.old")
+    if target.exists() and (new.is_dir() or target.is_dir()):
         _remove(old)
-        last.rename(old)
-    new.replace(last)
+        target.rename(old)
+    new.replace(target)
     _remove(old)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 
+from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.models.classifying import ClassCounts
 from lightning_text_buckets.spreadsheets import write_rows
 
@@ -61,4 +62,5 @@ def _plot(path: Path, confusion: np.ndarray, totals: np.ndarray, names: Sequence
     for row, column in np.argwhere(confusion) if is_small else ():
         color = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(confusion[row, column]), ha="center", va="center", size=8, color=color)
-    figure.savefig(path)
+    with atomic_write(path) as new:
+        figure.savefig(new)

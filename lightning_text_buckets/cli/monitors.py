@@ -2,15 +2,17 @@
 
 import difflib
 import re
-import warnings
 from typing import Any
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig
 
-_LOWER_IS_BETTER = re.compile("loss|error|perplexity|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])")
+_LOWER_IS_BETTER = re.compile(
+    "loss|error|perplexity|mismatch|inaccura|cut_off|truncated|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
+)
 _HIGHER_IS_BETTER = re.compile(
-    "accuracy|f1|precision|recall|pearson|spearman|bleu|chrf|rouge|(?<![a-z])(acc|auc|auroc)(?![a-z])"
+    "accuracy|f1|precision|recall|exact_?match|pearson|spearman|bleu|chrf|rouge"
+    "|(?<![a-z])(acc|em|auc|auroc|mcc|mrr|ndcg)(?![a-z])"
 )
 _OWN_TRAINING_METRICS = ("train/loss", "epoch", "step")
 
@@ -19,7 +21,9 @@ def monitor_options(node: Any) -> dict[str, Any]:
     """The options that follow from the ``monitor`` in a callback's config."""
     if not isinstance(node, DictConfig) or "monitor" not in node:
         return {}
-    options: dict[str, Any] = {"mode": mode_for(node.monitor)} if node.get("mode") == "auto" else {}
+    # Without a mode, Lightning's callbacks would keep the lowest accuracy.
+    default = "auto" if str(node.get("_target_")).endswith((".EarlyStopping", ".ModelCheckpoint")) else None
+    options: dict[str, Any] = {"mode": mode_for(node.monitor)} if node.get("mode", default) == "auto" else {}
     if node.get("_target_") == "pytorch_lightning.callbacks.EarlyStopping" and str(node.monitor).startswith("val"):
         # An epoch that max_steps cuts short is not validated, and at its end the missing metric would be an error.
         options["check_on_train_epoch_end"] = node.get("check_on_train_epoch_end", False)
@@ -27,15 +31,16 @@ def monitor_options(node: Any) -> dict[str, Any]:
 
 
 def mode_for(monitor: str | None) -> str:
-    """What ``mode: auto`` stands for. The last part of the name that tells decides, as in ``val/SET/METRIC``."""
-    for part in reversed(str(monitor).lower().split("/")):
-        if _LOWER_IS_BETTER.search(part):
-            return "min"
-        if _HIGHER_IS_BETTER.search(part):
-            return "max"
-    if monitor is not None:
-        warnings.warn(f"mode=auto takes lower for better in {monitor}. Set mode=min or mode=max.", stacklevel=1)
-    return "min"
+    """What ``mode: auto`` stands for. The metric's own name decides, not that of the set in ``val/SET/METRIC``."""
+    name = re.sub(r"/dataloader_idx_\d+$", "", str(monitor).lower()).rpartition("/")[2]
+    if monitor is None or _LOWER_IS_BETTER.search(name):
+        return "min"
+    if _HIGHER_IS_BETTER.search(name):
+        return "max"
+    raise ValueError(
+        f"monitor={monitor}: the name does not tell whether higher or lower is better. Set the callback's mode to "
+        "max or min, as in callbacks.early_stopping.mode=max."
+    )
 
 
 def monitors_of(callbacks: list[Any]) -> list[str]:
@@ -48,25 +53,22 @@ class CheckMonitors(pl.Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.limit_val_batches:
-            _report_missing(trainer, pl_module, [], "There is no validation: set data.val or data.val_fraction.")
+            _refuse_missing(trainer, pl_module, [], "There is no validation: set data.val or data.val_fraction.")
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.sanity_checking:
             logged = list(trainer.callback_metrics)
-            _report_missing(trainer, pl_module, logged, f"Validation logs {', '.join(logged) or 'nothing'}.")
+            _refuse_missing(trainer, pl_module, logged, f"Validation logs {', '.join(logged) or 'nothing'}.")
 
 
-def _report_missing(trainer: Any, model: pl.LightningModule, logged: list[str], note: str) -> None:
-    """The user's own model or callback may log more in training, or skip a costly metric in the sanity check."""
+def _refuse_missing(trainer: Any, model: pl.LightningModule, logged: list[str], note: str) -> None:
+    """The user's own model or callback may log more in training, but hardly under a name that begins with val."""
     is_all_known = all(map(_is_known, [model, *trainer.callbacks]))
     for monitor in monitors_of(trainer.callbacks):
-        if monitor in (*logged, *_OWN_TRAINING_METRICS):
-            continue
-        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(monitor, logged, 1))
-        if is_all_known:
-            raise ValueError(f"monitor={monitor} is never logged. {note}{hint}")
-        if monitor.startswith("val") and trainer.is_global_zero:
-            warnings.warn(f"monitor={monitor} was not logged before training. {note}{hint}", stacklevel=1)
+        if monitor not in (*logged, *_OWN_TRAINING_METRICS) and (is_all_known or monitor.startswith("val")):
+            hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(monitor, logged, 1))
+            later = "" if is_all_known else " If your code logs it only later, set check_monitors=false."
+            raise ValueError(f"monitor={monitor} is never logged. {note}{hint}{later}")
 
 
 def _is_known(part: object) -> bool:

@@ -44,7 +44,7 @@ class FolderGuard(Callback):
         return cls._active or Callback()
 
     def __enter__(self) -> None:
-        FolderGuard._active = None if launched_rank() or self._command == "cache" else self
+        FolderGuard._active = None if launched_rank() else self
 
     def __exit__(self, *_: object) -> None:
         FolderGuard._active = None

@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+_PACKAGE = "lightning_text_buckets."
 _WEIGHTS_KEYS = ("state_dict", "model")  # of ModelParallelStrategy, and of FSDPStrategy
 _CLIPPING_REMEDY = "Set trainer.gradient_clip_val=null, or give the model a configure_gradient_clipping."
 
@@ -32,6 +33,15 @@ def check_resumable(trainer: pl.Trainer, path: str) -> None:
         raise ValueError(
             f"{path} is a sharded checkpoint, whose optimizer {type(trainer.strategy).__name__} cannot load. "
             "Resume it with the strategy that saved it. ltb-predict reads it with any."
+        )
+
+
+def check_exportable(trainer: pl.Trainer, model: Any) -> None:
+    """A ``save_pretrained`` of the user's may know how to gather the weights."""
+    if isinstance(trainer.strategy, FSDPStrategy) and model.save_pretrained.__module__.startswith(_PACKAGE):
+        raise ValueError(
+            "A model cannot be exported while FSDPStrategy holds its weights. Set export=false, or set "
+            "trainer.strategy to ddp."
         )
 
 
