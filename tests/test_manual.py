@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytorch_lightning as pl
 
 import lightning_text_buckets
 from lightning_text_buckets import models
-from tests.cli.commands import ltb
+from tests.cli.commands import checkpoint_in, ltb, metrics_in
 from tests.toys import labelled, write_csv
 
 ROOT = Path(__file__).parents[1]
@@ -63,12 +64,25 @@ def test_python_blocks(page):
             exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 
-def test_the_tutorials_commands():
+def test_the_tutorials_commands(monkeypatch):
+    """Its training is interrupted, and the step after its resume must score the final weights."""
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
-    commands = re.findall(r"^ltb-(\w+) (.*)", page, re.MULTILINE)
-    for command, arguments in commands:
-        if "huggingface" not in arguments:  # docs/pretrained.md trains that model
-            ltb(command, *shlex.split(arguments))
+    lines = [shlex.split(line) for line in re.findall(r"^ltb-(.*)", page, re.MULTILINE)]
+    first, *others = (line for line in lines if "model=huggingface" not in line)  # docs/pretrained.md trains that
+
+    def interrupt(model):
+        if model.current_epoch == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(models.TransformerClassifier, "on_train_epoch_start", interrupt)
+        with pytest.raises(SystemExit, match="143"):
+            ltb(*first)
+    for line in others:
+        ltb(*line)
+    assert checkpoint_in("runs/first")["epoch"] == 7
+    ltb(*first, "data.test=test.csv", "hydra.run.dir=whole")
+    assert metrics_in("runs/scored")["test/loss"] == pytest.approx(metrics_in("whole")["test/loss"], rel=1e-4)
     assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 30
     assert Path("runs/scored/confusion.png").exists()
 

@@ -8,12 +8,14 @@ import pytorch_lightning as pl
 from omegaconf import DictConfig
 
 _LOWER_IS_BETTER = re.compile(
-    "loss|error|perplexity|mismatch|inaccura|cut_off|truncated|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
+    "loss|error|perplexity|inaccura|cut_off|truncated|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
 )
 _HIGHER_IS_BETTER = re.compile(
     "accuracy|f1|precision|recall|exact_?match|pearson|spearman|bleu|chrf|rouge"
     "|(?<![a-z])(acc|em|auc|auroc|mcc|mrr|ndcg)(?![a-z])"
 )
+_NEGATED = re.compile("(?<![a-z])(neg|negative|minus|inv|inverse)(?![a-z])")
+_SPLIT_AT_END = re.compile(r"(/(train|val|valid|validation|dataloader_idx_\d+))+$")
 _OWN_TRAINING_METRICS = ("train/loss", "epoch", "step")
 
 
@@ -32,11 +34,15 @@ def monitor_options(node: Any) -> dict[str, Any]:
 
 def mode_for(monitor: str | None) -> str:
     """What ``mode: auto`` stands for. The metric's own name decides, not that of the set in ``val/SET/METRIC``."""
-    name = re.sub(r"/dataloader_idx_\d+$", "", str(monitor).lower()).rpartition("/")[2]
-    if monitor is None or _LOWER_IS_BETTER.search(name):
+    if monitor is None:
         return "min"
-    if _HIGHER_IS_BETTER.search(name):
-        return "max"
+    name = _SPLIT_AT_END.sub("", str(monitor).lower()).rpartition("/")[2]
+    lower, higher = list(_LOWER_IS_BETTER.finditer(name)), _HIGHER_IS_BETTER.search(name)
+    if not _NEGATED.search(name):
+        if lower and (not higher or lower[-1].end() == len(name)):  # f1_loss is a loss, but error_f1 may be either
+            return "min"
+        if higher and not lower:
+            return "max"
     raise ValueError(
         f"monitor={monitor}: the name does not tell whether higher or lower is better. Set the callback's mode to "
         "max or min, as in callbacks.early_stopping.mode=max."

@@ -14,7 +14,6 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_text_buckets.cli import class_scores
-from lightning_text_buckets.cli.monitors import mode_for
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
@@ -213,29 +212,11 @@ def test_a_monitor_that_is_never_logged_is_an_error_before_training(overrides, m
         ltb("train", *classification(), *QUICK, "callbacks.early_stopping.enabled=true", *overrides)
 
 
-def test_a_monitor_that_the_users_code_may_yet_log_is_a_warning():
+def test_a_monitor_that_the_users_code_logs_late_needs_the_check_off():
     stopping = "callbacks.early_stopping.enabled=true", "callbacks.early_stopping.monitor=val/costly_loss"
     thrifty = f"+callbacks.thrifty._target_={__name__}.Thrifty"
-    with pytest.warns(UserWarning, match="monitor=val/costly_loss was not logged"):
-        ltb("train", *classification(), *QUICK, "data.val=test.csv", thrifty, *stopping, RUN)
+    ltb("train", *classification(), *QUICK, "data.val=test.csv", thrifty, *stopping, "check_monitors=false", RUN)
     assert metrics_in("run")["val/costly_loss"] == 1
-
-
-@pytest.mark.parametrize(
-    ("mode", "names"),
-    [
-        ("max", "val/macro_f1 val/f1_answer val_acc valAccuracy val/rougeL val/bleu-4 val_auroc/dataloader_idx_1"),
-        ("min", "val/loss val/f1_loss val/accuracy/loss val/perplexity val_mse val/recall_error"),
-    ],
-)
-@pytest.mark.filterwarnings("error")
-def test_the_mode_follows_from_the_metrics_name(mode, names):
-    assert {name: mode_for(name) for name in names.split()} == dict.fromkeys(names.split(), mode)
-
-
-def test_a_name_that_tells_no_mode_is_a_warning():
-    with pytest.warns(UserWarning, match="lower for better in val/reward"):
-        assert mode_for("val/reward") == "min"
 
 
 def test_tagging_gives_one_tag_a_word_however_long_the_sentence():

@@ -71,11 +71,11 @@ def test_a_job_that_starts_fewer_tasks_than_devices_says_so():
 
 def test_a_fixed_folder_is_resumed_only_by_its_own_job_after_a_requeue():
     arguments = "train", *classification(), *SHORT, "trainer.max_steps=2", "hydra.run.dir=run"
-    taken = []
+    outcomes = []
     for job, requeues in (7, 0), (7, 0), (7, 1), (8, 2):
-        assert in_job(*arguments, job=job, requeues=requeues) == 0
-        taken.append(steps_taken())
-    assert taken == [[0, 1], [0, 1], [], [0, 1]]
+        status = in_job(*arguments, job=job, requeues=requeues)
+        outcomes.append((status and "the folder of another run" in status, steps_taken()))
+    assert outcomes == [(0, [0, 1]), (True, []), (0, []), (True, [])]
 
 
 def test_a_run_that_stopped_early_trains_no_further_after_a_requeue():

@@ -10,6 +10,7 @@ from pytorch_lightning.strategies import FSDPStrategy
 from lightning_text_buckets.cli.sharded import joined_weights
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb
+from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 
 MODEL_PARALLEL = "_target_: pytorch_lightning.strategies.ModelParallelStrategy, tensor_parallel_size: 1"
@@ -63,6 +64,13 @@ def test_a_sharded_run_clips_resumes_and_predicts_as_ddp_does():
         ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", "trust_checkpoint=false")
     with pytest.raises(SystemExit, match="Resume it with the strategy that saved it"):
         ltb("train", "ckpt_path=run/last.ckpt", "trainer=cpu")
+
+
+def test_an_export_that_fsdp_would_prevent_is_refused_before_training():
+    model = "model=huggingface", f"model.name={save_tiny('bert')}", "trainer=cpu", "trainer.gradient_clip_val=null"
+    strategies = [f"{{_target_: {__name__}.FSDPOnCPU}}"]
+    ((message,),) = on_ranks(1, _refusals, Path.cwd(), ("train", *classification(), *model), strategies)
+    assert "Set export=false" in message
 
 
 def _refusals(folder, arguments, strategies):

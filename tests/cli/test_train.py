@@ -53,6 +53,13 @@ def test_a_run_leaves_one_folder_and_prints_its_metrics(capsys):
     assert "ltb_config" in torch.load(folder / "best/best.ckpt", weights_only=True)
 
 
+def test_the_steps_that_are_printed_are_those_taken(capsys):
+    ltb("train", *classification(), *QUICK, "batching.max_tokens=null", "trainer.accumulate_grad_batches=2")
+    (folder,) = Path("runs").iterdir()
+    steps = checkpoint_in(folder)["global_step"]
+    assert f"Training for {steps} steps, {steps // 2} in each epoch, with max_tokens=256." in capsys.readouterr().out
+
+
 def test_the_finder_runs_unless_it_is_off_or_a_rate_is_set():
     arguments = *classification(), *SMALL, "callbacks.lr_finder.num_steps=40", "callbacks.budget_finder.enabled=true"
     write_csv("train.csv", [row | {"text": f"{row['label']} {row['label']}"} for row in labelled(200)])  # easy to learn
@@ -90,7 +97,9 @@ def test_a_stream(capsys):
     ClassificationDataModule(labelled(60)).tokenizers["text"].save("words.json")
     streamed = "data.streaming=true", "data.tokenizer=words.json", "data.classes=[a,b,c]", "logger=none"
     ltb("train", *classification(), *QUICK, *streamed)
-    assert "test/accuracy" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Training for an unknown number of steps" in printed
+    assert "test/accuracy" in printed
 
 
 def test_a_crashed_run_resumes_to_the_same_weights_from_anywhere(own_code, monkeypatch):
