@@ -97,7 +97,8 @@ def test_in_a_table_text_stays_text_and_numbers_stay_numbers(name, delimiter):
     cases = [
         *((text, [text]) for text in ["a,b", "a\tb", '"a', 'say "é"', "", "1=1", "-", "+", "-1", "+2.5e3", "a;=1+1"]),
         *((text, [f"'{text}"]) for text in ["=1+1", "+A1", "-1+1", "@SUM(A1)", " =1", "\t=1"]),
-        ("\n=1\r\n+1", ["' =1 +1"]),
+        ("\n=1\r\n+1", ["'\n=1\r\n+1"]),
+        ("def f():\n\n    return\r1\n", ["def f():\n\n    return\r1\n"]),
         (-1.5, ["-1.5"]),
         ([-0.5, 1e-9], ["-0.5", "1e-09"]),
         (["=a", "b"], ["'=a,b"]),

@@ -16,7 +16,6 @@ from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, St
 
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.atomic import atomic_write
-from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY, read_checkpoint
 from lightning_text_buckets.cli.sharded import joined_weights
 
@@ -130,25 +129,12 @@ def _remove(path: Path) -> None:
 
 
 class KeepConfig(pl.Callback):
-    """Puts the config in every checkpoint, and lets a new ``model.lr`` win over the optimizer's saved state."""
+    """Puts the config in every checkpoint."""
 
     def __init__(self, description: dict[str, Any]) -> None:
         self._description = description
-        self._new_rate: float | None = None
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint[CHECKPOINT_KEY] = self._description
-
-    def on_load_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        saved = checkpoint.get(CHECKPOINT_KEY, self._description)
-        before, now = (each["config"]["model"].get("lr") for each in (saved, self._description))
-        self._new_rate = now if now != before and isinstance(now, int | float) else None
-
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._new_rate is not None:
-            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            Rates(trainer.optimizers[0], schedulers).rescale(self._new_rate)

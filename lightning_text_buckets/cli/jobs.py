@@ -11,7 +11,6 @@ from rich.console import Console
 
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.atomic import atomic_write
-from lightning_text_buckets.callbacks.lr_finder import LRFinder
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli import saved_config
 from lightning_text_buckets.cli.best import (
@@ -41,6 +40,7 @@ from lightning_text_buckets.cli.inputs import checked_output
 from lightning_text_buckets.cli.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.overrides import was_typed
+from lightning_text_buckets.cli.rates import with_rates
 from lightning_text_buckets.cli.restarts import Restarts
 from lightning_text_buckets.cli.results import PrintSteps, SetAsideResults, export, set_aside, write_metrics
 from lightning_text_buckets.cli.sharded import CheckSharding, check_exportable, check_resumable
@@ -225,17 +225,14 @@ def _flag(config: DictConfig, key: str, default: bool = False) -> bool:
 
 def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | None]:
     """The config's callbacks, and the one among them whose best checkpoint is tested."""
-    unwanted: list[type] = []
-    if config.model.get("lr") is not None:
-        unwanted.append(LRFinder)
-    if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
-        unwanted.append(Checkpoint)
     built = dict(zip(enabled_nodes(config, "callbacks"), build_enabled(config, "callbacks"), strict=True))
     saver = tested_saver(config, built)
-    callbacks = [each for each in built.values() if each is not saver and not isinstance(each, tuple(unwanted))]
+    callbacks = [each for each in built.values() if each is not saver]
+    if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
+        callbacks = [each for each in callbacks if not isinstance(each, Checkpoint)]
     callbacks.sort(key=lambda each: isinstance(each, LastCheckpoint))  # last, so that it saves the new best score
     # Under ddp_spawn, only the first checkpoint callback learns its best path from the ranks.
-    return [KeepBest(saver), *filter(None, [saver]), *callbacks], saver
+    return [KeepBest(saver), *filter(None, [saver]), *with_rates(config, callbacks)], saver
 
 
 def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[Any]) -> pl.Trainer:
