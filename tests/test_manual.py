@@ -77,11 +77,11 @@ def test_the_tutorials_commands(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(models.TransformerClassifier, "on_train_epoch_start", interrupt)
         with pytest.raises(SystemExit, match="143"):
-            ltb(*first)
+            ltb(*first, "model.dropout=0")
     for line in others:
         ltb(*line)
     assert checkpoint_in("runs/first")["epoch"] == 7
-    ltb(*first, "data.test=test.csv", "hydra.run.dir=whole")
+    ltb(*first, "model.dropout=0", "data.test=test.csv", "hydra.run.dir=whole")
     assert metrics_in("runs/scored")["test/loss"] == pytest.approx(metrics_in("whole")["test/loss"], rel=1e-4)
     assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 30
     assert Path("runs/scored/confusion.png").exists()

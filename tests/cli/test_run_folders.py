@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
+from hydra.core.global_hydra import GlobalHydra
 
 from lightning_text_buckets.callbacks.prediction_files import write_predictions
 from lightning_text_buckets.models import TransformerClassifier
@@ -63,6 +64,7 @@ class Hold(pl.Callback):
         line = "train", *classification(), *QUICK, RUN
         if not (second := os.fork()):
             try:
+                GlobalHydra.instance().clear()
                 Path("second").write_text(str(in_job(*line)))
             finally:
                 os._exit(0)
