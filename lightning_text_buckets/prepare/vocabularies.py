@@ -1,12 +1,21 @@
 """Each field's tokenizer: loaded, trained on the training split, or restored from a checkpoint."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from lightning_text_buckets.plain import digest
+from lightning_text_buckets.prepare.splits import Split
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.tokens import Tokenizer, Trainable, resolve_tokenizer, restore_tokenizer
+from lightning_text_buckets.tokens.functions import digest_tokens
+from lightning_text_buckets.tokens.huggingface import HuggingFace
+
+Saved = Mapping[str, Any]
 
 
 @dataclass(eq=False)
@@ -15,34 +24,55 @@ class _Group:
 
     spec: Any
     fields: list[str]
+    cache: Cache
     tokenizer: Tokenizer | None = None
 
     @property
     def name(self) -> str | None:
         return os.fspath(self.spec) if isinstance(self.spec, str | os.PathLike) else None
 
+    @cached_property
+    def resolved(self) -> Tokenizer | Trainable:
+        return resolve_tokenizer(self.spec, self.cache)
+
+    @property
+    def recipe(self) -> str | None:
+        return self.spec.fingerprint if isinstance(self.spec, Trainable) else None
+
 
 class FieldTokenizers(Mapping[str, Tokenizer]):
-    """The tokenizer of each field, made ready when it is first asked for."""
+    """The tokenizer of each field, made ready when it is first asked for.
+
+    Attributes:
+        resumed: Whether training goes on from a checkpoint, so that the tokenizers can no longer be chosen.
+    """
 
     def __init__(
-        self, specs: Mapping[str, Any], cache: Cache, train: Callable[[Trainable, Sequence[str]], Tokenizer]
+        self,
+        specs: Mapping[str, Any],
+        cache: Cache,
+        train: Callable[[Trainable, Sequence[str]], Tokenizer],
+        sample: Callable[[Split, str], list[str]] = lambda split, field: [],
     ) -> None:
-        """``specs`` has what the user gave for each field, and ``train`` fits a vocabulary to some fields."""
+        """``specs`` has what the user gave for each field, and ``train`` fits a vocabulary to some fields.
+
+        ``sample`` gives the texts of a field by which a tokenizer that is a function is known.
+        """
         groups: dict[int, _Group] = {}
         self._group_of = {}
         for name, spec in specs.items():
             if spec is None:
                 raise ValueError(f"tokenizer is a mapping by field, and has none for {name!r}")
-            self._group_of[name] = group = groups.setdefault(id(spec), _Group(spec, []))
+            self._group_of[name] = group = groups.setdefault(id(spec), _Group(spec, [], cache))
             group.fields.append(name)
-        self._cache = cache
-        self._train = train
+        self._train, self._sample = train, sample
+        self._sampled: dict[tuple[str, str], list[str]] = {}
+        self.resumed = False
 
     def __getitem__(self, field: str) -> Tokenizer:
         group = self._group_of[field]
         if group.tokenizer is None:
-            found = resolve_tokenizer(group.spec, self._cache)
+            found = group.resolved
             group.tokenizer = self._train(found, group.fields) if isinstance(found, Trainable) else found
         return group.tokenizer
 
@@ -55,7 +85,17 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
     def given(self, field: str) -> Any:
         return self._group_of[field].spec
 
-    def state(self) -> list[dict[str, Any]]:
+    def functions_key(self, split: Split) -> dict[str, Any]:
+        """For the cache: each tokenizer that is a function, by its tokens for a sample of the split and its source."""
+        key = {}
+        for field, group in self._group_of.items():
+            if function := (group.tokenizer or group.resolved)._function:
+                key[field] = self._digests(split, field)
+                with suppress(OSError, TypeError):  # a built-in or an object has no source
+                    key[field] = [*key[field], inspect.getsource(function)]
+        return key
+
+    def state(self, train: Split | None = None) -> list[dict[str, Any]]:
         fields_of: dict[_Group, list[str]] = {}
         for field, group in self._group_of.items():
             fields_of.setdefault(group, []).append(field)
@@ -63,26 +103,77 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
             {
                 "fields": fields,
                 "name": group.name,
+                "recipe": group.recipe,
                 "fingerprint": self[fields[0]].fingerprint,
                 "state": self[fields[0]].state(),
+                "samples": {name: self._digests(train, name) for name in fields if train and self[name]._function},
             }
             for group, fields in fields_of.items()
         ]
 
-    def load_state(self, state: Sequence[Mapping[str, Any]]) -> None:
-        """Take a checkpoint's tokenizers wherever these would be trained, or loaded by the same name.
+    def load_state(self, state: Sequence[Saved], *, resuming: bool = False) -> bool:
+        """Take a checkpoint's tokenizers wherever these would be trained, or are the same pretrained ones.
 
-        A tokenizer that was given ready stays, so that a caller can tell that it differs.
+        Any other stays, so that `changes` can name it. Returns whether ids may now differ from those given so far.
         """
+        self.resumed, changed = resuming, False
         for saved in state:
             fields = [name for name in saved["fields"] if name in self._group_of]
-            if fields and (restored := self._restore(self._group_of[fields[0]], saved)):
+            if not fields:
+                continue
+            group = self._group_of[fields[0]]
+            in_use = [each for name in fields if (each := self._group_of[name].tokenizer)]
+            differs = any(each.fingerprint != _upgraded(saved, each)["fingerprint"] for each in in_use)
+            changed |= differs
+            if restored := self._restore(group, saved, resuming):
                 # The checkpoint's grouping wins too: it may hold separate vocabularies where the default is one.
-                spec = self._group_of[fields[0]].spec
-                self._group_of |= dict.fromkeys(fields, _Group(spec, fields, restored))
+                self._group_of |= dict.fromkeys(fields, _Group(group.spec, fields, group.cache, restored))
+            elif differs:
+                group.tokenizer = None  # it may have been trained on other rows than the checkpoint's split has
+        return changed
 
-    def _restore(self, group: _Group, saved: Mapping[str, Any]) -> Tokenizer | None:
-        if group.name is not None:
-            return restore_tokenizer(saved["state"]) if group.name == saved["name"] else None
-        given = resolve_tokenizer(group.spec, self._cache)
-        return restore_tokenizer(saved["state"], like=given) if isinstance(given, Trainable) else None
+    def changes(self, state: Sequence[Saved], train: Split | None) -> Iterator[str]:
+        """Name each tokenizer that is not a checkpoint's. ``train`` is the split that training goes on with, if any."""
+        for saved in state:
+            fields = [name for name in saved["fields"] if name in self._group_of]
+            if changed := [name for name in fields if self._differs(name, _upgraded(saved, self[name]), train)]:
+                yield f"the tokenizer of {' and '.join(changed)}" + (
+                    f" (it was {saved['name']})" if saved["name"] else ""
+                )
+
+    def _differs(self, field: str, saved: Saved, train: Split | None) -> bool:
+        if self[field].fingerprint != saved["fingerprint"]:
+            return True
+        if train is None or field not in saved["samples"]:
+            return False
+        (texts, tokens), (saved_texts, saved_tokens) = self._digests(train, field), saved["samples"][field]
+        return texts == saved_texts and tokens != saved_tokens
+
+    def _digests(self, split: Split, field: str) -> list[str]:
+        """Digests of the field's sample of a split, and of the tokens that the field's function gives for it."""
+        if (key := (split.title, field)) not in self._sampled:
+            group, texts = self._group_of[field], self._sample(split, field)
+            function = (group.tokenizer or group.resolved)._function
+            assert function is not None
+            self._sampled[key] = [digest(texts), digest_tokens(function, texts)]
+        return self._sampled[key]
+
+    def _restore(self, group: _Group, saved: Saved, resuming: bool) -> Tokenizer | None:
+        state = saved["state"]
+        if group.name is not None and group.name == saved["name"]:
+            return restore_tokenizer(state)
+        if isinstance(given := group.resolved, Trainable):
+            # On a resume, other options or a function are trained again, which shows whether they give other tokens.
+            is_kept = not resuming or (group.recipe and saved.get("recipe", group.recipe) == group.recipe)
+            return restore_tokenizer(state, like=given) if is_kept else None
+        restored = restore_tokenizer(state) if isinstance(given, HuggingFace) else None
+        return restored if isinstance(restored, HuggingFace) and restored.has_vocabulary_of(given) else None
+
+
+def _upgraded(saved: Saved, now: Tokenizer) -> Saved:
+    """Version 0.1 knew a function by a digest of its bytecode, so only the rest of its state can be compared."""
+    if "samples" in saved:
+        return saved
+    code = saved["state"].get("code") and now.state().get("code")
+    fingerprint = digest({**saved["state"], "code": code}) if code else saved["fingerprint"]
+    return {**saved, "fingerprint": fingerprint, "samples": {}}

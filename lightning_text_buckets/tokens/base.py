@@ -4,13 +4,14 @@ import json
 import numbers
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_text_buckets.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
@@ -19,6 +20,7 @@ STATE_FORMAT = "lightning-text-buckets tokenizer"
 STATE_VERSION = 1
 
 Side = Literal["left", "right"]
+Function = Callable[[str], Any]
 
 
 class BadRow(ValueError):
@@ -63,7 +65,7 @@ class Tokenizer(ABC):
     _truncation_side: Side = "right"
     _content_has_specials = False
     _lacks_languages = False  # it marks each text with its language, as mBART's does, and was not told the two
-    _nonce: str | None = None  # keeps a tokenizer that `fingerprint` cannot describe from hitting the cache
+    _function: Function | None = None  # the user's code, which `fingerprint` knows only by a few sentences
 
     @property
     @abstractmethod
@@ -142,6 +144,8 @@ class Tokenizer(ABC):
 class Trainable(ABC):
     """A recipe for a tokenizer that has yet to see the training text."""
 
+    _function: Function | None = None
+
     @property
     @abstractmethod
     def fingerprint(self) -> str:
@@ -149,18 +153,24 @@ class Trainable(ABC):
 
     @abstractmethod
     def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
-        """Train in one pass over blocks of text."""
+        """Train in one pass over blocks of texts, or of sentences that are lists of words."""
 
 
 def training_text(blocks: Iterable[pa.Array]) -> Iterable[pa.Array]:
     """The blocks, checked to be text."""
     for block in blocks:
+        if holds_words(block):
+            block = pc.binary_join(block, " ")
         if holds_ids(block):
             raise ValueError(
                 "A vocabulary cannot be trained on a column of token ids. Pass the tokenizer that made them, "
                 "or tokenizer=TokenIds(vocab_size=...)."
             )
         yield block.drop_null()
+
+
+def holds_words(column: pa.Array) -> bool:
+    return pa.types.is_list(column.type) and pa.types.is_string(column.type.value_type)
 
 
 def holds_ids(column: pa.Array) -> bool:

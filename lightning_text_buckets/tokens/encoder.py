@@ -54,13 +54,9 @@ class FieldEncoder:
 
     @property
     def key(self) -> dict[str, Any]:
-        """Plain values that, with the text, determine the output.
-
-        "nonce" is None, except for a function that cannot be fingerprinted: then it differs in every process.
-        """
+        """Plain values that, with the text, determine the output."""
         return {
             "tokenizer": self.tokenizer.fingerprint,
-            "nonce": self.tokenizer._nonce,
             "target": self._target,
             "max_length": self._max_length,
             "start": self._start,

@@ -13,23 +13,27 @@ import pyarrow as pa
 
 from lightning_text_buckets.arguments import store_checked, whole_number
 from lightning_text_buckets.plain import digest
-from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.ragged import Ragged, distinct
 from lightning_text_buckets.tokens.base import (
     BadRow,
+    Function,
     RowItem,
     Tokenizer,
     Trainable,
     probed_items,
     training_text,
 )
-from lightning_text_buckets.tokens.code_digest import Code
 from lightning_text_buckets.tokens.processes import map_texts
 from lightning_text_buckets.tokens.splitters import Splitter
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
-Function = Callable[[str], Any]
-_PROBE = "The 2 quick foxes."
+# Stored fingerprints depend on these sentences.
+_PROBES = (
+    "The 2 quick foxes.",
+    "It's a family-friendly pub (£20-25), and they were  running to it!\nWhy?",
+    "Zürich, Αθήνα и Москва; 我爱中文。",
+)
+_MOST_IDS_DECODED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,10 @@ class ExternalIds(Tokenizer):
         bos_id: int | None = None,
         encode: Function | None = None,
         decode: Callable[[list[int]], str] | None = None,
-        code: Code | None = None,
     ) -> None:
-        self._size, self._encode, self._decode = vocab_size, encode, decode
+        self._size, self._function, self._decode = vocab_size, encode, decode
         self.pad_id, self.eos_id, self.bos_id, self.decoder_start_id = pad_id, eos_id, bos_id, bos_id
-        self._code = code or (Code.of(encode) if encode else None)
-        self._nonce = self._code.nonce if self._code else None
+        self._code = _probe(encode) if encode else None
 
     @property
     def vocab_size(self) -> int:
@@ -97,8 +99,9 @@ class ExternalIds(Tokenizer):
 
     @cached_property
     def decoding_key(self) -> Any:
-        code = Code.of(self._decode) if self._decode else None
-        return code and [code.digest, code.nonce]
+        ids = range(min(self._id_limit, _MOST_IDS_DECODED))
+        rows = ([*ids[first : first + length]] for length in (1, 8) for first in ids[::length])
+        return self._decode and digest([_outcome(self._decode, row) for row in rows])
 
     @property
     def _id_limit(self) -> int:
@@ -108,9 +111,9 @@ class ExternalIds(Tokenizer):
         return [RowItem(text=text) for text in range(texts)]
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
-        if self._encode is None:
+        if self._function is None:
             raise ValueError("TokenIds needs columns that hold lists of ids, or encode= for columns of text.")
-        return Ragged.from_arrow(_run(self._encode, texts, pa.int64()))
+        return Ragged.from_arrow(_run(self._function, texts, pa.int64()))
 
     def _text(self, ids: list[int]) -> str:
         return self._decode(ids) if self._decode else " ".join(map(str, ids))
@@ -120,7 +123,7 @@ class ExternalIds(Tokenizer):
 
     def _state(self) -> dict[str, Any]:
         ids = {"vocab_size": self._size, "pad_id": self.pad_id, "eos_id": self.eos_id, "bos_id": self.bos_id}
-        return {"ids": ids, "code": self._code and self._code.digest}
+        return {"ids": ids, "code": self._code}
 
 
 @dataclass(frozen=True)
@@ -128,29 +131,25 @@ class FunctionSplitter(Splitter):
     """A function from a text to its string tokens."""
 
     function: Function
-    code: Code
-
-    @property
-    def nonce(self) -> str | None:
-        return self.code.nonce
+    code: str
 
     def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
         tokens, rows = distinct(_run(self.function, texts, pa.string()))
         return tokens.to_pylist(), rows
 
     def state(self) -> dict[str, Any]:
-        return {"split": "function", "code": self.code.digest}
+        return {"split": "function", "code": self.code}
 
 
 class FunctionVocab(Trainable):
     """The vocabulary of a function's string tokens."""
 
     def __init__(self, splitter: FunctionSplitter) -> None:
-        self.splitter = splitter
+        self.splitter, self._function = splitter, splitter.function
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.splitter.code)
+        return self.splitter.code
 
     def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
         blocks = iter(training_text(texts))
@@ -161,25 +160,40 @@ class FunctionVocab(Trainable):
         return Vocabulary.count(self.splitter, chain([first], blocks))
 
     def as_ids(self) -> ExternalIds:
-        return ExternalIds(encode=self.splitter.function, code=self.splitter.code)
+        return ExternalIds(encode=self.splitter.function)
 
 
-def from_function(function: Function, cache: Cache | None) -> Tokenizer | Trainable:
-    code = Code.of(function)  # before the first call, which may fill the function's own caches
-    recipe = FunctionVocab(FunctionSplitter(function, code))
+def from_function(function: Function) -> Tokenizer | Trainable:
+    if _returns_ids(function, list(_PROBES)):
+        return ExternalIds(encode=function)
+    return FunctionVocab(FunctionSplitter(function, _probe(function)))
 
-    def probe(_: object = None) -> bool:
-        return _returns_ids(function, [_PROBE])
 
-    # Remembered, so that a warm run does not call a function whose first call may load a model.
-    key = {"returns ids": code}
-    returns_ids = cache.entry(key, probe, description="kind of tokenizer function").meta if cache else probe()
-    return recipe.as_ids() if returns_ids else recipe
+def digest_tokens(function: Function, texts: Iterable[str]) -> str:
+    """A digest of the tokens that a function gives. Its code cannot tell that: it may read a file, or call anything."""
+    tokenize = partial(_as_list, function)
+    return digest([_outcome(tokenize, text) for text in texts])
+
+
+def _outcome(function: Callable[[Any], Any], argument: Any) -> str | None:
+    with suppress(Exception):  # it may well refuse a probe; on real rows it fails again, with their place
+        result = function(argument)
+        return "\0".join(map(str, result)) if isinstance(result, list) else str(result)
+    return None
+
+
+def _probe(function: Function) -> str:
+    if (code := digest_tokens(function, _PROBES)) != digest_tokens(function, _PROBES):
+        raise ValueError(
+            "The tokenizer gives other tokens each time that it is called on a text, but a corpus is tokenized once, "
+            "for all epochs and ranks. Turn its sampling off, and add noise to the batches with transform=."
+        )
+    return code
 
 
 def _returns_ids(function: Function, texts: list[str]) -> bool:
     for text in texts:
-        with suppress(Exception):  # it may well refuse the probe; on real rows it fails again, with their place
+        with suppress(Exception):
             return isinstance(_as_list(function, text)[0], numbers.Integral)
     return False
 
@@ -209,8 +223,6 @@ class PythonHuggingFace(Tokenizer):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._code = Code.of(tokenizer)
-        self._nonce = self._code.nonce
         self.bos_id, self.eos_id, self.unk_id = (
             tokenizer.bos_token_id,
             tokenizer.eos_token_id,
@@ -260,4 +272,13 @@ class PythonHuggingFace(Tokenizer):
         return self._tokenizer.get_vocab()
 
     def _state(self) -> dict[str, Any]:
-        return {"code": self._code.digest}
+        return {"code": self._code}
+
+    @cached_property
+    def _code(self) -> str:
+        rows = [
+            (self._content(pa.array(_PROBES), target).values.tolist(), self._row_items(1, target))
+            for target in (False, True)
+        ]
+        sides = self.padding_side, self._truncation_side
+        return digest([type(self._tokenizer).__name__, sorted(self._vocabulary.items()), rows, sides, self.pad_id])

@@ -18,7 +18,7 @@ from lightning_text_buckets.tokens import pretrained
 from lightning_text_buckets.tokens.base import Tokenizer
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
-_READER_VERSION = 2  # raise it when `pretrained` makes something else of the same files
+_READER_VERSION = 3  # raise it when `pretrained` makes something else of the same files
 _TOKENIZER_FILES = ("*token*.json", "*vocab*", "*merges*", "*.model", "*.spm", "config.json", "tekken.json")
 
 
@@ -32,7 +32,7 @@ def from_folder(folder: Path, cache: Cache | None) -> Tokenizer:
 def from_hub(repo: str, cache: Cache | None) -> Tokenizer:
     read = once(partial(pretrained.from_files, repo, partial(_download, repo)))
     snapshot = _snapshot(repo)
-    if snapshot is None or cache is None or not cache.holds(_key(snapshot)):
+    if snapshot is None or cache is None or not cache.holds(_key(snapshot, repo)):
         read()  # first, since it may fetch files that the key is made of
         snapshot = _snapshot(repo)
     return read() if snapshot is None else _remembered(read, snapshot, cache, repo)
@@ -47,16 +47,17 @@ def _remembered(read: Callable[[], Tokenizer], folder: Path, cache: Cache | None
         return {"settings": tokenizer._settings, "lacks_languages": tokenizer._lacks_languages}
 
     if cache is not None:
-        entry = cache.entry(_key(folder), build, description="pretrained tokenizer", corpus=name)
+        entry = cache.entry(_key(folder, name), build, description="pretrained tokenizer", corpus=name)
         if entry.meta is not None:
             return HuggingFace(entry.arrays["definition"].tobytes().decode(), **entry.meta)
     return read()
 
 
-def _key(folder: Path) -> dict[str, Any]:
+def _key(folder: Path, name: str) -> dict[str, Any]:
     paths = {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
     return {
         "pretrained": _READER_VERSION,
+        "name": name,  # `AutoTokenizer` treats some models by their names
         "files": {path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths},
         "transformers": metadata.version("transformers") if pretrained.transformers_runs() else None,
     }

@@ -60,6 +60,12 @@ class HuggingFace(Tokenizer):
             token["content"] for token in json.loads(self._definition).get("added_tokens") or () if token["special"]
         ]
 
+    def has_vocabulary_of(self, other: Tokenizer) -> bool:
+        """Whether each id means the same token in both, and rows are laid out alike."""
+        if not isinstance(other, HuggingFace) or other._settings != self._settings:
+            return False
+        return vocabulary(json.loads(self._definition)) == vocabulary(json.loads(other._definition))
+
     def spell(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), with_specials=True)
 

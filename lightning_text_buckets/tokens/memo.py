@@ -40,8 +40,8 @@ _LOCAL_PRE_TOKENIZERS = _SPACE_DROPPERS | {"Digits", "Metaspace", "Punctuation"}
 
 def encodes_words_apart(definition: dict[str, Any]) -> bool:
     """Whether no step of this parsed `tokenizer.json` can look across a cut. Unknown steps might."""
-    normalizers = steps(definition.get("normalizer"), "normalizers")
-    splitters = steps(definition.get("pre_tokenizer"), "pretokenizers")
+    normalizers = _steps(definition.get("normalizer"), "normalizers")
+    splitters = _steps(definition.get("pre_tokenizer"), "pretokenizers")
     added = definition.get("added_tokens") or []
     if (
         not splitters
@@ -60,13 +60,13 @@ def encodes_words_apart(definition: dict[str, Any]) -> bool:
     )
 
 
-def steps(component: dict[str, Any] | None, sequence_key: str) -> list[dict[str, Any]]:
+def _steps(component: dict[str, Any] | None, sequence_key: str) -> list[dict[str, Any]]:
     """A component of a `tokenizer.json` as a flat list."""
     if component is None:
         return []
     if component["type"] != "Sequence":
         return [component]
-    return [step for part in component[sequence_key] for step in steps(part, sequence_key)]
+    return [step for part in component[sequence_key] for step in _steps(part, sequence_key)]
 
 
 class WordMemo:

@@ -1,14 +1,12 @@
 """Read a Hugging Face tokenizer from its files, or from an object.
 
-Importing `transformers` takes seconds, and it does not run on `tokenizers` 1.0. So the commonest families
-are read from their files, and set up as `AutoTokenizer` would. The rest go through it where it is installed.
+`AutoTokenizer` decides what a model's files mean, since many of its classes replace parts of `tokenizer.json`.
 """
 
 import copy
 import importlib.util
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,6 @@ import tokenizers
 from lightning_text_buckets.tokens.base import Tokenizer
 from lightning_text_buckets.tokens.functions import PythonHuggingFace
 from lightning_text_buckets.tokens.huggingface import SPECIAL_ROLES, HuggingFace, Json, describe, vocabulary
-from lightning_text_buckets.tokens.memo import steps
 
 _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>"),
@@ -25,63 +22,8 @@ _USUAL_NAMES = {
     "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
     "unk": ("<unk>", "[UNK]", "<|endoftext|>"),
 }
-
-
-def _wordpiece(definition: Json, config: Json) -> Json:
-    normalizer = {
-        "type": "BertNormalizer",
-        "clean_text": True,
-        "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-        "strip_accents": config.get("strip_accents"),
-        "lowercase": config.get("do_lower_case", True),
-    }
-    return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
-
-
-def _byte_level(definition: Json, config: Json) -> Json:
-    prefix = config.get("add_prefix_space", False)
-    return {
-        "normalizer": None,
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True},
-    }
-
-
-def _unigram(definition: Json, config: Json) -> Json:
-    rules = (step for step in steps(definition["normalizer"], "normalizers") if step["type"] == "Precompiled")
-    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-    splitters = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
-    return {"normalizer": next(rules, None), "pre_tokenizer": splitters}
-
-
-def _xlm_roberta(definition: Json, config: Json) -> Json:
-    components = _unigram(definition, config)
-    if not config.get("add_prefix_space", True):
-        components["pre_tokenizer"]["pretokenizers"][1]["prepend_scheme"] = "never"
-    return components
-
-
-@dataclass(frozen=True)
-class _Family:
-    """What a class of `transformers` puts in the place of the file's own components."""
-
-    components: Callable[[Json, Json], Json]
-    type_ids: bool = False
-
-
-# By the name of the class, or else by the model's type.
-_FAMILIES = {
-    name: family
-    for names, family in {
-        ("BertTokenizer", "bert", "distilbert", "electra"): _Family(_wordpiece, type_ids=True),
-        ("DistilBertTokenizer",): _Family(_wordpiece),
-        ("GPT2Tokenizer", "gpt2", "RobertaTokenizer", "roberta", "BartTokenizer", "bart"): _Family(_byte_level),
-        ("T5Tokenizer", "t5", "mt5"): _Family(_unigram),
-        ("XLMRobertaTokenizer", "xlm-roberta"): _Family(_xlm_roberta),
-    }.items()
-    for name in names
-}
-_GENERIC = _Family(lambda definition, config: {})
-_MARK_LANGUAGES = ("mbart", "nllb", "m2m", "plbart", "seamless")
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_REBUILDING_OPTIONS = ("add_bos_token", "add_eos_token", "add_prefix_space", "fix_mistral_regex", "auto_map")
 
 
 def from_definition(text: str, definition: Json) -> Tokenizer:
@@ -152,45 +94,33 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     def read(file: str) -> Json:
         return _read_json(path)[1] if (path := find(file)) else {}
 
-    path = find("tokenizer.json")
-    config = read("tokenizer_config.json")
-    kind = config.get("tokenizer_class")
-    if kind is None:
-        model = read("config.json")
-        kind = model.get("tokenizer_class") or model.get("model_type")
-    family = _FAMILIES.get((kind or "").removesuffix("Fast"))
-    if kind and (path is None or family is None) and transformers_runs():
+    path, config, model = find("tokenizer.json"), read("tokenizer_config.json"), read("config.json")
+    kind = model.get("tokenizer_class") or model.get("model_type") or config.get("tokenizer_class")
+    if kind and transformers_runs():
         return _through_transformers(name)
-    if path is None:
-        raise ValueError(
-            f"tokenizer={name!r} has no tokenizer.json."
-            + (" To convert its files, install lightning-text-buckets[hf,sentencepiece]." if kind else "")
-        )
+    if path is None and not kind:
+        raise ValueError(f"tokenizer={name!r} has no tokenizer.json.")
+    if path is None or kind not in _GENERIC_CLASSES:
+        return _through_transformers(name)
 
+    # The files name no model and no class of their own, so `tokenizer.json` stands as it is.
     text, definition = _read_json(path)
     if "added_tokens_decoder" not in config:
         config |= read("special_tokens_map.json")
-    if _adds_tokens(config, definition) and transformers_runs():
+    if _adds_tokens(config, definition) or any(map(config.get, _REBUILDING_OPTIONS)):
         return _through_transformers(name)
-    if definition.get("version") == "1.0":
-        components = (family or _GENERIC).components(definition, config)
-        if any(definition.get(key) != component for key, component in components.items()):
-            definition |= components
-            text = json.dumps(definition, ensure_ascii=False)
-
-    specials = _usual_specials(definition) if family or not config else {}
+    specials = {} if config else _usual_specials(definition)
     specials |= {role: _content(config[key]) for role in SPECIAL_ROLES if (key := f"{role}_token") in config}
     inputs = config.get("model_input_names")
     settings = describe(
         definition,
         specials=specials,
-        type_ids="token_type_ids" in inputs if inputs else family.type_ids if family else None,
+        type_ids="token_type_ids" in (inputs or ()) if inputs or kind else None,
         padding_side=config.get("padding_side") or _direction(definition.get("padding")),
         truncation_side=config.get("truncation_side") or _direction(definition.get("truncation")),
         split_special_tokens=config.get("split_special_tokens", False),
     )
-    # Only `transformers` knows how to mark a target with its language.
-    return HuggingFace(text, settings, lacks_languages=(kind or "").lower().startswith(_MARK_LANGUAGES))
+    return HuggingFace(text, settings)
 
 
 def _read_json(path: Path) -> tuple[str, Json]:
@@ -206,9 +136,21 @@ def transformers_runs() -> bool:
 
 
 def _through_transformers(name: str) -> Tokenizer:
+    if not transformers_runs():
+        raise ImportError(
+            f"tokenizer={name!r} needs transformers, which alone knows the ids that this model was trained with: "
+            "pip install 'lightning-text-buckets[hf]'. Or pass the file that data.tokenizers[field].save(path) "
+            "wrote where transformers is installed."
+        )
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # each class fails in its own way, and `tokenizers` raises a bare Exception
+        raise ValueError(f"AutoTokenizer cannot load tokenizer={name!r}: {type(error).__name__}: {error}") from error
+    # Without its files, a class makes up a vocabulary of special tokens, and at most a space.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
+        raise ValueError(f"tokenizer={name!r} has no tokenizer.json or other vocabulary. Save the tokenizer there.")
     found = from_transformers(tokenizer)
     if hasattr(tokenizer, "tgt_lang") and tokenizer.init_kwargs.get("src_lang") is None:
         found._lacks_languages = True  # it would take any source for English

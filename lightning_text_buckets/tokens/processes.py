@@ -10,15 +10,16 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from lightning_text_buckets.tokens.base import BadRow
 
 _TRIAL_SECONDS = 0.02
 _WORTH_A_PROCESS_SECONDS = 0.15
+_SHARES_PER_WORKER = 8  # an error or Ctrl-C waits for the shares that have begun
 
 _job: tuple[Callable[[str], Any], list[str]]  # set in each worker
 
@@ -34,8 +35,12 @@ def map_texts(function: Callable[[str], Any], texts: list[str]) -> list[Any]:
     workers = min(_usable_cores(), int(seconds / _WORTH_A_PROCESS_SECONDS), len(rest))
     if workers < 2:
         return results + _apply(function, texts, rest)
-    shares = [rest[len(rest) * at // workers : len(rest) * (at + 1) // workers] for at in range(workers)]
-    return results + _in_forks(function, texts, shares)
+    size = -(-len(rest) // (_SHARES_PER_WORKER * workers))
+    shares = [rest[at : at + size] for at in range(0, len(rest), size)]
+    forks = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, forks, _start_worker, (function, texts)) as pool, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        return [*results, *chain.from_iterable(pool.map(_apply_in_worker, shares))]
 
 
 def _usable_cores() -> int:
@@ -52,31 +57,6 @@ def _apply(function: Callable[[str], Any], texts: list[str], rows: range) -> lis
         except Exception as error:
             raise BadRow(f"the tokenizer raised {type(error).__name__}: {error}", row) from error
     return results
-
-
-def _in_forks(function: Callable[[str], Any], texts: list[str], shares: list[range]) -> list[Any]:
-    pool = ProcessPoolExecutor(len(shares) - 1, multiprocessing.get_context("fork"), _start_worker, (function, texts))
-    with pool, _killing_new_children_on_error():
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-            futures = [pool.submit(_apply_in_worker, rows) for rows in shares[1:]]
-        results = _apply(function, texts, shares[0])
-        for rows, future in zip(shares[1:], futures, strict=True):
-            # A share that failed is run again here, which gives its error with the real traceback.
-            results += _apply(function, texts, rows) if future.exception() else future.result()
-    return results
-
-
-@contextmanager
-def _killing_new_children_on_error() -> Iterator[None]:
-    """A pool waits for its workers' shares, which would hold up an error or Ctrl-C for as long."""
-    before = set(multiprocessing.active_children())
-    try:
-        yield
-    except BaseException:
-        for child in set(multiprocessing.active_children()) - before:
-            child.kill()
-        raise
 
 
 def _start_worker(function: Callable[[str], Any], texts: list[str]) -> None:

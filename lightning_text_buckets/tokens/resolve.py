@@ -12,7 +12,7 @@ from lightning_text_buckets.tokens import hub, pretrained
 from lightning_text_buckets.tokens.base import STATE_FORMAT, STATE_VERSION, Tokenizer, Trainable
 from lightning_text_buckets.tokens.functions import ExternalIds, FunctionVocab, TokenIds, from_function
 from lightning_text_buckets.tokens.huggingface import HuggingFace
-from lightning_text_buckets.tokens.splitters import Characters, Words
+from lightning_text_buckets.tokens.splitters import Characters, Words, WordsAndGaps
 from lightning_text_buckets.tokens.subwords import SentencePiece, Subwords
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
@@ -20,7 +20,7 @@ from lightning_text_buckets.tokens.vocabulary import Vocabulary
 def resolve_tokenizer(spec: Any, cache: Cache | None = None) -> Tokenizer | Trainable:
     """The tokenizer that `spec` names, or the recipe for one that needs the training text.
 
-    With a `cache`, the second time is quick: it uses no network, and calls no function.
+    With a `cache`, a pretrained tokenizer is quick the second time, and uses no network.
     """
     if isinstance(spec, SentencePiece) and spec.model_file is not None:
         return spec.fit([])
@@ -39,7 +39,7 @@ def resolve_tokenizer(spec: Any, cache: Cache | None = None) -> Tokenizer | Trai
     if "sentencepiece.SentencePieceProcessor" in ancestors:
         return Subwords(spec.serialized_model_proto())
     if callable(spec) and not isinstance(spec, type):
-        return from_function(spec, cache)
+        return from_function(spec)
     raise TypeError(
         "tokenizer must be WordVocab(), CharVocab(), SentencePiece(), TokenIds(...), a path, a Hub name, "
         f"a Hugging Face tokenizer or a function of a text, but got {spec!r:.80}"
@@ -54,6 +54,8 @@ def restore_tokenizer(state: Mapping[str, Any], *, like: Any = None) -> Tokenize
     """
     check_version(state, STATE_VERSION, "tokenizer")
     match state:
+        case {"kind": "vocabulary", "split": "words and gaps"}:
+            return Vocabulary(WordsAndGaps(state["lowercase"]), state["tokens"])
         case {"kind": "vocabulary", "split": "words"}:
             return Vocabulary(Words(state["lowercase"]), state["tokens"])
         case {"kind": "vocabulary", "split": "characters"}:

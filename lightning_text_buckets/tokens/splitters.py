@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.store.ragged import Ragged, distinct
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct, utf8_of
 
 # These patterns are part of the stored format: a saved vocabulary fits only the rule that made it.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
@@ -22,6 +22,8 @@ _TOKEN = rf"{_CHARACTER}|{_WORD}| ?{_SIGN} ?| "  # no groups: capturing is four 
 _ASCII_TOKEN = r"[[:alnum:]]+| ?[^ [:alnum:]] ?| "  # the same rule, without 10 ms to compile it
 _SPACES = r"[\s\pZ\v\x1c-\x1f\x{85}]+"
 _KEPT_SPACE = "▁"
+_WIDE_GAPS = [character.encode() for character in map(chr, range(0x80, 0x3001)) if character.isspace()]
+_WIDE_GAPS.append(_KEPT_SPACE.encode())
 
 
 class Splitter(ABC):
@@ -40,10 +42,14 @@ class Splitter(ABC):
         """Finish the text that was joined from tokens."""
         return text
 
+    def gap(self, token: str) -> str:
+        """The white space that a token stands for, if it is the exact gap between two stretches of text."""
+        return ""
+
 
 @dataclass(frozen=True)
 class Words(Splitter):
-    """Words and signs, cut so that joining them gives the text back.
+    """Words and signs, cut so that joining them gives the text back, with one space for each run of white space.
 
     A space between two words is implied. Any other sign is a token together with the spaces around it
     (", " or "-" or " - "), so a word has one id wherever it stands. In scripts that are written without
@@ -78,6 +84,54 @@ class Words(Splitter):
 
     def state(self) -> dict[str, Any]:
         return {"split": "words", "lowercase": self.lowercase}
+
+
+@dataclass(frozen=True)
+class WordsAndGaps(Words):
+    """`Words`, and a token for each gap: a run of white space other than one space inside the text.
+
+    A `▁` in the text belongs to a gap too, and is doubled there, since the token `▁` is a space. A blank text has
+    no tokens.
+    """
+
+    def split(self, texts: pa.Array) -> tuple[list[str], Ragged]:
+        data, bounds = utf8_of(texts)
+        in_gap = _gap_bytes(data, bounds)
+        if not in_gap.any():
+            return super().split(texts)
+        cuts = np.union1d(bounds, np.flatnonzero(in_gap[1:] != in_gap[:-1]) + 1).astype(np.int64)
+        pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
+        pieces, counts = pieces.cast(pa.string()), np.diff(np.searchsorted(cuts, bounds))
+        is_text = ~in_gap[cuts[:-1]]
+        is_gap = ~is_text & ~np.repeat(pc.utf8_is_space(texts).to_numpy(zero_copy_only=False), counts)
+
+        tokens, words = super().split(pieces.filter(is_text))
+        gaps = pc.replace_substring(pieces.filter(is_gap), _KEPT_SPACE, 2 * _KEPT_SPACE).dictionary_encode()
+        lengths = np.zeros(len(pieces), np.int64)
+        lengths[is_text] = words.lengths
+        values = np.insert(words.values, lengths.cumsum()[is_gap], gaps.indices.to_numpy() + len(tokens))
+        return tokens + gaps.dictionary.to_pylist(), Ragged(values, lengths + is_gap).merge(counts)
+
+    def gap(self, token: str) -> str:
+        is_gap = token.replace(2 * _KEPT_SPACE, " ").isspace()
+        return token.replace(2 * _KEPT_SPACE, _KEPT_SPACE) if is_gap else ""
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"split": "words and gaps"}
+
+
+def _gap_bytes(data: Array, bounds: Array) -> Array:
+    """Which bytes of some texts in UTF-8 lie in gaps."""
+    white = ((data >= 0x09) & (data <= 0x0D)) | ((data >= 0x1C) & (data <= 0x20))
+    leads = np.flatnonzero((data == 0xC2) | ((data >= 0xE1) & (data <= 0xE3)))
+    for width in 2, 3:
+        places = leads[:, None] + np.arange(width)
+        characters = data.take(places, mode="clip").view(f"S{width}").ravel()
+        white[places[np.isin(characters, [gap for gap in _WIDE_GAPS if len(gap) == width])]] = True
+    edges = np.zeros(len(data) + 1, np.bool_)  # the places between bytes that make a space beside them a gap
+    edges[1:-1] = white[1:] & white[:-1]
+    edges[bounds] = True
+    return white & ((data != 0x20) | edges[:-1] | edges[1:])
 
 
 @dataclass(frozen=True)

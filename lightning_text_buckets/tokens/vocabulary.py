@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import groupby, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import pyarrow as pa
 from lightning_text_buckets.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
-from lightning_text_buckets.tokens.base import Tokenizer, Trainable, training_text
-from lightning_text_buckets.tokens.splitters import Characters, Splitter, Words
+from lightning_text_buckets.tokens.base import Tokenizer, Trainable, holds_words, training_text
+from lightning_text_buckets.tokens.splitters import Characters, Splitter, WordsAndGaps
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
 PAD, UNK, BOS, EOS = range(len(SPECIALS))
@@ -29,7 +29,7 @@ class Vocabulary(Tokenizer):
     def __init__(self, splitter: Splitter, tokens: Sequence[str]) -> None:
         self._splitter = splitter
         self._tokens = list(tokens)
-        self._nonce = getattr(splitter, "nonce", None)
+        self._function = getattr(splitter, "function", None)
 
     @classmethod
     def count(
@@ -60,12 +60,19 @@ class Vocabulary(Tokenizer):
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         tokens, rows = self._splitter.split(texts)
         ids = np.fromiter(map(self._ids.get, tokens, repeat(UNK)), np.int32, len(tokens))
-        return Ragged(ids[rows.values], rows.lengths)
+        content = Ragged(ids[rows.values], rows.lengths)
+        # White space that the training text lacked is a plain space, so that a stray one changes no prediction.
+        unseen = [at for at in np.flatnonzero(ids == UNK) if self._splitter.gap(tokens[at]).isspace()]
+        return content.keep(~np.isin(rows.values, unseen)) if unseen else content
 
     def _text(self, ids: list[int]) -> str:
-        positions = [id_ - len(SPECIALS) for id_ in ids]
-        gaps = pairwise([False, *(self._spaced[position] for position in positions)])
-        pieces = (" " * all(gap) + self._tokens[at] for gap, at in zip(gaps, positions, strict=True))
+        positions = (id_ - len(SPECIALS) for id_ in ids)
+        runs = groupby(positions, key=lambda at: self._splitter.gap(self._tokens[at]))
+        return "".join(gap * len(list(run)) if gap else self._joined(list(run)) for gap, run in runs)
+
+    def _joined(self, positions: list[int]) -> str:
+        neighbours = pairwise([False, *(self._spaced[at] for at in positions)])
+        pieces = (" " * all(both) + self._tokens[at] for both, at in zip(neighbours, positions, strict=True))
         return self._splitter.tidy("".join(pieces))
 
     def _token_id(self, token: str) -> int | None:
@@ -77,7 +84,7 @@ class Vocabulary(Tokenizer):
 
 @dataclass(frozen=True)
 class WordVocab(Trainable):
-    """A vocabulary of the words and signs in the training text. Decoding gives natural text back.
+    """A vocabulary of the words, signs and white space in the training text. Decoding gives that text back.
 
     Args:
         min_count: A token that is rarer than this becomes `<unk>`.
@@ -97,10 +104,12 @@ class WordVocab(Trainable):
 
     @property
     def fingerprint(self) -> str:
-        return digest(["words", asdict(self)])
+        return digest(["words and gaps", asdict(self)])
 
     def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
-        return Vocabulary.count(Words(self.lowercase), texts, self.min_count, self.max_size)
+        # A tagger encodes each word alone, and a sign's token depends on its neighbours.
+        texts = (block.flatten() if holds_words(block) else block for block in texts)
+        return Vocabulary.count(WordsAndGaps(self.lowercase), texts, self.min_count, self.max_size)
 
 
 @dataclass(frozen=True)

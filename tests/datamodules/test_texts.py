@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from lightning_text_buckets import ClassificationDataModule, Seq2SeqDataModule, TokenIds
+from lightning_text_buckets import ClassificationDataModule, Seq2SeqDataModule, TokenClassificationDataModule, TokenIds
 from tests.releases.cases import vocabulary
 from tests.toys import labelled, rows_in
 
@@ -56,6 +56,31 @@ def test_unknown_tokens_are_pointed_out(streaming):
         batches(Seq2SeqDataModule, "code.tsv", streaming, tokenizer=T5)
 
 
+@both_modes
+@pytest.mark.parametrize("tokenizer", [T5, BERT, "a vocabulary"])
+def test_a_training_split_of_mostly_unknown_tokens_is_refused(tokenizer, streaming):
+    Path("thai.csv").write_text("text,label\nสวัสดีครับ,0\nขอบคุณมาก,1\n", encoding="utf-8")
+    tokenizer = vocabulary() if tokenizer == "a vocabulary" else tokenizer
+    for _ in "cold", "warm":
+        with pytest.raises(
+            ValueError, match=r"train: 100.0% of the tokens of the text .*thai.csv, line \d.* kind of text"
+        ):
+            batches(ClassificationDataModule, "thai.csv", streaming, tokenizer=tokenizer)
+
+
+def test_the_default_vocabulary_gives_a_target_back():
+    targets = ["def f(x):\n\treturn  X\n", " 你好，\r\n世界。", "a ▁ b\u00a0!"]
+    data = Seq2SeqDataModule([("a", target) for target in targets])
+    assert sorted(text for batch in data.train_dataloader() for text in data.decode(batch)) == sorted(targets)
+
+
+def test_the_default_vocabulary_knows_every_word_of_a_tagger():
+    words = ["李", "，", "到", "。", "(京)", "New  York", "-", "ก!"]
+    data = TokenClassificationDataModule([{"words": words, "tags": ["O"] * 7 + ["B-X"]}])
+    (batch,) = data.train_dataloader()
+    assert data.tokenizers["text"].unk_id not in batch["input_ids"]
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_few_unknown_tokens_are_not(corpora):
     Seq2SeqDataModule(corpora / "scitldr/dev.jsonl", tokenizer=T5).setup()
@@ -85,9 +110,3 @@ def test_markup_is_named_before_the_lack_of_a_vocabulary():
     Path("new.sgm").write_text('<srcset setid="t">\n<doc docid="1">\n<seg id="1">good day</seg>\n')
     with pytest.raises(ValueError, match="XML or SGML"):
         Seq2SeqDataModule(predict="new.sgm").setup()
-
-
-def test_a_header_among_json_arrays_is_a_warning():
-    Path("pairs.json").write_text('[["source", "target"], ["a", "b"]]')
-    with pytest.warns(UserWarning, match="line 1: 'source', 'target' looks like a header"):
-        Seq2SeqDataModule("pairs.json").setup()

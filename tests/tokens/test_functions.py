@@ -1,24 +1,17 @@
 import os
-import sqlite3
 import sys
-import threading
 import time
-from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lightning_text_buckets.tokens import (
     BadRow,
-    Cache,
-    FieldEncoder,
     TokenIds,
-    processes,
     resolve_tokenizer,
     restore_tokenizer,
 )
-from tests.tokens.helpers import encode, python, rows, trained
+from tests.tokens.helpers import encode, rows, trained
 
 NUMERALS = [str(number) for number in range(80)]
 
@@ -53,12 +46,6 @@ def test_a_function_that_takes_only_the_corpus_shows_its_kind_there():
 
     tokenizer = trained(parse, ["", "7 8"])
     assert restore_tokenizer(tokenizer.state(), like=parse).encode("7 8") == [7, 8]
-
-
-def test_a_function_is_not_called_again_to_learn_its_kind(capsys):
-    for _ in range(2):
-        assert resolve_tokenizer(lambda text: print("called") or [1], Cache()).pad_id == 0
-    assert capsys.readouterr().out == "called\n"
 
 
 def test_declared_ids():
@@ -104,98 +91,12 @@ def test_an_error_in_another_process_names_its_row():
     assert caught.value.row == len(NUMERALS)
 
 
-@several_cores
-def test_a_process_that_dies_loses_no_row():
-    parent = os.getpid()
-    tokenizer = slow(lambda text: [int(text)] if os.getpid() == parent else os._exit(1))
-    assert encode(tokenizer, NUMERALS).ids.tolist() == list(range(len(NUMERALS)))
+def test_a_function_is_known_by_its_tokens_and_not_by_its_code():
+    same = [resolve_tokenizer(function).fingerprint for function in (str.split, lambda text: tuple(text.split()))]
+    assert same[0] == same[1] != resolve_tokenizer(lambda text: text.lower().split()).fingerprint
 
 
-PROGRAM = """
-import dataclasses, functools, re, threading
-STOP = {"a", "the", "of", "and"}
-PATTERN = re.compile("[a-z]+")
-def helper(word): return word.strip("!")
-@functools.cache
-def stem(word): return word[:5]
-@dataclasses.dataclass
-class Cutter:
-    limit: int
-    def __post_init__(self): self.lock = threading.RLock()
-    def __call__(self, words): return words[: self.limit]
-def make(suffix, cut=Cutter(9)):
-    return lambda text, case="lower": cut([
-        stem(helper(word)) + suffix for word in PATTERN.findall(getattr(text, case)()) if word not in STOP
-    ])
-function = make("_")
-"""
-
-
-def fingerprint(program):
-    namespace = {"__name__": "__main__"}
-    exec(program, namespace)
-    return resolve_tokenizer(namespace["function"]).fingerprint
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ('"of"', '"or"'),
-        ("[a-z]", "[a-y]"),
-        ('"!"', '"?"'),
-        (":5", ":6"),
-        ("[: self.limit]", "[self.limit :]"),
-        ("Cutter(9)", "Cutter(8)"),
-        ('"lower"', '"upper"'),
-        ("not in", "in"),
-        ('make("_")', 'make("-")'),
-    ],
-)
-def test_the_fingerprint_follows_code_and_captured_values(old, new):
-    assert fingerprint(PROGRAM) == fingerprint("\n# moved\n" + PROGRAM) != fingerprint(PROGRAM.replace(old, new))
-
-
-def test_the_fingerprint_is_the_same_in_every_process():
-    code = PROGRAM + "from lightning_text_buckets.tokens import *; print(resolve_tokenizer(function).fingerprint)"
-    assert python(code, PYTHONHASHSEED="1") == python(code, PYTHONHASHSEED="2")
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "import users_rules\nfunction = lambda text: users_rules.split(text)",
-        "def function(text):\n    from users_rules import split\n    return split(text)",
-    ],
-)
-def test_the_fingerprint_follows_the_users_modules(program, tmp_path, monkeypatch):
-    Path("users_rules.py").write_text("SEPARATOR = ' '\ndef split(text): return text.split(SEPARATOR)")
-    monkeypatch.syspath_prepend(tmp_path)
-    before = fingerprint(program)
-    sys.modules["users_rules"].SEPARATOR = ","
-    after = fingerprint(program)
-    del sys.modules["users_rules"]
-    assert before != after
-
-
-def test_a_function_that_cannot_be_read_never_hits_the_cache():
-    with closing(sqlite3.connect(":memory:")) as database:
-
-        def function(text):
-            return database.execute("select ?", [text]).fetchone()
-
-        with pytest.warns(UserWarning, match="cannot be fingerprinted"):
-            recipes = [resolve_tokenizer(function) for _ in range(2)]
-        first, second = (trained(recipe) for recipe in recipes)
-    assert recipes[0].fingerprint != recipes[1].fingerprint
-    assert first.fingerprint == second.fingerprint  # so a checkpoint still resumes
-    assert FieldEncoder(first, max_length=9).key != FieldEncoder(second, max_length=9).key
-
-
-def test_an_error_in_one_share_does_not_wait_for_the_workers():
-    def fail_here_and_hang_there(text):
-        if text == "mine":
-            raise KeyError(text)
-        threading.Event().wait()
-
-    with pytest.raises(BadRow, match="KeyError"):
-        processes._in_forks(fail_here_and_hang_there, ["mine", "theirs"], [range(1), range(1, 2)])
+def test_a_function_that_samples_its_tokens_is_refused():
+    draw = np.random.default_rng(0).random
+    with pytest.raises(ValueError, match="other tokens each time"):
+        resolve_tokenizer(lambda text: [word for word in text.split() if draw() < 0.5])

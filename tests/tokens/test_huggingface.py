@@ -1,5 +1,7 @@
 import json
 import pickle
+import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from hypothesis import given, strategies as st
 
-from lightning_text_buckets.tokens import Cache, FieldEncoder, memo, resolve_tokenizer, restore_tokenizer
+from lightning_text_buckets.tokens import Cache, FieldEncoder, memo, pretrained, resolve_tokenizer, restore_tokenizer
 from tests.tokens.helpers import (
     BART,
     BERT,
@@ -41,6 +43,12 @@ def assert_same(ours, theirs, texts=TEXTS):
     assert (ours.vocab_size, ours.padding_side, ours.decoder_start_id) == (len(theirs), theirs.padding_side, None)
     ids = theirs(texts[0])["input_ids"]
     assert ours.decode([*ids, -100]) == theirs.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+@cache
+def hub_file(name):
+    """From a model's tokenizer.json alone, which needs no transformers."""
+    return resolve_tokenizer(shutil.copy(hf_hub_download(name, "tokenizer.json"), "alone.json"))
 
 
 def auto(name, **options):
@@ -80,6 +88,33 @@ def test_a_folder_and_an_object_follow_their_configuration(folder, config):
     theirs = auto(folder)
     for spec in (folder, folder / "tokenizer.json", theirs):
         assert_same(resolve_tokenizer(spec), theirs, ["A a bs [SEP] <new> c b a c b a", "c", "b a " * 5])
+
+
+@needs_transformers
+@pytest.mark.parametrize("model_type", ["granite", "olmo2", "phi3"])
+def test_a_model_that_names_the_class_of_gpt2_keeps_its_own_pre_tokenizer(tmp_path, model_type):
+    steps = tokenizers.pre_tokenizers
+    library = tokenizers.Tokenizer(tokenizers.models.BPE({"1": 0, "2": 1, "12": 2, "<|endoftext|>": 3}, [("1", "2")]))
+    library.pre_tokenizer = steps.Sequence([steps.Digits(True), steps.ByteLevel(False, use_regex=False)])
+    write_json(tmp_path / "model/tokenizer.json", json.loads(library.to_str()))
+    write_json(tmp_path / "model/tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
+    write_json(tmp_path / "model/config.json", {"model_type": model_type})
+    assert resolve_tokenizer("model").encode("12") == auto("model").encode("12") == [0, 1]
+
+
+def test_without_transformers_only_a_file_that_stands_as_it_is_is_read(folder, monkeypatch):
+    monkeypatch.setattr(pretrained, "transformers_runs", lambda: False)
+    with pytest.raises(ImportError, match=r"lightning-text-buckets\[hf\]"):
+        resolve_tokenizer(folder)
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[SEP]"})
+    assert (resolve_tokenizer(folder).encode("A a"), resolve_tokenizer(folder).pad_id) == ([2, 8, 4, 3], 3)
+
+
+@needs_transformers
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(tmp_path):
+    write_json(tmp_path / "model/config.json", {"model_type": "bert"})
+    with pytest.raises(ValueError, match=r"has no tokenizer\.json or other vocabulary"):
+        resolve_tokenizer("model")
 
 
 @needs_transformers
@@ -124,14 +159,14 @@ pieces |= st.sampled_from(["\t", "\n", "\u00a0", "\u200d", "\0", "▁", "</s>", 
 @pytest.mark.parametrize("name", [BERT, T5, BART])
 @given(st.lists(st.lists(pieces | any_character).map("".join), min_size=8))
 def test_remembering_words_changes_no_id(name, texts):
-    tokenizer = hub_tokenizer(name)
+    tokenizer = hub_tokenizer(name) if pretrained.transformers_runs() else hub_file(name)
     assert tokenizer._memo is not None
     assert rows(encode(tokenizer, texts, start=[], end=[])) == list(tokenizer._backend.content(texts))
 
 
-def test_the_memory_of_words_is_bounded(folder, monkeypatch):
+def test_the_memory_of_words_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(memo, "_MOST_WORDS", 2)
-    tokenizer = resolve_tokenizer(folder)
+    tokenizer = resolve_tokenizer(write_json(tmp_path / "t.json", tiny_definition()))
     for _ in range(2):
         assert tokenizer.encode("a b c as bs cs") == [2, 4, 5, 6, 4, 7, 5, 7, 6, 7, 3]
     assert tokenizer.encode("c") == [2, 6, 3]
@@ -150,13 +185,16 @@ def test_a_tokenizer_that_looks_across_spaces_sees_whole_texts(tmp_path, case):
     assert resolve_tokenizer(path).encode("a b") == [2, expected, 3]
 
 
-def test_the_fingerprint_is_the_same_on_every_version_of_tokenizers(folder):
-    # CI runs this on both. A change here refuses every user's checkpoint.
-    assert resolve_tokenizer(folder).fingerprint == "96c59f6f3159c34660e06f89f36b0416"
+def test_the_fingerprint_of_a_file_is_the_same_on_every_version_of_tokenizers(tmp_path):
+    # CI runs this on both. A change here refuses the checkpoints that were trained with a file.
+    assert (
+        resolve_tokenizer(write_json(tmp_path / "t.json", tiny_definition())).fingerprint
+        == "2532d8c9aef7b1ed28887cc1dc536673"
+    )
 
 
 def test_state_and_pickle_keep_ids_and_fingerprint():
-    tokenizer = hub_tokenizer(BERT)
+    tokenizer = hub_file(BERT)
     stored = json.dumps(tokenizer.state())
     assert len(stored) < Path(hf_hub_download(BERT, "tokenizer.json")).stat().st_size
     for copy in (restore_tokenizer(json.loads(stored)), pickle.loads(pickle.dumps(tokenizer))):
@@ -170,14 +208,15 @@ def test_objects_of_the_tokenizers_library():
         assert (tokenizer.encode("as z"), tokenizer.pad_id, tokenizer.unk_id) == ([2, 4, 7, 1, 3], 0, 1)
 
 
-def test_a_hub_name_needs_no_transformers_and_then_no_http_client():
-    resolve = f"from lightning_text_buckets.tokens import *; print(resolve_tokenizer({T5!r}, Cache()).encode('a b'))"
-    heavy = "; import sys; print([name for name in ('transformers', 'torch', '{}') if name in sys.modules])"
-    expected = f"{hub_tokenizer(T5).encode('a b')}\n[]"
-    assert python(resolve + heavy.format("sentencepiece")) == expected
-    assert python(resolve + heavy.format("huggingface_hub.file_download")) == expected
+@needs_transformers
+def test_a_hub_name_that_was_loaded_once_needs_neither_transformers_nor_an_http_client():
+    expected = resolve_tokenizer(T5, Cache()).encode("a b")
+    code = f"from lightning_text_buckets.tokens import *; print(resolve_tokenizer({T5!r}, Cache()).encode('a b'))"
+    code += "; import sys; print({'transformers', 'torch', 'huggingface_hub.file_download'} & set(sys.modules))"
+    assert python(code) == f"{expected}\nset()"
 
 
+@needs_transformers
 def test_an_edited_folder_is_read_again(folder):
     assert resolve_tokenizer(folder, Cache()).encode("A") == [2, 4, 3]
     config = {"tokenizer_class": "BertTokenizer", "do_lower_case": False}

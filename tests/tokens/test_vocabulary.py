@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_text_buckets.tokens import (
     CharVocab,
@@ -58,10 +58,32 @@ class TestEveryTrainedKind:
             spec.fit([pa.array([[1, 2]])])
 
 
-@given(st.lists(st.sampled_from("ab1 \t\n\u00a0\u3000,-'中あก\u0301\u0e31😀\u200d\0") | any_character).map("".join))
-def test_words_give_any_text_back_but_for_runs_of_white_space(text):
-    tokenizer = trained(WordVocab(), [text])
-    assert tokenizer.decode(tokenizer.encode(text)) == " ".join(text.replace("▁", " ").split())
+odd_texts = st.lists(
+    st.sampled_from("ab1    \t\r\n\x1c\x85\u00a0\u2028\u3000▁,，-'中あก\u0301\u0e31😀\u200d\0") | any_character
+).map("".join)
+
+
+@settings(max_examples=150)
+@given(st.lists(odd_texts, min_size=1, max_size=4))
+def test_words_give_any_text_back(texts):
+    tokenizer = trained(WordVocab(), texts)
+    encoded = rows(encode(tokenizer, texts))
+    assert [tokenizer.decode(ids) for ids in encoded] == ["" if text.isspace() else text for text in texts]
+    assert not any(tokenizer.unk_id in ids for ids in encoded)
+
+
+@given(odd_texts)
+def test_a_text_with_single_spaces_has_the_tokens_of_the_first_rule(text):
+    texts = [" ".join(text.replace("▁", " ").split()), "a\n"]
+    tokenizer = trained(WordVocab(), texts)
+    first_rule = restore_tokenizer(tokenizer.state() | {"split": "words"})
+    assert rows(encode(tokenizer, texts))[0] == first_rule.encode(texts[0])
+    assert first_rule.decode(first_rule.encode(" a\n\na ")) == "a a"
+
+
+def test_white_space_that_training_lacked_is_a_plain_space():
+    tokenizer = trained(WordVocab(), ["a, b\nc"])
+    assert tokenizer.encode(" a,\tb\nc  ") == tokenizer.encode("a, b\nc")
 
 
 @given(st.lists(st.integers(0, 127).map(chr)).map("".join))
@@ -90,7 +112,7 @@ def test_words_suit_the_script(text, tokens):
     ],
 )
 def test_word_options(spec, kept):
-    tokenizer = trained(spec, ["c b a", " b c B ", ""])
+    tokenizer = trained(spec, ["c b a", "b c B", ""])
     assert tokenizer.vocab_size == 4 + len(kept)
     assert tokenizer.encode(" ".join([*kept, "unseen"])) == [*range(4, 4 + len(kept)), tokenizer.unk_id, 3]
 
