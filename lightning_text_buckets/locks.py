@@ -34,6 +34,11 @@ def machine() -> str:
     return xxhash.xxh3_64_hexdigest(f"{platform.node()} {boot}".encode())
 
 
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only its owner can enter. One that is there already stays as it is."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def writer_lock(path: Path, *, wait: bool = True) -> FileLock:
     """The lock that is held by whoever writes `path`, or a partial of it."""
     return FileLock(path.with_name(f"{path.name.partition('.')[0]}.lock"), timeout=-1 if wait else 0)

@@ -24,8 +24,8 @@ from lightning_text_buckets import locks
 from .archives import expand_members, has_glob, open_member
 from .block import BLOCK_BYTES
 from .compression import DECOMPRESSORS
-from .downloads import Download, checksum
-from .remote import expand_url, explain_failure, open_by_ranges, open_url
+from .downloads import Downloads, checksum
+from .remote import Validators, expand_url, explain_failure, open_by_ranges, open_url
 from .spec import CorpusError, CorpusFile, changed_in_use
 from .urls import Member, hide_secrets, is_url, join_chain, links, split_chain, without_secrets
 
@@ -39,7 +39,7 @@ class StoredFile:
 
     options: CorpusFile
     location: str
-    download_dir: Path
+    downloads: Downloads
     stream: bool
 
     @property
@@ -68,9 +68,8 @@ class StoredFile:
         """A line for the end of an error, which says where the file was downloaded to. Empty if it was not."""
         if not is_url(self.source) or (self.stream and "_local" not in vars(self)):
             return ""
-        if not (copies := self._download(self.location).copies() or self._download(self.source).copies()):
-            return ""
-        return f"\nThe copy of {without_secrets(self.source)} is {copies[0]}. Delete it to download the file again."
+        copy = self.downloads.copy_of(self.source, self.options.sha256)
+        return f"\nThe copy of {without_secrets(self.source)} is {copy}." if copy else ""
 
     def identity(self) -> object:
         """A digest of the stored bytes, with the options that decide how they are read."""
@@ -131,7 +130,7 @@ class StoredFile:
             return self._checksum(stored)
 
     def _checksum(self, stored: BinaryIO) -> str:
-        with self._unpack(stored, self._local[1]) as content:
+        with self._unpack(stored, self._members) as content:
             return checksum(content)
 
     @contextmanager
@@ -140,7 +139,7 @@ class StoredFile:
         expected = None if self.stream else self._digest
         # A reader may close what it is given, so it gets a handle of its own to the same file.
         with self._open_local() as stored, io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own:
-            with self._unpack(own, self._local[1]) as content:
+            with self._unpack(own, self._members) as content:
                 yield content
             if expected is not None and self._checksum(stored) != expected:
                 raise changed_in_use(self.name)
@@ -148,14 +147,14 @@ class StoredFile:
     def _open_streamed(self) -> AbstractContextManager[BinaryIO]:
         if self._members:
             return self._open_by_ranges() or self._open_unchanged()
-        return self._open_checked()
+        return self._open_checked({})
 
     @contextmanager
-    def _open_checked(self) -> Iterator[BinaryIO]:
+    def _open_checked(self, validators: Validators) -> Iterator[BinaryIO]:
         """Open the source from its start. If it is the file itself, raise at its end unless `sha256` matches."""
         sha256 = None if self._members else self.options.sha256
         with (
-            open_url(self.source, allow_html=bool(sha256))
+            open_url(self.source, validators, allow_html=bool(sha256))
             if is_url(self.source)
             else io.BufferedReader(_WatchedFile(self.source, self.name))
         ) as stored:
@@ -180,33 +179,25 @@ class StoredFile:
     def _open_local(self) -> BinaryIO:
         """Open the file or its archive on this machine. A copy that was pruned while closed is downloaded again."""
         if not is_url(self.source):
-            return self._local[0].open("rb")
-        if not self._local[0].exists():
+            return self._local.open("rb")
+        if not self._local.exists():
             del vars(self)["_local"]
-        copy = self._local[0].open("rb")
+        copy = self._local.open("rb")
         locks.hold(copy)
         return copy
 
     @cached_property
-    def _local(self) -> tuple[Path, list[Member]]:
-        """A file on this machine, and the members that lead from it to this one, which matches `sha256`."""
-        path, members = Path(self.source), self._members
+    def _local(self) -> Path:
+        """The file or its archive on this machine, checked against `sha256`."""
+        path, sha256 = Path(self.source), self.options.sha256
         if is_url(self.source):
-            if members and (unpacked := self._download(self.location).intact_copy()):
-                return unpacked, []  # version 1 of the cache kept the member, and not its archive
-            ends_on_this_machine = not is_url(links(self.source)[-1])  # such as dir://a.csv::file://folder
-            path = self._download(self.source).fetch(self._open_checked, again=ends_on_this_machine)
-            if not members:
-                return path, []
-        if self.options.sha256:
-            with path.open("rb") as stored, self._unpack(stored, members) as content:
-                checked = _Checked(content, self.name, self.options.sha256)
+            path = self.downloads.fetch(self.source, sha256, self._open_checked)
+        if sha256 and (self._members or not is_url(self.source)):  # any other was checked as it was downloaded
+            with path.open("rb") as stored, self._unpack(stored, self._members) as content:
+                checked = _Checked(content, self.name, sha256)
                 while checked.read(BLOCK_BYTES):
                     pass
-        return path, members
-
-    def _download(self, url: str) -> Download:
-        return Download(url, self.options.sha256, self.download_dir)
+        return path
 
     @contextmanager
     def _reporting(self, action: str = "read") -> Iterator[None]:
@@ -268,10 +259,11 @@ class _Checked(io.RawIOBase):
         return len(data)
 
 
-def find_files(file: CorpusFile, download_dir: Path, stream: bool) -> list[StoredFile]:
+def find_files(file: CorpusFile, downloads: Downloads | Path, stream: bool) -> list[StoredFile]:
     """The files that a path, URL or glob stands for, with numbers in their natural order."""
     members, source = split_chain(os.fspath(file.path))
-    pattern = StoredFile(file, join_chain(members, source), Path(download_dir).absolute(), stream)
+    downloads = downloads if isinstance(downloads, Downloads) else Downloads(downloads)
+    pattern = StoredFile(file, join_chain(members, source), downloads, stream)
     with pattern._reporting("listed"):
         sources = expand_url(source) if is_url(source) else _expand_path(source)
     files = [found for each in sources for found in _expand_archive(pattern, members, each)]

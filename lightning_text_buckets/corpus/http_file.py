@@ -5,6 +5,8 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,9 +22,48 @@ from .spec import changed_in_use
 RETRY = Retry(total=8, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504))
 _FIRST_CONTACT_RETRIES = 3  # a server that has never answered is more likely mistyped than down
 _STALL_SECONDS = 60
+_ASKING_SECONDS = 10  # a copy is at hand, so a run without a network should not wait long
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 
 T = TypeVar("T")
+
+
+def has_version(url: str, headers: Mapping[str, str], validators: Mapping[str, str]) -> bool:
+    """Whether the file still has these validators. No body is read, and a server that does not say is an error."""
+    conditions = {"If-None-Match": validators["ETag"]} if "ETag" in validators else {}
+    with _session(headers) as session:
+        for method in "HEAD", "GET":  # a signed URL may be good for GET alone
+            try:
+                with session.request(method, url, headers=conditions, stream=True, timeout=_ASKING_SECONDS) as got:
+                    if got.ok:
+                        return bool(validators) and (got.status_code == 304 or _validators(got) == validators)
+            except (requests.ConnectionError, requests.Timeout) as error:
+                raise OSError(_reason(error)) from None
+    raise OSError(f"HTTP status {got.status_code}")
+
+
+def _validators(response: requests.Response) -> dict[str, str]:
+    headers = response.headers
+    if "ETag" in headers:
+        return {"ETag": headers["ETag"]}
+    with suppress(KeyError, ValueError, TypeError):
+        # A file that was sent within the second in which it was written could change again, and keep its date.
+        if parsedate_to_datetime(headers["Date"]) <= parsedate_to_datetime(headers["Last-Modified"]):
+            return {}
+    names = ("Last-Modified", "Content-Length") if "Last-Modified" in headers else ()
+    return {name: headers[name] for name in names if name in headers}
+
+
+def _session(headers: Mapping[str, str]) -> requests.Session:
+    session = requests.Session()
+    session.headers.update(headers)
+    session.verify = ssl.get_default_verify_paths().cafile or True  # which may hold a company's own roots
+    return session
+
+
+def _reason(error: Exception) -> str:
+    """Why a connection failed, without the URL."""
+    return str(getattr(error.args[0], "reason", error))
 
 
 class _HttpFile(io.RawIOBase):
@@ -33,9 +74,7 @@ class _HttpFile(io.RawIOBase):
     """
 
     def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
-        self._session, self._response = requests.Session(), requests.Response()
-        self._session.headers.update(headers)
-        self._session.verify = ssl.get_default_verify_paths().cafile or True  # which may hold a company's own roots
+        self._session, self._response = _session(headers), requests.Response()
         self._url, self._name, self._position = url, name, 0
         self._has_answered = False
         self._version: str | None = None
@@ -87,7 +126,7 @@ class _HttpFile(io.RawIOBase):
                 refusal, reason = self._response.raw, f"HTTP status {self._response.status_code}"
                 is_passing = retry.is_retry("GET", refusal.status)
             except (requests.ConnectionError, requests.Timeout, HTTPError) as error:
-                refusal, reason = None, str(getattr(error.args[0], "reason", error))  # which leaves out the URL
+                refusal, reason = None, _reason(error)
                 is_passing = self._has_answered or len(retry.history) < _FIRST_CONTACT_RETRIES
             self._disconnect()
             if not is_passing:
@@ -106,6 +145,7 @@ class HttpStream(_HttpFile):
         super().__init__(url, headers, name)
         self._digest = xxhash.xxh3_128()
         self._retrying(self._connect)
+        self.validators = _validators(self._response)
 
     def readinto(self, buffer: Any) -> int:
         data = self._retrying(partial(self._read, len(buffer)))

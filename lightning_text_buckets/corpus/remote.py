@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import fsspec
@@ -15,9 +15,13 @@ import fsspec
 from .block import BLOCK_BYTES
 from .compression import GZIP_MAGIC
 from .spec import CorpusError
-from .urls import is_http, without_secrets
+from .urls import is_http, is_redacted, is_url, links, without_secrets
 
 HEAD_BYTES = 1 << 13
+
+# What a server says of a file's version, such as its ETag. Empty if it says nothing that a change would alter.
+Validators = dict[str, str]
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "sha", "LastModified", "mtime", "modify", "created")
 
 _HTML_START = re.compile(
     rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|<!--(?:(?!-->).)*-->)*<(?:!doctype\s+html|html|head|body|meta|title|script)[\s>]",
@@ -26,9 +30,11 @@ _HTML_START = re.compile(
 
 
 @contextmanager
-def open_url(url: str, *, allow_html: bool) -> Iterator[BinaryIO]:
-    """Read a file from its start, as the server stores it."""
+def open_url(url: str, validators: Validators, *, allow_html: bool) -> Iterator[BinaryIO]:
+    """Read a file from its start, as the server stores it. Its version is put in `validators`."""
     if not (is_http(url) or is_hub(url)):
+        with suppress(Exception):  # a server may send a file that it does not list
+            validators |= _listed_validators(url)
         with _open(url) as remote:
             yield remote
         return
@@ -36,6 +42,7 @@ def open_url(url: str, *, allow_html: bool) -> Iterator[BinaryIO]:
 
     allow_html = allow_html or is_hub(url)  # the Hub refuses with a status, and never with a page
     with HttpStream(*_request(url), without_secrets(url)) as remote:
+        validators |= remote.validators
         body: Any = io.BufferedReader(remote)
         # Many servers call a .gz "Content-Encoding: gzip", and to decode that would give another file than was named.
         if remote.is_gzipped and not is_gzip(url):
@@ -52,6 +59,20 @@ def open_url(url: str, *, allow_html: bool) -> Iterator[BinaryIO]:
                 "kept. Use the URL of the raw file. If the page is the corpus, give CorpusFile(..., sha256=)."
             )
         yield body
+
+
+def is_unchanged(url: str, validators: Validators) -> bool:
+    """Whether the server vouches that the file is still that version. It is asked once, and briefly."""
+    if is_http(url) or is_hub(url):
+        from .http_file import has_version
+
+        return has_version(*_request(url), validators)
+    return _listed_validators(url) == validators and bool(validators)
+
+
+def names_commit(url: str) -> bool:
+    """Whether a URL is pinned to a commit on the Hub."""
+    return re.match(r"hf://[^@]+@[0-9a-f]{40}/", url) is not None
 
 
 def open_by_ranges(url: str) -> BinaryIO | None:
@@ -80,6 +101,7 @@ def expand_url(pattern: str) -> list[str]:
     if is_http(pattern) or not glob.has_magic(without_secrets(pattern)):
         return [pattern]
     with _file_system(pattern) as (system, path):
+        system.invalidate_cache()
         matches = [match for match, info in system.glob(path, detail=True).items() if info["type"] == "file"]
     before, found, after = pattern.partition(path)  # a match lacks the host and the login
     return [before + match + after if found else system.unstrip_protocol(match) for match in matches]
@@ -112,6 +134,23 @@ def is_web_page(url: str, head: bytes) -> bool:
     return bool(_HTML_START.match(head)) and not without_secrets(url).lower().endswith((".html", ".htm"))
 
 
+def _listed_validators(url: str) -> Validators:
+    with _file_system(url) as (system, path):
+        system.invalidate_cache()
+        info = system.info(path)
+    found = {key: str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None}
+    is_local = not is_url(links(url)[-1])  # such as dir://a.csv::file://folder, which is cheap to read again
+    return {} if is_local or found.keys() <= {"size"} else found
+
+
+def _refuse_redacted(url: str) -> None:
+    if is_redacted(url):
+        raise CorpusError(
+            f"{without_secrets(url)} was saved without its password or query, and the cache has no copy that the "
+            "checkpoint's run read. Give the whole URL again, as in data.train=URL, or give that run's cache_dir."
+        )
+
+
 def _open(url: str) -> Any:
     with _file_system(url) as (system, path):
         return system.open(path, "rb")
@@ -119,6 +158,7 @@ def _open(url: str) -> Any:
 
 @contextmanager
 def _file_system(url: str) -> Iterator[tuple[Any, str]]:
+    _refuse_redacted(url)
     system, path = fsspec.url_to_fs(url)
     try:
         yield system, path
@@ -129,6 +169,7 @@ def _file_system(url: str) -> Iterator[tuple[Any, str]]:
 
 def _request(url: str) -> tuple[str, dict[str, str]]:
     """The HTTP address of a file, and the headers to send there."""
+    _refuse_redacted(url)
     headers = {"Accept-Encoding": "gzip" if is_gzip(url) else "identity"}  # some servers would unpack a .gz
     if is_http(url):
         return url, headers | fsspec.config.conf.get("http", {}).get("headers", {})

@@ -1,8 +1,15 @@
-"""Taking a URL apart, and keeping its secrets out of messages."""
+"""Taking a URL apart, and keeping its secrets out of messages and of what is saved."""
 
+import hashlib
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import unquote
+
+from .sets import Mix, NamedSets
+from .spec import CorpusFile
 
 # fsspec's caches are left out of a chain, since downloads are kept here, with a checksum.
 _LINK = re.compile(r"(zip|tar|libarchive)://(.*?)::|(?:simplecache|filecache|blockcache|cached)(?:://)?::")
@@ -10,6 +17,9 @@ _LINK = re.compile(r"(zip|tar|libarchive)://(.*?)::|(?:simplecache|filecache|blo
 _LOGIN = re.compile(r"(?<=://)(?:[^/:\[]*:(?!\d*/|:)[^@]*(?=@))?[^/]*@")
 _HTTP_QUERY = re.compile(r"[?#].*", re.DOTALL)
 _OTHER_QUERY = re.compile(r"\?[^/?=]*=.*", re.DOTALL)  # a question mark alone is part of a glob
+_REDACTED_LOGIN = "REDACTED@"
+_REDACTED_QUERY = re.compile(r"\?REDACTED=[0-9a-f]{16}")
+_TEXT_OPTIONS = ("template", "chat_template", "where", "classes", "unlabelled")  # a URL in these is never requested
 _SHORTEST_TOKEN = 8  # to hide a value such as the 1 of `?download=1` would garble a message
 
 
@@ -58,6 +68,48 @@ def without_secrets(url: str) -> str:
         source = _LOGIN.sub("", source)
         source = source.removesuffix(_query(source))
     return join_chain(members, source)
+
+
+def redacted(url: str) -> str:
+    """A URL as it may be saved: with marks in place of its login and query, so that it is never requested.
+
+    The mark of a query holds its hash, since a query may be all that tells two files apart.
+    """
+    members, source = split_chain(url)
+    if not re.match(r"\s*(\w+::)*[A-Za-z][\w+.-]+://", source):
+        return url
+    # Outside HTTP, a name without a password is no token, and may be a container or a repository.
+    hidden = _LOGIN.sub(lambda login: _REDACTED_LOGIN if ":" in login[0] or "http" in source else login[0], source)
+    if (query := _query(hidden)) and not _REDACTED_QUERY.fullmatch(query):
+        hidden = f"{hidden.removesuffix(query)}?REDACTED={hashlib.sha256(query.encode()).hexdigest()[:16]}"
+    return url if hidden == source else join_chain(members, hidden)
+
+
+def is_redacted(url: str) -> bool:
+    return f"://{_REDACTED_LOGIN}" in url or _REDACTED_QUERY.search(url) is not None
+
+
+def redact_urls(value: Any, redact: Callable[[str], str] = redacted) -> Any:
+    """Arguments, such as hyperparameters or a split, with each URL redacted. What holds no secret is not copied."""
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, CorpusFile):
+        path = redact(os.fspath(value.path))
+        return value if path == os.fspath(value.path) else replace(value, path=path)
+    if isinstance(value, Mix | NamedSets):
+        corpora = redact_urls(value.corpora, redact)
+        return value if corpora is value.corpora else replace(value, corpora=corpora)
+    if isinstance(value, Mapping):
+        changed = {key: item if key in _TEXT_OPTIONS else redact_urls(item, redact) for key, item in value.items()}
+        return value if all(_is_same(changed[key], item) for key, item in value.items()) else changed
+    if type(value) in (list, tuple):
+        items = [redact_urls(item, redact) for item in value]
+        return value if all(map(_is_same, items, value)) else type(value)(items)
+    return value
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (isinstance(old, str) and new == old)
 
 
 def hide_secrets(text: str, url: str) -> str:

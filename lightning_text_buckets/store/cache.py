@@ -132,11 +132,18 @@ class Writer:
 
 
 class Cache:
-    """A folder of entries: `directory`, else `$LTB_CACHE_DIR`, else the user's cache folder."""
+    """A folder of entries: `directory`, else `$LTB_CACHE_DIR`, else the user's cache folder.
+
+    The last of these, and any that is made here, is private to its owner, since tokens can be turned back into text.
+    """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
-        chosen = directory or os.environ.get("LTB_CACHE_DIR") or platformdirs.user_cache_dir("lightning-text-buckets")
-        self.directory = Path(chosen).expanduser().absolute()
+        chosen = directory or os.environ.get("LTB_CACHE_DIR")
+        self.directory = Path(chosen or platformdirs.user_cache_dir("lightning-text-buckets")).expanduser().absolute()
+        if not chosen:
+            with suppress(OSError):  # it may not be there yet
+                if (mode := self.directory.stat().st_mode) & 0o077:
+                    self.directory.chmod(mode & 0o700)
 
     def holds(self, key: Any) -> bool:
         """Whether an entry was published for `key`."""
@@ -155,7 +162,8 @@ class Cache:
         try:
             with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
                 return Entry(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
+            locks.make_private_folder(self.directory)
+            path.parent.mkdir(exist_ok=True)
             locks.remove_abandoned(path.parent)
             with locks.writer_lock(path):
                 if path.exists():

@@ -66,11 +66,10 @@ def test_members_and_globs(server, chain, place, stream):
     assert len(kept()) == (place != "folder" and not by_ranges)
 
 
-def test_a_remote_archive_is_downloaded_once_and_then_needs_no_server(server):
-    server.files["/data.zip"] = zipped(SHARDS)
+def test_a_remote_archive_is_downloaded_once(server):
+    server.files["/data.zip"], server.version_header = zipped(SHARDS), "ETag"
     url = f"zip://data/*.csv::{server.url}/data.zip?download=1"
     rows = read(url)
-    server.files.clear()
     assert (read(url), server.downloads) == (rows, 1)
     assert corpus(url).name == f"zip://data/part-1.csv::{server.url}/data.zip (and 2 more)"
     message = refusal(f"zip://a.csv::{server.url}/data.zip?download=1")

@@ -9,7 +9,6 @@ import traceback
 from pathlib import Path
 
 import pytest
-import xxhash
 
 from lightning_text_buckets.corpus import CorpusError, CorpusFile
 from tests.corpus.reading import TEXT_ONLY, corpus, read, refusal, write
@@ -24,13 +23,9 @@ PAGES = [
 both_modes = pytest.mark.parametrize("stream", [False, True])
 
 
-def store_as_version_1(url, content, sha256=""):
-    return write(f"downloads/v1/{xxhash.xxh3_128_hexdigest(f'{url} {sha256}'.encode())}", content)
-
-
 @pytest.mark.parametrize("damaged", [CONTENT[:-6], CONTENT.replace(b"two", b"owt"), b""])
 def test_a_damaged_copy_is_fetched_again_without_sha256(server, damaged):
-    url = f"{server.url}/a.csv"
+    url, server.version_header = f"{server.url}/a.csv", "ETag"
     read(url)
     kept()[0].write_bytes(damaged)
     assert read(url) == read(url) == ROWS
@@ -43,23 +38,6 @@ def test_a_damaged_copy_is_not_read_when_the_server_is_gone(server):
     kept()[0].write_bytes(CONTENT[:-6])
     server.files.clear()
     assert "404" in refusal(url)
-
-
-@pytest.mark.parametrize("sha256", [None, SHA256])
-@pytest.mark.parametrize("url", ["{}/gone.csv", "zip://a.csv::{}/gone.zip"])
-def test_a_copy_of_version_1_needs_no_server(server, url, sha256):
-    url = url.format(server.url)
-    store_as_version_1(url, CONTENT, sha256 or "")
-    assert read(CorpusFile(url, format="csv", sha256=sha256)) == ROWS
-    assert server.downloads == 0
-
-
-@pytest.mark.parametrize(("name", "bad"), [("a.csv", b""), ("a.csv", PAGES[0]), ("a.csv.gz", CONTENT)])
-def test_a_useless_copy_of_version_1_is_replaced(server, name, bad):
-    server.files["/a.csv.gz"] = gzip.compress(CONTENT)
-    store_as_version_1(f"{server.url}/{name}", bad)
-    assert read(f"{server.url}/{name}") == ROWS
-    assert len(kept()) == 1
 
 
 @both_modes

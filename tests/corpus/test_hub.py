@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_url
 
 from lightning_text_buckets import ClassificationDataModule
 from lightning_text_buckets.corpus import CorpusError
-from tests.corpus.hub import TOKEN, mock_hub
+from tests.corpus.hub import COMMIT, TOKEN, mock_hub
 from tests.corpus.reading import read, refusal
 from tests.corpus.serving import CONTENT, ROWS, drop, kept, refuse
 
@@ -92,9 +92,15 @@ def test_a_stream_reconnects_and_notices_a_commit(hub):
     assert f"{url} has changed" in refusal(url, stream=True)
 
 
-def test_a_datamodule_downloads_once(hub):
-    for _ in range(2):
-        data = ClassificationDataModule("hf://datasets/acme/open/a.csv")
-        assert (data.classes, sum(batch.num_rows for batch in data.train_dataloader())) == (["a", "b"], 2)
-        hub.repositories.clear()
-    assert hub.storage.downloads == 1
+def test_a_branch_is_revalidated_and_a_commit_is_not(hub, caplog):
+    url, revisions = "hf://datasets/acme/open/a.csv", hub.repositories["acme/open"]
+    revisions[COMMIT] = dict(revisions["main"])
+    pinned = url.replace("open/", f"open@{COMMIT}/")
+    assert [ClassificationDataModule(each).classes for each in (url, url, pinned)] == [["a", "b"]] * 3
+    assert hub.storage.downloads == 2
+    revisions["main"]["a.csv"] = CONTENT.replace(b",b\n", b",c\n")
+    assert ClassificationDataModule(url).classes == ["a", "c"]
+    hub.repositories.clear()
+    assert (ClassificationDataModule(pinned).classes, caplog.text) == (["a", "b"], "")
+    assert ClassificationDataModule(url).classes == ["a", "c"]
+    assert "the cached copy is used" in caplog.text
