@@ -177,9 +177,16 @@ def best_rate(task: Task, scores: dict[float, list[float]]) -> float:
     return max(scores, key=lambda lr: task.merit(statistics.mean(scores[lr])))
 
 
+class OneStep(pl.Callback):
+    """Ends the run after its sweep. With ``max_steps`` the sweep would shrink to fit."""
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        trainer.should_stop = True
+
+
 def our_curve(task: Task, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        task.trainer(max_steps=1, callbacks=[LRFinder(dirpath=folder)]).fit(*task.build(seed))
+        task.trainer(callbacks=[LRFinder(dirpath=folder), OneStep()]).fit(*task.build(seed))
         return json.loads(Path(folder, "lr_finder.json").read_text())
 
 

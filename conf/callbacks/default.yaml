@@ -7,9 +7,9 @@ checkpoint:
 lr_finder: # sweeps only where the model's lr is null
   enabled: true
   _target_: lightning_text_buckets.LRFinder
-  start_lr: 1e-6
+  start_lr: null # 1e-6, and up to 1e-4 in a sweep that is shortened
   end_lr: 1.0
-  num_steps: null # a quarter of the run's steps, from 30 to 70; fewer for a pretrained model
+  num_steps: null # a quarter of the run's steps, from 40 to 70; fewer for a pretrained model
   spacing: exponential # or linear
   smoothing: 0.03
   divergence: 4.0
@@ -36,12 +36,12 @@ best_checkpoint:
   _target_: pytorch_lightning.callbacks.ModelCheckpoint
   dirpath: ${hydra:runtime.output_dir}/best
   filename: best
-  monitor: val/loss
-  mode: auto # max for a score such as accuracy, F1 or BLEU, and else min
+  monitor: null # that of early stopping, or else val/loss
+  mode: auto # max for a score such as accuracy, min for a loss; an error for a name that tells neither
 
 early_stopping:
   enabled: false
   _target_: pytorch_lightning.callbacks.EarlyStopping
   monitor: val/loss
-  mode: auto # max for a score such as accuracy, F1 or BLEU, and else min
+  mode: auto # max for a score such as accuracy, min for a loss; an error for a name that tells neither
   patience: 3

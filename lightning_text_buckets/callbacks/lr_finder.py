@@ -24,7 +24,8 @@ _SPACINGS: dict[str, Callable[[float, float, int], Floats]] = {"exponential": np
 
 # Where num_steps is not given, the sweep takes this share of the run's steps, within these bounds.
 _SHARE_OF_RUN = 0.25
-_FEWEST_STEPS, _MOST_STEPS = 30, 70
+_FEWEST_STEPS, _MOST_STEPS = 40, 70
+_LOWEST_START, _HIGHEST_START = 1e-6, 1e-4
 
 
 class LRFinder(RateRecorder):
@@ -35,8 +36,9 @@ class LRFinder(RateRecorder):
     and the loggers get the rate that is used.
 
     Args:
-        start_lr, end_lr: The first and the last rate of the sweep.
-        num_steps: Optimizer steps in the sweep. By default a quarter of the run's, from 30 to 70; fewer for a
+        start_lr, end_lr: The first and the last rate of the sweep. By default the first is 1e-6, and up to 1e-4 in a
+            sweep that is shortened.
+        num_steps: Optimizer steps in the sweep. By default a quarter of the run's, from 40 to 70; fewer for a
             pretrained model.
         spacing: How the rate rises.
         smoothing: The width (standard deviation) of the smoothing window, as a share of ``num_steps``.
@@ -58,7 +60,7 @@ class LRFinder(RateRecorder):
     def __init__(
         self,
         *,
-        start_lr: float = 1e-6,
+        start_lr: float | None = None,
         end_lr: float = 1.0,
         num_steps: int | None = None,
         spacing: Literal["exponential", "linear"] = "exponential",
@@ -71,8 +73,8 @@ class LRFinder(RateRecorder):
         apply: bool = True,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._start_lr = number_above("start_lr", start_lr, 0)
-        self._end_lr = number_above("end_lr", end_lr, start_lr)
+        self._start_lr = None if start_lr is None else number_above("start_lr", start_lr, 0)
+        self._end_lr = number_above("end_lr", end_lr, start_lr or _LOWEST_START)
         self._num_steps = None if num_steps is None else whole_number("num_steps", num_steps, MIN_STEPS)
         self._spaced = _SPACINGS[one_of("spacing", spacing, _SPACINGS)]
         self._smoothing = fraction("smoothing", smoothing)
@@ -133,8 +135,8 @@ class LRFinder(RateRecorder):
         try:
             if not rates.configured:
                 raise NoSuggestion("the optimizer has no learning rate to scale")
-            schedule = self._schedule(trainer, cap if checks_cap else None)
-            curve = self._sweep(trainer, rates, schedule, is_done) if schedule else Curve(0)
+            schedule, window = self._plan(trainer, cap if checks_cap else None)
+            curve = self._sweep(trainer, rates, schedule, window, is_done) if schedule else Curve(window)
             self.suggestion = min(read(curve), cap) if schedule else cap
             reason = f"by the {self._rule} rule"
             if self.suggestion == cap:
@@ -144,22 +146,24 @@ class LRFinder(RateRecorder):
             outcome = f"LRFinder has no suggestion: {error}"
         self._report(trainer, outcome, curve, rates.configured)
 
-    def _schedule(self, trainer: pl.Trainer, cap: float | None) -> list[float]:
-        """The rates to try. Given a ``cap`` to check, there are none where the run is too short to afford that."""
-        start, end, steps = self._start_lr, self._end_lr, self._num_steps
-        if steps is None:
-            run = trainer.estimated_stepping_batches  # -1 or infinite where no end is known
-            affordable = int(_SHARE_OF_RUN * run) if 0 <= run < math.inf else _MOST_STEPS
-            if cap is None or MARGIN * cap <= start:
-                steps = min(max(affordable, _FEWEST_STEPS), _MOST_STEPS)
-            elif affordable < MIN_STEPS:
-                return []
-            else:
-                steps, end = min(affordable, _MOST_STEPS // 2), min(end, MARGIN * cap)
-        return self._spaced(start, end, steps).tolist()
+    def _plan(self, trainer: pl.Trainer, cap: float | None) -> tuple[list[float], float]:
+        """The rates to try, and the smoothing window in steps. A run that cannot afford to check ``cap`` gets none."""
+        start, end, steps = self._start_lr or _LOWEST_START, self._end_lr, self._num_steps
+        if steps is not None:
+            return self._spaced(start, end, steps).tolist(), self._smoothing * steps
+        run = trainer.estimated_stepping_batches  # -1 or infinite where no end is known
+        affordable = int(_SHARE_OF_RUN * run) if 0 <= run < math.inf else _MOST_STEPS
+        if cap is not None and start < MARGIN * cap:
+            steps = min(affordable, _MOST_STEPS // 2) if affordable >= MIN_STEPS else 0
+            return self._spaced(start, min(end, MARGIN * cap), steps).tolist(), self._smoothing * steps
+        # A shorter sweep drops the lowest rates, at which little happens. A steeper one would suggest too high a rate.
+        steps = min(max(affordable, _FEWEST_STEPS), _MOST_STEPS)
+        if self._start_lr is None:
+            start = min(np.geomspace(start, end, _MOST_STEPS)[-steps], _HIGHEST_START)
+        return self._spaced(start, end, steps).tolist(), self._smoothing * _MOST_STEPS
 
     def _sweep(
-        self, trainer: pl.Trainer, rates: Rates, schedule: list[float], is_done: Callable[[Curve], bool]
+        self, trainer: pl.Trainer, rates: Rates, schedule: list[float], window: float, is_done: Callable[[Curve], bool]
     ) -> Curve:
         if reason := why_unsupported(trainer):
             raise NoSuggestion(reason)
@@ -168,7 +172,7 @@ class LRFinder(RateRecorder):
             trainer,
             rates,
             schedule,
-            window=self._smoothing * len(schedule),
+            window=window,
             is_done=is_done,
             accumulation=self._accumulation or trainer.accumulate_grad_batches,
             val_batches=self._val_batches,

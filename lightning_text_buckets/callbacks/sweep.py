@@ -1,10 +1,10 @@
 """The range test: train at rising rates, and note the loss."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -67,7 +67,9 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates, batch: Batc
     trial.start()
     for scale in 1.0, _PROBE_SCALE:
         rates.hold(0.0)
-        (loss,) = trial.step([transformed(loader, replace(batch, loss_scale=scale)).batch])
+        probe = copy.copy(batch)
+        probe.loss_scale = scale
+        (loss,) = trial.step([transformed(loader, probe).batch])
         trial.stop_if_told()
         sizes.append(0.0 if loss is None else abs(loss.item()))
     plain, magnified = _add_over_ranks(trainer, sizes)

@@ -69,9 +69,10 @@ def test_the_check_of_a_cap_is_a_small_share_of_the_run(steps, tried):
     assert swept(Pretrained(), steps) == (1e-4, tried)
 
 
-@pytest.mark.parametrize(("steps", "tried"), [(20, 30), (200, 50), (1000, 70)])
-def test_a_sweep_adapts_to_the_run(steps, tried):
+@pytest.mark.parametrize(("steps", "tried", "first"), [(20, 40, 1e-4), (200, 50, 5.5e-5), (1000, 70, 1e-6)])
+def test_a_short_run_has_a_sweep_without_the_lowest_rates(steps, tried, first):
     assert swept(Learner(), steps, divergence=None)[1] == tried
+    assert saved_curve()["lr"][0] == pytest.approx(first, rel=0.01)
 
 
 def test_given_arguments_hold_and_the_sweep_ends_where_the_cap_is_certain():
