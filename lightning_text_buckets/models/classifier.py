@@ -75,11 +75,7 @@ class TransformerClassifier(ReferenceModel):
         return self.head((sums / counts[:, None].clamp(min=1))[1:])
 
     def logits_for(self, batch: Batch) -> Tensor:
-        return (
-            self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask)
-            if type(batch).packed
-            else self(**batch)
-        )
+        return self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask) if batch.packed else self(**batch)
 
 
 class TransformerTagger(ReferenceModel):

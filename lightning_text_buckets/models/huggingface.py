@@ -292,7 +292,7 @@ class HuggingFaceModel(ReferenceModel):
         return packed_inputs.classify(self.net, inputs, at)
 
     def _logits(self, batch: Batch) -> Tensor:
-        if type(batch).packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
+        if batch.packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
             return self(**batch, at=packed_inputs.read_places(self.net, batch))
         return self(**batch)
 

@@ -9,9 +9,8 @@ OUTSIDE = "O"
 # The letters of IO, BIO, IOE, BIOES, BILOU, BMES and BMEWO, each as its letter in BIOES.
 _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
 _LETTER = f"(?P<letter>(?i:[{''.join(_ROLES)}]))"
-_FORMS = tuple(
-    map(re.compile, (f"{_LETTER}[-_:.](?P<type>.+)", f"(?P<type>.+)[-_:.]{_LETTER}", f"{_LETTER}(?P<type>)"))
-)
+_TYPE = "(?P<type>.+)"
+_FORMS = [re.compile(form) for form in (f"{_LETTER}[-_:.]{_TYPE}", f"{_TYPE}[-_:.]{_LETTER}", f"{_LETTER}(?P<type>)")]
 _LOOKS_LIKE_OUTSIDE = ("0", "o")
 
 

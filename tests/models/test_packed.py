@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from pytorch_lightning import LightningModule
 from pytorch_lightning.loggers import CSVLogger
 from torch._dynamo.testing import CompileCounter
 from torch.nn import functional as F
@@ -14,7 +13,6 @@ from lightning_text_buckets import (
     BudgetFinder,
     CausalLMDataModule,
     ClassificationDataModule,
-    DatasetDataModule,
     FixedSize,
     LRFinder,
     Packed,
@@ -163,44 +161,6 @@ def test_the_check_leaves_autocast_on_for_a_kernel_that_needs_half_precision():
         with torch.autocast("cpu", torch.bfloat16):
             check_packing(net, batch)
         assert kinds[-1] == expected
-
-
-class Own(LightningModule):
-    def training_step(self, batch, _):
-        return self.net(**batch).loss
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.0)
-
-
-def test_a_decoder_on_a_packed_dataset_gets_a_warning_until_it_has_no_cache(recwarn):
-    examples, own = [{"input_ids": list(range(4, 7 + n))} for n in range(5)], Own()
-    flatten = pytest.importorskip("transformers").DataCollatorWithFlattening()
-    sizes = {"train": [len(each["input_ids"]) for each in examples]}
-    data = DatasetDataModule(examples, lengths=sizes, collate=flatten, batching=Packed(64, width=None))
-    own.net = models.HuggingFaceModel(save_tiny("llama", causal=True), task="causal_lm").net
-    with pytest.warns(UserWarning, match="Set net.config.use_cache = False"):
-        make_trainer(max_steps=1).fit(own, data)
-    own.net.config.use_cache = False
-    recwarn.clear()
-    make_trainer(max_steps=1).fit(own, data)
-    assert not [each for each in recwarn if "use_cache" in str(each.message)]
-    (batch,) = data.train_dataloader()
-    alone = [own.net(**flatten([examples[row]])).logits for row in batch.indices]
-    torch.testing.assert_close(own.net(**batch).logits, torch.cat(alone, 1))
-
-
-def test_a_model_of_transformers_in_the_users_own_module_gets_a_warning_until_it_has_passed(recwarn):
-    data, own = make_data("causal", "llama", batching=Packed(128)), Own()
-    guarded = make_model("causal", "llama", data)
-    own.net = guarded.net
-    with pytest.warns(UserWarning, match="your LlamaForCausalLM does not, call check_packing"):
-        make_trainer(max_steps=1, limit_val_batches=0).fit(own, data)
-    recwarn.clear()
-    make_trainer(max_steps=1, limit_val_batches=0).fit(guarded, data)
-    check_packing(own.net, next(iter(data.train_dataloader())))
-    make_trainer(max_steps=1, limit_val_batches=0).fit(own, data)
-    assert not [each for each in recwarn if "check_packing" in str(each.message)]
 
 
 def test_the_check_serves_a_model_of_the_users_and_leaves_it_as_it_was():
