@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ import numpy as np
 from lightning_text_buckets.arguments import one_of, whole_number
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
+from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
@@ -60,7 +61,8 @@ class TextDataModule(FeedDataModule):
                 their types, as in ``{"price": "float"}``, for a file that has none.
             weight: The column that says how much each row weighs in the loss.
             val_fraction: The share of ``train`` to validate on instead, drawn by ``seed`` from each class.
-            fold: ``(i, k)`` validates on fold ``i`` of ``k``, from 0, and trains on the others.
+                Rows with equal inputs stay on one side.
+            fold: ``(i, k)`` validates on fold ``i`` of ``k``, from 0, and trains on the others, by the same rules.
             train_fraction: The share of ``train`` to use, drawn by ``seed`` from each class.
             tokenizer: One for all fields, or a mapping by field. By default, a word vocabulary built from ``train``.
             batching: The policy for training; ``MaxTokens()`` by default.
@@ -214,6 +216,42 @@ class TextDataModule(FeedDataModule):
         labels = self._text_task.labels
         return labels is None or not labels.lacks_classes or self.has_split("train")
 
+    @property
+    def fixed_classes(self) -> list[str] | None:
+        """The classes that the user or a checkpoint gave, which a model's do not replace."""
+        labels = self._text_task.labels
+        return labels.classes if labels and labels.is_fixed else None
+
+    @property
+    def known_classes(self) -> list[str] | None:
+        """The classes so far. Unlike ``classes``, it reads nothing."""
+        return labels.classes if (labels := self._text_task.labels) else None
+
+    def label_names(self, name: SplitName) -> list[str]:
+        """The labels that a split lists or has, as it spells them. Those of a stream are not known."""
+        return self._pipeline.label_names(name)
+
+    def take_classes(self, classes: Sequence[str]) -> None:
+        """Number the labels as a model numbers its outputs."""
+        if (labels := self._text_task.labels) and list(classes) != labels.classes:
+            self._pipeline.take_classes(classes)
+            self._feeds.clear()
+
+    def longest_target(self, name: SplitName) -> int | None:
+        """The most tokens that a model must write for a row of a split, or None where that is not known."""
+        field = self._text_task.output_field
+        if name == "train" and self._pipeline.splits.streaming:
+            return self._text_task.limits.max_length[field]
+        longest = 0
+        for _, selection, _ in self._pipeline.prepare(name):
+            table = selection.table
+            column, lengths = table.fields[field], table.targets
+            if "references" in table.columns:  # they are scored whole, and a token has a byte at least
+                most = np.maximum(lengths, table.columns["references"].sizes.max(initial=0) + 1)
+                lengths = np.minimum(lengths + column.full_lengths - column.lengths, most)
+            longest = max(longest, int(lengths[selection.rows].max()))
+        return longest
+
     def describe_saving(self, world_size: int) -> str | None:
         """The report's sentence on the padding saved, without the rest of its work. None for a stream."""
         return None if self._pipeline.splits.streaming else self._comparison(world_size).saving()
@@ -226,14 +264,37 @@ class TextDataModule(FeedDataModule):
             return False
         return super().budget_holds_every_row(max_tokens)
 
+    def setup(self, stage: str | None = None) -> None:
+        """A Trainer reads its checkpoint after this, and the checkpoint's rules may accept a file that today's refuse.
+
+        So a refusal waits for the loaders, which raise it again.
+        """
+        try:
+            super().setup(stage)
+        except Exception as error:
+            is_early = stage == "fit" and self._running_trainer() is not None
+            if not (is_early and all(self._run.gather_from_processes(isinstance(error, CorpusError)))):
+                raise
+
     def on_exception(self, exception: BaseException) -> None:
         """Lightning loads the weights first. Where they do not fit since the data changed, say what did."""
         if self.trainer is not None and self._restored is None and isinstance(exception, RuntimeError):
-            state = lightning_state.loaded_checkpoint(self.trainer).get(type(self).__qualname__)
+            name = type(self).__qualname__
+            state = lightning_state.loaded_checkpoint(self.trainer).get(name)
             if state is not None and self._is_fitting():
+                size = self.vocab_size
+                self.adopt(state)
                 checkpoint.refuse_changes(state, self._pipeline, training=True)
+                if size != self.vocab_size:
+                    raise ValueError(
+                        f"The checkpoint has a vocabulary of {self.vocab_size:,} tokens, and the model was made for "
+                        f"{size:,}. Before you make the model, call data.load_state_dict(torch.load(path)[{name!r}])."
+                    )
 
     def _make_feeds(self, name: SplitName) -> list[Feed]:
+        # This is the only moment after a checkpoint is read and before rows are encoded.
+        if (trainer := self._running_trainer()) and (match := getattr(trainer.lightning_module, "match_classes", None)):
+            match(self, name)
         feeds = make_feeds(self._pipeline, name, self._feed_options(name), self._run)
         if self._run.rank == 0 and name not in self._logged:
             self._log_filtered_rows(name)

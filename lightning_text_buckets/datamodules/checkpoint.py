@@ -1,7 +1,7 @@
 """What a DataModule keeps in a checkpoint, and what it refuses to resume from."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from lightning_text_buckets.corpus.sets import Mix
@@ -21,7 +21,8 @@ def describe_encoding(pipeline: Pipeline) -> dict[str, Any]:
     pipeline.learn_classes()
     if pipeline.has("train"):
         pipeline.class_weights()
-    return {"tokenizers": pipeline.tokenizers.state(), **plain(pipeline.task.state())}
+    train = pipeline.splits["train"][0] if pipeline.has("train") else None
+    return {"tokenizers": pipeline.tokenizers.state(train), "holdout": pipeline.holdout, **plain(pipeline.task.state())}
 
 
 def describe_training(pipeline: Pipeline) -> dict[str, Any]:
@@ -58,18 +59,10 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
         ]
     elif state["fields"].keys() != task.fields.keys():
         changes.append(f"the fields (they were {list(state['fields'])})")
-    for saved in state["tokenizers"]:
-        fields = [name for name in saved["fields"] if name in task.fields]
-        if changed := [name for name in fields if pipeline.tokenizers[name].fingerprint != saved["fingerprint"]]:
-            subject = f"the tokenizer of {' and '.join(changed)}"
-            if all(_differs_in_code_alone(saved["state"], pipeline.tokenizers[name].state()) for name in changed):
-                warnings.warn(
-                    f"Since this checkpoint was saved, the code of {subject} has changed, or a value or a library that "
-                    "it uses. It is used all the same, so make sure that it gives the tokens that it gave then.",
-                    stacklevel=2,
-                )
-            else:
-                changes.append(subject + (f" (it was {saved['name']})" if saved["name"] else ""))
+    if not training:
+        changes += _changed_templates(state.get("templates") or {}, pipeline)
+    train = pipeline.splits["train"][0] if training and pipeline.has("train") else None
+    changes += pipeline.tokenizers.changes(state["tokenizers"], train)
     if all(value in (None, state.get(name)) for name, value in task.outputs().items()):
         pipeline.learn_classes()  # which may be impossible, and is needless, under another task
     changes += [
@@ -90,5 +83,17 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
         )
 
 
-def _differs_in_code_alone(saved: dict[str, Any], now: dict[str, Any]) -> bool:
-    return bool(saved.get("code") and now.get("code")) and saved | {"code": None} == now | {"code": None}
+def _changed_templates(saved: Mapping[str, Any], pipeline: Pipeline) -> Iterator[str]:
+    """A template with no fixed text says that its column already holds what the checkpoint's template would add."""
+    task, now = pipeline.task, plain(pipeline.task.templates()) or {}
+    reads_targets = any(map(pipeline.has, ("train", "val", "test")))
+    for name in task.text_columns:
+        if not (reads_targets or (pipeline.has("predict") and task.is_input(name))):
+            continue
+        was, given = saved.get(name, []), now.get(name, [])
+        if any(ours != theirs and ours != ["", ""] for theirs, ours in zip_longest(was, given)):
+            shown = [repr("column") if fixed is None else f"Template({'{column}'.join(fixed)!r})" for fixed in was]
+            yield (
+                f"the Template of {name} (pass {name}={', '.join(shown) or repr('column')} with your own columns, or "
+                "Template('{column}') if a column already holds the whole text)"
+            )

@@ -1,14 +1,15 @@
 """Runs a task over its splits: labels, then vocabularies, then tables. Each step runs when it is first needed."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
@@ -17,9 +18,10 @@ from lightning_text_buckets.corpus.splits import naming_copies
 from lightning_text_buckets.corpus.text import peek
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.extras import Extras
+from lightning_text_buckets.prepare.samples import sample_texts
 from lightning_text_buckets.prepare.splits import Split, Splits
 from lightning_text_buckets.prepare.subsets import Masks, Subsets
-from lightning_text_buckets.prepare.unknown_tokens import warn_of_unknown_tokens
+from lightning_text_buckets.prepare.unknown_tokens import check_unknown_tokens
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
 from lightning_text_buckets.store.cache import Cache, Entry, Writer
 from lightning_text_buckets.store.ragged import Array
@@ -30,7 +32,7 @@ from lightning_text_buckets.store.table import (
     build_table,
     describe_counts,
 )
-from lightning_text_buckets.tasks.base import SplitName, Task
+from lightning_text_buckets.tasks.base import READING, SplitName, Task
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer, whole
 
@@ -44,20 +46,28 @@ class PreparedSplit(NamedTuple):
 
 
 class Pipeline:
-    """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content."""
+    """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content.
+
+    Attributes:
+        holdout: What ``val_fraction`` and ``fold`` draw: whole groups of equal ``"inputs"``, or single ``"rows"``.
+    """
 
     def __init__(
         self, task: Task, splits: Splits, tokenizer: Any, cache: Cache, extras: Extras, subsets: Subsets
     ) -> None:
         self.task, self.splits, self._cache, self._extras, self._subsets = task, splits, cache, extras, subsets
         specs = task.tokenizer_of_each_field(WordVocab() if tokenizer is None else tokenizer)
-        self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary)
+        self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary, self._sample_texts)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
         self._fingerprints: dict[str, list[str]] = {}
         self._stream_was_inspected = False
+        self.holdout: Literal["inputs", "rows"] = "inputs"
+        self._saved_corpus: list[str] | None = None
+        self._drawn_masks: Masks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prepared": {}}  # a spawned process maps the cache again, and is sent no copy of it
+        # A spawned process maps the cache again, and is sent no copy of it.
+        return vars(self) | {"_prepared": {}, "_drawn_masks": None}
 
     def has(self, name: SplitName) -> bool:
         return self.splits.given[name] is not None or self._is_held_out(name)
@@ -70,21 +80,44 @@ class Pipeline:
         if self.splits.streaming and self.has("train") and (listed := _listed_classes(self.splits["train"])):
             labels.classes, labels.declared = listed, True
             return
-        if self.has("train") or not (self.has("val") or self.has("test")):
+        if from_train := self.has("train") or not (self.has("val") or self.has("test")):
             splits = [self.splits.whole_train("Finding the classes", "pass classes=, or load a checkpoint")]
         else:
             splits = self.splits["val"] + self.splits["test"]
-            warnings.warn(
-                "There is no train split, so the classes are those of val and test. Pass classes= to be sure "
-                "that they are numbered as the model numbers them.",
-                stacklevel=2,
-            )
         with _reporting(*splits):
-            labels.learn_classes([self._read_labels(labels, split) for split in splits], _listed_classes(splits))
+            listed = _listed_classes(splits)
+            found = labels.find_classes([self._read_labels(labels, split) for split in splits], listed)
+        if not (from_train or listed or found == [str(number) for number in range(len(found))]):
+            raise ValueError(
+                f"There is no train split, and the labels of {splits[0].files} do not tell how the model numbers its "
+                f"classes. Load a checkpoint, or pass classes= in the model's order; the labels are {found!r:.200}"
+            )
+        labels.classes, labels.declared = found, bool(listed)
+
+    def label_names(self, name: SplitName) -> list[str]:
+        """The labels that a split lists or has, as it spells them. Those of a stream are not known."""
+        labels, is_streamed = self.task.labels, name == "train" and self.splits.streaming
+        if labels is None or name == "predict" or not self.has(name) or is_streamed:
+            return []
+        splits = self.splits["train" if self._is_held_out(name) else name]
+        with _reporting(*splits):
+            found = [each for split in splits for each in labels.names_in(self._read_labels(labels, split))]
+        return list(dict.fromkeys([*_listed_classes(splits), *found]))
+
+    def take_classes(self, classes: Sequence[str]) -> None:
+        """Number the labels as a model numbers its outputs."""
+        labels, weights = self.task.labels, self.task.class_weights
+        assert labels is not None
+        labels.classes, labels.declared = list(classes), False  # so a label that is a number is no class's number
+        if weights and weights.balanced and not weights.balanced.keys() <= set(classes):
+            weights.balanced = None
+        self._forget()
 
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
         """One prepared split for each loader, tokenized now or taken from the cache."""
         if name not in self._prepared:
+            if name == "train" or self._is_held_out(name):
+                self._leave_rules_of_another_corpus()
             splits = [replace(self.splits["train"][0], title=name)] if self._is_held_out(name) else self.splits[name]
             with _reporting(*splits):
                 self._prepared[name] = [self._prepare(name, split) for split in splits]
@@ -127,26 +160,34 @@ class Pipeline:
         """Encode rows from now on as the run that saved a checkpoint did."""
         self.tokenizers.load_state(state["tokenizers"])
         self.task.load_state(state)
+        self._take_holdout(state)
         self._forget()
 
     def resume(self, state: dict[str, Any]) -> bool:
         """Take from a checkpoint what this run might have learned otherwise. Returns whether anything may change."""
-        # A function's digest changes with a library's version, and its vocabulary might with it.
-        functions = [
-            saved
-            for saved in state["tokenizers"]
-            if saved["state"].get("code")
-            and (field := saved["fields"][0]) in self.task.fields
-            and self.tokenizers[field].fingerprint != saved["fingerprint"]
-        ]
-        self.tokenizers.load_state(functions)
-        if changed := self.task.resume(state) or bool(functions):
+        self._take_holdout(state)
+        other_rules = self.task.resume(state)
+        if changed := self.tokenizers.load_state(state["tokenizers"], resuming=True) or other_rules:
             self._forget()
         return changed
 
+    def _take_holdout(self, state: dict[str, Any]) -> None:
+        self.holdout = state.get("holdout", "rows")
+        self._saved_corpus = state["training"] and state["training"]["corpus"]
+
+    def _leave_rules_of_another_corpus(self) -> None:
+        """A checkpoint's rules hold for the corpus that it was trained on. A new corpus gets today's."""
+        if self.task.strict or not (self._saved_corpus and self.has("train")):
+            return
+        if self._saved_corpus != self.splits["train"][0].fingerprint:
+            self.holdout = "inputs"
+            self.task.read_as(READING)
+            self._forget()
+
     def _forget(self) -> None:
         self._prepared.clear()
-        if self.splits.forget_if_other_columns():
+        self._drawn_masks = None
+        if self.splits.forget_if_read_otherwise():
             self._fingerprints.clear()
 
     def _prepare(self, name: SplitName, split: Split) -> PreparedSplit:
@@ -155,7 +196,7 @@ class Pipeline:
             self.learn_classes()
             if labels is not None and labels.classes and not any(_class_names(split)):
                 labels.check(self._read_labels(labels, split))
-        key = [task.encoding_key(name, self.tokenizers), self._extras.key]
+        key = [task.encoding_key(name, self.tokenizers), self._extras.key, self.tokenizers.functions_key(split)]
         table = self._cached_table("tokens", split, key, partial(self._encode, name))
         kept = np.ones(len(table), dtype=bool)
         if (name == "train" and self._subsets) or self._is_held_out(name):
@@ -191,7 +232,7 @@ class Pipeline:
                 f"{selection.table.locate(int(selection.rows[0]))}: this text is empty, and so are all the others of "
                 f"{split.title}. Check that the right column is named"
             )
-        warn_of_unknown_tokens(split.title, selection, blocks, self.task, self.tokenizers)
+        check_unknown_tokens(split.title, selection, blocks, self.task, self.tokenizers)
 
     def _read_labels(self, labels: Labels, split: Split) -> ExampleTable:
         return self._cached_table("labels", split, labels.key, labels.read)
@@ -201,19 +242,32 @@ class Pipeline:
 
     def _masks(self) -> Masks:
         """The rows of the training split to train on, and those to validate on. Nothing is tokenized to find them."""
-        split = self.splits["train"][0]
+        self._drawn_masks = self._drawn_masks or self._draw_masks(self.splits["train"][0])
+        return self._drawn_masks
+
+    def _draw_masks(self, split: Split) -> Masks:
+        is_grouped = self._subsets.holdout_option is not None and self.holdout == "inputs"
         if (labels := self.task.labels) is not None:
             table = self._read_labels(labels, split)
             labelled = ~table.columns["unlabelled"]
+            inputs = self._input_digests(split)[labelled] if is_grouped else None
             train, val = ~labelled, np.zeros_like(labelled)  # unlabelled rows stay in train, which counts them
-            train[labelled], val[labelled] = self._subsets.masks(labels.strata(table)[labelled])
+            train[labelled], val[labelled] = self._subsets.masks(labels.strata(table)[labelled], inputs)
             return Masks(train, val)
-        table = self._cached_table("groups", split, self.task.groups_key, self._read_groups)
-        groups, group_of_row = np.unique(table.columns.get("groups", np.arange(len(table))), return_inverse=True)
-        return Masks(*(mask[group_of_row] for mask in self._subsets.masks(np.zeros(len(groups), np.int8))))
+        inputs = self._input_digests(split)
+        if self.task.merges_equal_inputs:  # the shares are then of examples, and not of rows
+            examples, example_of_row = np.unique(inputs, return_inverse=True)
+            return Masks(*(mask[example_of_row] for mask in self._subsets.masks(np.zeros(len(examples), np.int8))))
+        return self._subsets.masks(np.zeros(len(inputs), np.int8), inputs if is_grouped else None)
 
-    def _read_groups(self, block: Block) -> ExampleTable:
-        return ExampleTable({}, np.ones(len(block), np.int8), {"groups": self.task.groups(block)}, block.locate)
+    def _input_digests(self, split: Split) -> Array:
+        def read(block: Block) -> ExampleTable:
+            digests = np.fromiter(
+                (xxhash.xxh3_64_intdigest(row.encode()) for row in self.task.inputs(block)), np.uint64
+            )
+            return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests}, block.locate)
+
+        return self._cached_table("inputs", split, self.task.inputs_key, read).columns["digests"]
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
@@ -228,16 +282,28 @@ class Pipeline:
                 rows = np.arange(first, first := first + len(block))
                 # Rows past the mask mean that the file has changed, which its reader raises at the end.
                 kept = None if trained_on is None else trained_on.take(rows, mode="clip")
-                for column in (whole(text) for name in fields for text in self.task.texts(block, name)):
+                for column in (each for name in fields for each in self.task.vocabulary_texts(block, name)):
                     yield column if kept is None else column.filter(kept)
 
         joins = {name: self.task.fields[name].joins for name in fields}
-        subsets = [self._subsets.settings(), labels and labels.key, self.task.groups_key] if self._subsets else None
-        key = [trainable.fingerprint, joins, self.task.templates(), subsets]
+        drawn = [self._subsets.settings(), self.holdout, labels and labels.key, self.task.inputs_key]
+        key = [trainable.fingerprint, joins, self.task.templates(), self.tokenizers.functions_key(split)]
+        key.append(drawn if self._subsets else None)
         entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
         tokenizer = restore_tokenizer(entry.meta, like=trainable)
         assert tokenizer is not None
         return tokenizer
+
+    def _sample_texts(self, split: Split, field: str) -> list[str]:
+        def sample(blocks: Iterable[Block]) -> list[str]:
+            return sample_texts(whole(text) for block in blocks for text in self.task.texts(block, field))
+
+        if split.title == "predict" and self.task.fields[field].target:
+            return []
+        if split.title == "train" and self.splits.streaming:
+            return sample(islice(split.blocks(), 1))
+        key = [field, self.task.fields[field].joins, self.task.templates()]
+        return self._cached("sample", split, key, lambda writer: sample(split.blocks(writer.advance))).meta
 
     def _cached_table(self, what: str, split: Split, key: Any, encode: Callable[[Block], ExampleTable]) -> ExampleTable:
         entry = self._cached(what, split, key, lambda writer: build_table(split.blocks(writer.advance), encode, writer))
@@ -248,6 +314,7 @@ class Pipeline:
         if self._fingerprints.setdefault(split.title, split.fingerprint) != split.fingerprint:
             raise changed_in_use(split.files)
         key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
+        key["strict"] = self.task.strict
         key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
         return self._cache.entry(key, build, description=f"{split.title}: {what}", corpus=split.files)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.tasks.base import SplitName, Task
 
+FileCheck = Callable[[Iterator[Block]], Iterator[Block]]
+
 
 @dataclass(frozen=True)
 class Split:
@@ -19,11 +22,13 @@ class Split:
 
     Attributes:
         title: What messages call it, such as ``val`` or ``val 'news'``.
+        check: Passes on the blocks of one file, and raises for what only their order shows.
         names: The name of each corpus in a ``Mix`` or ``NamedSets``, or None for a plain split.
     """
 
     title: str
     corpora: list[Corpus]
+    check: FileCheck
     names: list[str] | None = None
 
     @cached_property
@@ -38,13 +43,28 @@ class Split:
     def blocks(self, on_rows: Callable[[int], None] = lambda count: None) -> Iterator[Block]:
         """All the rows, in order. ``on_rows`` is told how many were read, for a progress bar."""
         for number, corpus in enumerate(self.corpora):
-            for block in corpus.blocks():
-                yield replace(block, corpus=number)
-                on_rows(len(block))
+            for _, blocks in groupby(corpus.blocks(), lambda block: block.locate.name):
+                for block in self.check(blocks):
+                    yield replace(block, corpus=number)
+                    on_rows(len(block))
 
     def locate(self, row: int) -> str:
         """The file and line of a row. It reads up to there, so it is for error messages."""
         return locate_row((block.locate for block in self.blocks()), row)
+
+
+@dataclass(frozen=True)
+class _CheckedPart:
+    """A stream reads each file by itself and shuffles its rows, so the check goes with the file."""
+
+    part: Any
+    check: FileCheck
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "part"), name)
+
+    def blocks(self) -> Iterator[Block]:
+        return self.check(self.part.blocks())
 
 
 class Splits:
@@ -73,6 +93,7 @@ class Splits:
         self.given, self.streaming = given, streaming
         self._task, self._extras, self._header, self._downloads = task, extras, header, downloads
         self._opened: dict[SplitName, list[Split]] = {}
+        self._strict = task.strict
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}  # another machine finds or downloads the files for itself
@@ -82,13 +103,13 @@ class Splits:
             self._opened[name] = [] if self.given[name] is None else self._open(name, self.given[name])
         return self._opened[name]
 
-    def forget_if_other_columns(self) -> bool:
-        """Open the splits anew if the task has come to want other columns, as it may under an older checkpoint."""
-        stale = any(
+    def forget_if_read_otherwise(self) -> bool:
+        """Open the splits anew if the task has come to read them by other rules, as under an older checkpoint."""
+        stale = self._strict != self._task.strict or any(
             split.corpora[0].wanted != self._wanted(name) for name, splits in self._opened.items() for split in splits
         )
         if stale:
-            self._opened.clear()
+            self._opened, self._strict = {}, self._task.strict
         return stale
 
     def whole_train(self, purpose: str, remedy: str) -> Split:
@@ -106,16 +127,23 @@ class Splits:
         return {**own, **more}
 
     def _open(self, name: SplitName, given: Any) -> list[Split]:
-        read = partial(
-            open_corpus,
-            wanted=self._wanted(name),
-            header=self._header,
-            download_dir=self._downloads,
-            stream=self.streaming and name == "train",
-            keep_blank=name == "predict",
-        )
+        is_streamed = self.streaming and name == "train"
+        check: FileCheck = partial(self._task.check_file, split_name=name) if self._strict else iter
+
+        def read(files: Any) -> Corpus:
+            corpus = open_corpus(
+                files,
+                self._wanted(name),
+                header=self._header,
+                download_dir=self._downloads,
+                stream=is_streamed,
+                keep_blank=name == "predict",
+            )
+            parts: Any = [_CheckedPart(part, check) for part in corpus.parts]
+            return replace(corpus, parts=parts) if is_streamed else corpus
+
         if isinstance(given, Mix):
-            return [Split(name, [read(each) for each in given.corpora.values()], list(given.corpora))]
+            return [Split(name, [read(each) for each in given.corpora.values()], check, list(given.corpora))]
         if isinstance(given, NamedSets):
-            return [Split(f"{name} {key!r}", [read(each)], [key]) for key, each in given.corpora.items()]
-        return [Split(name, [read(given)])]
+            return [Split(f"{name} {key!r}", [read(each)], check, [key]) for key, each in given.corpora.items()]
+        return [Split(name, [read(given)], check)]

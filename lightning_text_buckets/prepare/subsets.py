@@ -1,5 +1,6 @@
 """Which rows of the training split are trained on, and which are set aside to validate on."""
 
+import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 
 _SCORE_RANGES = 10
+_ADVICE = ". Rows with equal inputs stay on one side. Choose another share, or pass val="
 
 
 class Masks(NamedTuple):
@@ -21,7 +23,7 @@ class Masks(NamedTuple):
 class Subsets:
     """Seeded shares of the rows, to which each stratum gives its part to within about one row.
 
-    Integer strata are classes, and floats are scores.
+    Integer strata are classes, and floats are scores. Rows with equal inputs form a group, which is held out whole.
     """
 
     def __init__(
@@ -57,13 +59,17 @@ class Subsets:
             "train_fraction": self.train_fraction and {"fraction": self.train_fraction, "seed": self._seed},
         }
 
-    def masks(self, strata: Array) -> Masks:
-        """`train_fraction` is a share of what validation leaves, so it does not change the rows validated on."""
+    def masks(self, strata: Array, inputs: Array | None = None) -> Masks:
+        """Rows with the same number in ``inputs`` stay on one side.
+
+        `train_fraction` is a share of what validation leaves, so it does not change the rows validated on.
+        """
         shuffled = stable_generator(self._seed).permutation(len(strata))
         order = shuffled[np.argsort(strata[shuffled], kind="stable")]
         train, val = np.zeros((2, len(strata)), dtype=bool)
-        val[order] = held_out = self._held_out(strata[order])
-        train[self._sample(order[~held_out], strata)] = True
+        if self.holdout_option:
+            val[order] = self._held_out(strata[order], order if inputs is None else inputs[order])
+        train[self._sample(order[~val[order]], strata)] = True
         return Masks(train, val)
 
     def stream_mask(self, row_numbers: Array) -> Array:
@@ -75,23 +81,43 @@ class Subsets:
             hashed = (hashed ^ (hashed >> np.uint64(31))) * np.uint64(multiplier)
         return hashed / 2**64 < self.train_fraction
 
-    def _held_out(self, strata: Array) -> Array:
-        """Evenly spaced rows, of rows in order of stratum."""
-        count, taken = len(strata), np.zeros(len(strata), dtype=bool)
+    def _held_out(self, strata: Array, inputs: Array) -> Array:
+        """The rows to validate on, of rows in order of stratum."""
+        _, group_of_row, sizes = np.unique(inputs, return_inverse=True, return_counts=True)
+        has_repeats, rows = len(sizes) < len(strata), f"{len(strata):,} rows"
+        if has_repeats:
+            rows += f" with {len(sizes):,} different inputs"
+        if self._fold and len(sizes) < self._fold[1]:
+            raise CorpusError(f"fold={self._fold} needs a row for each fold, and there are {rows}{_ADVICE}")
+        taken = self._whole_groups(strata, group_of_row, sizes) if has_repeats else self._evenly_spaced(len(strata))
+        if self._val_fraction and strata.dtype.kind == "i":  # each class keeps a training row
+            firsts = np.unique(strata, return_index=True)[1]
+            taken &= ~np.isin(group_of_row, group_of_row[firsts[np.logical_and.reduceat(taken, firsts)]])
+        if not taken.any():
+            raise CorpusError(f"val_fraction={self._val_fraction} of {rows} leaves none to validate on{_ADVICE}")
+        return taken
+
+    def _evenly_spaced(self, count: int) -> Array:
+        taken = np.zeros(count, dtype=bool)
         if self._fold:
-            number, folds = self._fold
-            if count < folds:
-                raise CorpusError(f"fold={self._fold} needs a row for each fold, and there are {count}")
-            taken[number::folds] = True
+            taken[self._fold[0] :: self._fold[1]] = True
         elif self._val_fraction:
             size = round(self._val_fraction * count)
             taken[(2 * np.arange(size) + 1) * count // max(2 * size, 1)] = True
-            if strata.dtype.kind == "i":  # each class keeps a training row
-                firsts = np.unique(strata, return_index=True)[1]
-                taken[firsts[np.logical_and.reduceat(taken, firsts)]] = False
-            if not taken.any():
-                raise CorpusError(f"val_fraction={self._val_fraction} of {count} rows leaves none to validate on")
         return taken
+
+    def _whole_groups(self, strata: Array, group_of_row: Array, sizes: Array) -> Array:
+        """A group has the stratum of its middle row. Large groups go first, so that small ones even out the share."""
+        middles = group_of_row.argsort(kind="stable")[sizes.cumsum() - 1 - sizes // 2]
+        ranges = strata[middles] if strata.dtype.kind == "i" else middles * _SCORE_RANGES // len(strata)
+        # Sizes count only by their power of two, which leaves the seed a choice among groups of unequal size.
+        order = np.lexsort((middles, -np.frexp(sizes)[1], ranges))
+        taken = np.zeros(len(sizes), dtype=bool)
+        if self._fold:
+            taken[order] = np.equal(_emptiest_folds(sizes[order].tolist(), self._fold[1]), self._fold[0])
+        elif self._val_fraction:
+            taken[order] = _nearest_share(sizes[order].tolist(), self._val_fraction)
+        return taken[group_of_row]
 
     def _sample(self, rows: Array, strata: Array) -> Array:
         """Some of ``rows``, which are in order of stratum. A larger fraction has all the rows of a smaller one."""
@@ -105,6 +131,26 @@ class Subsets:
         # One row of each stratum comes first, the largest stratum's before the others'. The rest are evenly spread.
         order = np.lexsort((drawn[by_group], np.where(rank > 0, (rank + 0.5) / size, -size)))
         return rows[by_group[order[: max(round(self.train_fraction * len(rows)), 1)]]]
+
+
+def _nearest_share(sizes: list[int], share: float) -> list[bool]:
+    """Take each group in turn if that brings the rows taken nearer to their share of the rows seen."""
+    taken, owed = [], 0.0
+    for size in sizes:
+        owed += share * size
+        taken.append(is_taken := 2 * owed >= size)
+        owed -= size * is_taken
+    return taken
+
+
+def _emptiest_folds(sizes: list[int], folds: int) -> list[int]:
+    """Give each group in turn to the fold with the fewest rows."""
+    chosen, loads = [], [(0, fold) for fold in range(folds)]
+    for size in sizes:
+        load, fold = loads[0]
+        heapq.heapreplace(loads, (load + size, fold))
+        chosen.append(fold)
+    return chosen
 
 
 def _checked_fold(fold: Any) -> tuple[int, int]:

@@ -26,7 +26,7 @@ def unknown_id(tokenizer: Tokenizer) -> int | None:
     return None if tokenizer.unk_id == tokenizer.eos_id else tokenizer.unk_id
 
 
-def warn_of_unknown_tokens(
+def check_unknown_tokens(
     title: str, selection: Selection, blocks: Iterable[Block], task: Task, tokenizers: FieldTokenizers
 ) -> None:
     """Refuse a training split that is mostly unknown tokens, and warn of a notable share in any split.

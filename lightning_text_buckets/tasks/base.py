@@ -1,12 +1,12 @@
 """What the pipeline asks of a task, and the answers that most tasks share."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 
 from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
 from lightning_text_buckets.loading.batch import Batch
@@ -27,10 +27,15 @@ from lightning_text_buckets.tasks.field import (
 from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tasks.limits import Limits
 from lightning_text_buckets.tasks.showing import show_ids
-from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, Tokenizer
+from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, Tokenizer, whole
 
 SplitName = Literal["train", "val", "test", "predict"]
 Tokenizers = Mapping[str, Tokenizer]
+
+# The rules by which a corpus is read. A run keeps those that it began with.
+# 2 adds a ClassLabel's names, and a classifier's columns beside input_ids.
+# 3 refuses what is ambiguous, and adds a language model's masks.
+READING = 3
 
 
 class Task(ABC):
@@ -45,6 +50,8 @@ class Task(ABC):
         list_separator: What stands between the items of a prediction that is a list, in a line of text.
         labels: For a task with a class or a score in each row, how those are read.
         class_weights: For a task in which each target has one class, how much each class weighs.
+        merges_equal_inputs: Whether evaluation makes one example of the rows with equal inputs.
+        reading: The rules in force: `READING`, or those of a checkpoint.
     """
 
     fields: dict[str, Field]
@@ -54,6 +61,17 @@ class Task(ABC):
     limits: Limits
     labels: Labels | None = None
     class_weights: ClassWeights | None = None
+    merges_equal_inputs = False
+    reading = READING
+
+    @property
+    def strict(self) -> bool:
+        return self.reading >= 3
+
+    def read_as(self, reading: int) -> None:
+        self.reading = reading
+        if self.labels:
+            self.labels.by_name, self.labels.strict = reading >= 2, self.strict
 
     @abstractmethod
     def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
@@ -96,10 +114,18 @@ class Task(ABC):
         """The fixed text of each field that has any."""
         return {name: fixed for name, texts in self.text_columns.items() if (fixed := fixed_texts(texts))} or None
 
+    def is_input(self, name: str) -> bool:
+        """Whether prediction reads this one of ``text_columns``."""
+        return not self.fields[name].target
+
     def texts(self, block: Block, name: str) -> list[Text]:
         """What a field tokenizes: one text, or two for a pair."""
         arrays = [self.fields[name].texts(column) for column in block.fields[name]]
         return assemble(self.text_columns.get(name, ()), arrays, block.locate.name)
+
+    def vocabulary_texts(self, block: Block, name: str) -> list[pa.Array]:
+        """What a field's vocabulary is counted from: texts, or lists of words that are encoded one by one."""
+        return list(map(whole, self.texts(block, name)))
 
     def tokenizer_of_each_field(self, given: Any) -> dict[str, Any]:
         """Spread the user's ``tokenizer`` argument over the fields."""
@@ -153,14 +179,20 @@ class Task(ABC):
         """For a task with ``class_weights``, the class of each of a row's targets."""
         return Ragged(table.columns["labels"], np.ones(len(table), np.int64))
 
-    def groups(self, block: Block) -> Array | None:
-        """A number for each row that it shares with those that must stay on its side of a validation split."""
-        return None
+    def inputs(self, block: Block) -> Iterator[str]:
+        """What the model is given of each row. Rows with equal inputs stay on one side of a validation split."""
+        names = [name for name, field in self.fields.items() if not field.target]
+        return rows_as_text([whole(text) for name in names for text in self.texts(block, name)])
 
     @property
-    def groups_key(self) -> Any:
-        """Plain values that, with the text, decide what ``groups`` returns."""
-        return None
+    def inputs_key(self) -> Any:
+        """Plain values that, with the text, decide what ``inputs`` returns."""
+        fields = [[name, field.target, field.joins] for name, field in self.fields.items()]
+        return [type(self).__qualname__, fields, self.templates(), self.merges_equal_inputs]
+
+    def check_file(self, blocks: Iterator[Block], split_name: SplitName) -> Iterator[Block]:
+        """Pass on the blocks of one file, and raise for a fault that no row shows by itself."""
+        return blocks
 
     def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
         """One row of a batch in words, by input. What the model or the loss ignores is in brackets."""
@@ -184,27 +216,40 @@ class Task(ABC):
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps, so that rows can be encoded later as they were for training."""
-        settings = self.settings()
+        settings, balanced = self.settings(), self.class_weights and self.class_weights.balanced
         return {
             "fields": settings["fields"],
             "templates": settings["templates"],
+            "reading": self.reading,
             **self.limits.state(),
             **self.outputs(),
+            **({"classes_were_declared": self.labels.declared, "balanced_weights": balanced} if self.labels else {}),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Take from a checkpoint what would be learned from the training split, or was left at its default."""
         self.limits.load_state(state)
-        if (saved := state.get("templates")) and saved != self.templates():
-            warnings.warn(
-                f"The checkpoint was trained with a Template, whose fixed texts are {saved}, and the model now gets "
-                f"{self.templates() or 'none'}. Pass the same Template, unless the columns already hold that text.",
-                stacklevel=2,
-            )
+        self.resume(state)
+        self._restore_classes(state)
         for name in self.fields.keys() & state["fields"].keys():
             if has_default_options(self.fields[name]):
                 self.fields[name] = Field(**state["fields"][name] | {"column": self.fields[name].column})
 
     def resume(self, state: Mapping[str, Any]) -> bool:
-        """Read the corpus by the rules of the release that saved a checkpoint. Returns whether they are other rules."""
-        return False
+        """Read the corpus by the rules of the run that saved a checkpoint. Returns whether they are other rules."""
+        before = self.reading
+        self.read_as(state.get("reading", 1))
+        if not self.strict:  # today's rules might find other classes in the same file, or refuse it
+            self._restore_classes(state)
+        return self.reading != before
+
+    def _restore_classes(self, state: Mapping[str, Any]) -> None:
+        if self.labels:
+            self.labels.restore(state)
+        if self.class_weights:
+            self.class_weights.balanced = state.get("balanced_weights")
+
+
+def rows_as_text(columns: Sequence[pa.Array]) -> Iterator[str]:
+    """A text for each row, which two rows share only if they are equal in every column."""
+    return map(repr, zip(*(column.to_pylist() for column in columns), strict=True))

@@ -14,7 +14,7 @@ from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, Ragged, common_start
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
 from lightning_text_buckets.tasks.completions import Completions
 from lightning_text_buckets.tasks.field import Field, TextColumn, as_columns, as_text_columns, assemble, columns_in
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
@@ -24,6 +24,7 @@ from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, whole
 from lightning_text_buckets.tokens.base import holds_ids
 
 _SCORED_SPLITS = ("val", "test")
+_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers call them
 
 
 class CausalLMTask(Task):
@@ -76,11 +77,14 @@ class CausalLMTask(Task):
         return None
 
     def _text(self, block: Block, name: str) -> Text:
-        arrays = [Field(target=name == "completion").texts(column) for column in block.fields[name]]
+        arrays = [Field(target=not self.is_input(name)).texts(column) for column in block.fields[name]]
         (text, *others) = assemble(self.text_columns[name], arrays, block.locate.name)
         if others:
             raise CorpusError(f"{block.locate(0)}: {name} is given {len(arrays)} files, and takes 1")
         return without_padding(text, block, name)
+
+    def is_input(self, name: str) -> bool:
+        return name != "completion"
 
     def texts(self, block: Block, name: str) -> list[Text]:
         return [self._text(block, each) for each in self.text_columns if each in block.fields]
@@ -154,25 +158,33 @@ class CompletionTask(CausalLMTask):
         rest = ids.last(ids.lengths - shared)
         return replace(alone, prompt=ids.first(shared), completion=rest, labels=rest.values), oddities
 
+    def inputs(self, block: Block) -> Iterator[str]:
+        """The prompt. Rows that have none are equal only if their completions are."""
+        prompt, completion = self.texts(block, "text")
+        rows = zip(rows_as_text([whole(prompt)]), rows_as_text([whole(completion)]), is_blank(prompt), strict=True)
+        return (given + learned * bool(is_empty) for given, learned, is_empty in rows)
+
     def references(self, block: Block, encoder: FieldEncoder) -> list[list[str]]:
         column = whole(self._text(block, "completion"))
         return [[encoder.tokenizer.decode(cell) if holds_ids(column) else cell] for cell in column.to_pylist()]
 
 
 class PlainTextTask(CausalLMTask):
-    """Every token is learned, unless ids made elsewhere come with labels."""
+    """Every token is learned, unless ids made elsewhere come with labels or a mask."""
 
     def __init__(self, text: TextColumn, labels: Column | None, limits: GivenLimits) -> None:
         super().__init__({"text": text}, limits)
         self._siblings: dict[str, Wanted] = {}
         if isinstance(text, str) and text.endswith("input_ids"):
             stem = text.removesuffix("input_ids")
-            self._siblings = {key: Wanted((stem + key,), required=False) for key in ("labels", "attention_mask")}
+            keys = "labels", "attention_mask", *_MASKS
+            self._siblings = {key: Wanted((stem + key,), required=False) for key in keys}
         if labels is not None:
             self._siblings["labels"] = Wanted(as_columns("labels", labels))
 
     def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
-        siblings = {key: want for key, want in self._siblings.items() if (key, split_name) != ("labels", "predict")}
+        unread = ("labels", *_MASKS) if split_name == "predict" else () if self.strict else _MASKS
+        siblings = {key: want for key, want in self._siblings.items() if key not in unread}
         return {"text": Wanted(columns_in(self.text_columns["text"])), **siblings}
 
     def rows(self, block: Block, encoder: FieldEncoder) -> tuple[Completions, dict[str, Array]]:
@@ -195,14 +207,27 @@ class PlainTextTask(CausalLMTask):
         return rows, {"no completion": is_blank(text)}
 
     def _labels(self, block: Block, ids: Ragged, encoder: FieldEncoder) -> Array:
-        if (given := value_per_token(block, "labels", "text")) is None:
-            return ids.values
-        labels = Ragged.from_arrow(without_padding(given, block, "text"))
+        ids = replace(ids, values=ids.values.astype(np.int64, copy=False))
+        labels = _per_real_token(block, "labels", default=None) or ids
         wrong = (labels.values != IGNORED_LABEL) & ((labels.values < 0) | (labels.values >= encoder.id_limit))
         if wrong.any():
             place = int(wrong.argmax())
             raise BadRow(f"a label must be -100 or a token id, but is {labels.values[place]}", labels.row_of(place))
-        return labels.values
+        if not self.strict:
+            return labels.values
+        # Labels that are all 0 and 1, and are not the row's ids, are a mask.
+        has_ids = labels.keep((labels.values != 0) & (labels.values != 1)).lengths > 0
+        is_mask = np.repeat(~has_ids & (labels.keep(labels.values != ids.values).lengths > 0), ids.lengths)
+        values = np.where(is_mask, np.where(labels.values, ids.values, IGNORED_LABEL), labels.values)
+        for key in _MASKS:
+            if mask := _per_real_token(block, key, default=1):
+                values[mask.values == 0] = IGNORED_LABEL
+        return values
+
+
+def _per_real_token(block: Block, key: str, default: int | None) -> Ragged | None:
+    given = value_per_token(block, key, "text", default)
+    return None if given is None else Ragged.from_arrow(without_padding(given, block, "text"))
 
 
 def _as_prompts(text: Text, encoder: FieldEncoder) -> Completions:

@@ -1,22 +1,24 @@
 """Chats, for a decoder-only model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.corpus import Block, Column, Wanted, WantedColumns
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.corpus.values import value_of
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.store.ragged import Array, common_start, spans
+from lightning_text_buckets.store.values import Values
 from lightning_text_buckets.tasks.base import SplitName, Tokenizers
 from lightning_text_buckets.tasks.causal_lm import CausalLMTask
 from lightning_text_buckets.tasks.completions import Completions
+from lightning_text_buckets.tasks.deep_json import refuse_deep_json
 from lightning_text_buckets.tasks.field import as_columns
 from lightning_text_buckets.tasks.limits import GivenLimits
-from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
+from lightning_text_buckets.tokens import FieldEncoder, Text
 from lightning_text_buckets.tokens.chat import ChatTemplate, Message, as_messages, text_of
 
 
@@ -80,30 +82,35 @@ class ChatTask(CausalLMTask):
     def texts(self, block: Block, name: str) -> list[Text]:
         return [pa.array(self._each_chat(block, lambda chat: " ".join(map(text_of, chat))), pa.string())]
 
+    def inputs(self, block: Block) -> Iterator[str]:
+        """All that comes before the last answer."""
+
+        def prompt(chat: list[Message]) -> str:
+            return repr([(turn["role"], text_of(turn), turn.get("tool_calls")) for turn in chat[: _last_answer(chat)]])
+
+        return iter(self._each_chat(block, prompt))
+
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"chat_template": self._source}
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"chat": self._template and asdict(self._template)}
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state(state)
-        self.resume(state)
-
     def resume(self, state: Mapping[str, Any]) -> bool:
         """A tokenizer's template may have been edited since, and the model knows the one that it was trained with."""
         before = self._template
         if state.get("chat") and self._source in (None, state["chat"]["source"]):
             self._template = ChatTemplate(**state["chat"])
-        return self._template != before
+        return super().resume(state) or self._template != before
 
     def _each_chat(self, block: Block, function: Callable[[list[Message]], Any]) -> list[Any]:
-        results = []
-        for row, cell in enumerate(block.fields["messages"][0].to_pylist()):
+        results, cells = [], block.fields["messages"][0]
+        refuse_deep_json(Values.from_block(cells).cells, "the messages", block.locate)
+        for row, cell in enumerate(cells.to_pylist()):
             try:
                 results.append(function(as_messages(value_of(cell))))
             except ValueError as error:
-                raise BadRow(f"in the messages, {error}", row) from error
+                raise CorpusError(f"{block.locate(row)}: in the messages, {error}") from error
         return results
 
 

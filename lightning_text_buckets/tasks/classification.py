@@ -18,11 +18,8 @@ from lightning_text_buckets.tasks.limits import GivenLimits, Limits
 from lightning_text_buckets.tasks.scores import checked_probabilities
 from lightning_text_buckets.tasks.showing import printable
 from lightning_text_buckets.tasks.tokenized import is_blank, value_per_token, without_padding
+from lightning_text_buckets.tasks.totals import refuse_totals
 from lightning_text_buckets.tokens import Text
-
-# A model goes on reading its corpus as it did when it was saved. Under 1, a ClassLabel's names and the columns beside
-# input_ids were not read.
-_READING = 2
 
 
 class ClassificationTask(Task):
@@ -46,13 +43,12 @@ class ClassificationTask(Task):
         self.fields, self.text_columns = {"text": Field()}, {"text": self._text}
         self.labels = labels
         self.limits = Limits(self.fields, limits)
-        self._reading = _READING
 
     @property
     def _siblings(self) -> dict[str, str]:
         """The columns that a Hugging Face tokenizer puts beside ``input_ids``, where that is the text."""
         (name, *others) = self._text
-        if others or not isinstance(name, str) or not name.endswith("input_ids") or self._reading < _READING:
+        if others or not isinstance(name, str) or not name.endswith("input_ids") or self.reading < 2:
             return {}
         return {key: name.removesuffix("input_ids") + key for key in ("token_type_ids", "attention_mask")}
 
@@ -66,13 +62,18 @@ class ClassificationTask(Task):
             raise CorpusError(f"{block.locate(0)}: {name} is given {len(texts)} files, and takes at most 2")
         return [without_padding(column, block, "text") for column in texts]
 
+    def check_file(self, blocks: Iterator[Block], split_name: SplitName) -> Iterator[Block]:
+        if split_name == "predict" or self.labels.kind == "multilabel" or self.labels.declared:
+            return blocks
+        return refuse_totals(blocks, self.labels.marks)
+
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         columns = {} if split_name == "predict" else self.labels.encode(block)
         tokens, texts = self.tokenize(block, split_name, tokenizers)["text"], self.texts(block, "text")
         columns["half empty"] = is_blank(texts[0]) != is_blank(texts[1]) if texts[1:] else np.zeros_like(tokens.empty)
         if self._siblings:
             type_ids = np.zeros(len(tokens.ids), np.uint8)
-            if (given := value_per_token(block, "token_type_ids", "text")) is not None:
+            if (given := value_per_token(block, "token_type_ids", "text", default=0)) is not None:
                 encoder = self.encoders(split_name, tokenizers)["text"]
                 type_ids[:] = encoder.truncate_like(texts[0], without_padding(given, block, "text"))
             tokens = replace(tokens, type_ids=type_ids)
@@ -139,21 +140,3 @@ class ClassificationTask(Task):
 
     def outputs(self) -> dict[str, Any]:
         return {"task": self.labels.kind, "classes": self.labels.classes}
-
-    def state(self) -> dict[str, Any]:
-        own = {"classes_were_declared": self.labels.declared, "reading": self._reading}
-        return super().state() | own | {"balanced_weights": self.class_weights and self.class_weights.balanced}
-
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state(state)
-        self.labels.restore(state)
-        if self.class_weights:
-            self.class_weights.balanced = state.get("balanced_weights")
-        self.resume(state)
-
-    def resume(self, state: Mapping[str, Any]) -> bool:
-        before, self._reading = self._reading, state.get("reading", 1)
-        self.labels.by_name = self._reading == _READING
-        if self._reading < _READING:  # today's rules might find other classes in the same file
-            self.labels.restore(state)
-        return self._reading != before

@@ -18,8 +18,9 @@ Locate = Callable[[int], str]
 
 # Round brackets need a comma, quotes or nothing in them, since a class may well be called "(other)".
 _SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(u?['\"].*[,'\"]\s*\)|\([^()]*,[^()]*\))$"
-QUOTED = r"""u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED}|[^()]*)\)")
+# An escaped quote opens nothing, or a quote that is never closed would be scanned again from each.
+_QUOTED = r"""(?<!\\)(?:u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 _DECIMAL_COMMA = r"^[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?$"
 _TRUTH = {0: False, 1: True, "false": False, "true": True}
 _MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
@@ -67,7 +68,7 @@ def _split(texts: pa.Array, separator: str | None, locate: Locate, saved_lists: 
     split, parsed = lists.to_pylist(), dict[str, list[str]]()
     for row, text in zip(rows, texts.take(rows).to_pylist(), strict=True):
         try:
-            split[row] = parsed[text] if text in parsed else parsed.setdefault(text, _items(text))
+            split[row] = parsed[text] if text in parsed else parsed.setdefault(text, saved_items(text))
         except (ValueError, SyntaxError):
             raise CorpusError(
                 f"{locate(row)}: the labels {text!r:.80} look like a list saved as text, but are no flat list of "
@@ -76,14 +77,14 @@ def _split(texts: pa.Array, separator: str | None, locate: Locate, saved_lists: 
     return pa.array(split, pa.list_(pa.string()))
 
 
-def _items(text: str) -> list[str]:
+def saved_items(text: str) -> list[str]:
     """The items of a list, tuple or set. Python's parser would join those of NumPy's `['a' 'b']` into one."""
     inside = _NUMPY_SCALAR.sub(r"\1", text.removeprefix("set")[1:-1])
-    bare = re.sub(QUOTED, "", inside)
+    bare = re.sub(_QUOTED, "", inside)
     if re.search(r"""[][(){}:]|\.\.\.""", bare) or (bare != inside and re.search(r"[^\s,]", bare)):
         raise ValueError
     if bare != inside:
-        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(QUOTED, inside)]
+        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in re.findall(_QUOTED, inside)]
     only_values = all(re.match(NUMBER, word) or word in ("True", "False") for word in bare.split())
     return bare.split() if only_values else bare.split(",")
 
@@ -95,7 +96,8 @@ def chosen_positions(written: Written, unlabelled: Array) -> tuple[pa.Array, int
         if spelled_value(name.removesuffix(".")) not in _TRUTH:
             raise CorpusError(
                 f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it means 0, write that; "
-                f"if it marks an unlabelled row, pass unlabelled=[{name!r}] to drop the row"
+                f"if it marks an unlabelled row, pass unlabelled=[{name!r}] to drop the row; "
+                "if it is a header, pass header=True"
             )
     width = int(codes.lengths[unlabelled.argmin()])
     if (wrong := np.flatnonzero((codes.lengths != width) & ~unlabelled)).size:
@@ -133,7 +135,7 @@ def read_scores(texts: pa.Array, locate: Locate, *, decimal_comma: bool) -> Arra
     scores = pc.if_else(pc.match_substring_regex(numbers, NUMBER), numbers, "nan").cast(pa.float32()).to_numpy()
     if (wrong := np.flatnonzero(~np.isfinite(scores))).size:
         row = int(wrong[0])
-        advice = "If it marks a row with no score, pass unlabelled=[...] with it"
+        advice = "If it marks a row with no score, pass unlabelled=[...] with it; if it is a header, header=True"
         if has_comma[row].as_py():
             advice = "If every comma in the scores is a decimal mark, pass decimal_comma=True"
         example = "2,5" if numbers is not texts else "2.5"

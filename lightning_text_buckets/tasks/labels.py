@@ -1,7 +1,7 @@
 """From the labels of a block to class numbers and regression targets."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,7 +13,7 @@ from lightning_text_buckets.corpus import Block, Column, CorpusError
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks import classes as class_rules
+from lightning_text_buckets.tasks import ambiguous_labels, classes as class_rules
 from lightning_text_buckets.tasks.label_text import (
     Written,
     as_lists,
@@ -40,7 +40,10 @@ class Labels:
     Attributes:
         classes: The name of each class number. None for regression, and until they are learned.
         declared: Whether a user or a file listed the classes, in which case a label may also be a class's number.
-        by_name: Whether a file's own names for its class numbers are used. The first release did not read them.
+        is_fixed: Whether the user or a checkpoint gave the classes, so that a model's do not replace them.
+        by_name: Whether a file's own names for its class numbers are used.
+        strict: Whether other names for a file's classes are refused, and not taken in order.
+        marks: The labels of unlabelled rows.
     """
 
     def __init__(
@@ -66,12 +69,13 @@ class Labels:
             raise ValueError(
                 f"label takes one column, and several or multi_hot=True only with task='multilabel', got {columns!r}"
             )
-        self._separator, self._marks = separator, class_rules.declared_marks(unlabelled)
+        self._separator, self.marks = separator, class_rules.declared_marks(unlabelled)
         self.classes = None if classes is None else class_rules.declared_classes(classes)
         self.declared = self._classes_were_given = classes is not None
         if len(columns) > 1 and classes is None:
             self.classes = class_rules.declared_classes(columns)
-        self.by_name = True
+        self.is_fixed = self.classes is not None
+        self.by_name = self.strict = True
 
     @property
     def lacks_classes(self) -> bool:
@@ -83,7 +87,7 @@ class Labels:
         return [self.kind, self.settings(), self._reads_saved_lists]
 
     def settings(self) -> dict[str, Any]:
-        options = {"unlabelled": self._marks, "multi_hot": self._multi_hot, "decimal_comma": self._decimal_comma}
+        options = {"unlabelled": self.marks, "multi_hot": self._multi_hot, "decimal_comma": self._decimal_comma}
         return {"label_separator": self._separator} | {name: value or None for name, value in options.items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -92,6 +96,7 @@ class Labels:
             self.kind = state["task"]
         if not self._classes_were_given:
             self.classes, self.declared = state["classes"], state["classes_were_declared"]
+        self.is_fixed = True
 
     def read(self, block: Block) -> ExampleTable:
         """A table with each row's names or its score under ``labels``, and a mask of the ``unlabelled`` rows."""
@@ -101,30 +106,52 @@ class Labels:
             names, codes, _ = Written.of(lists, block.locate).renamed(block.class_names)
             named = pa.array(names, pa.string()).take(codes.values)
             labels = Strings.from_arrow(pa.LargeListArray.from_arrays(lists.offsets, named))
-        columns = {"labels": labels, "unlabelled": unlabelled}
+        may_be_header = np.asarray(block.locate.numbers) == getattr(block, "possible_header_line", None)
+        columns = {"labels": labels, "unlabelled": unlabelled, "may be a header": may_be_header}
         if self._multi_hot:
             columns["width"] = np.full(len(block), width, np.int32)
         return ExampleTable({}, np.ones(len(block), np.int8), columns, block.locate)
 
-    def learn_classes(self, tables: Sequence[ExampleTable], listed: Sequence[str]) -> None:
-        """Take the classes that the files have ``listed``, in their order, and then any others that rows have."""
+    def names_in(self, table: ExampleTable) -> list[str]:
+        """The labels in a table of `read`. Rows of 0 and 1 have positions, and no names."""
+        by_position = self._multi_hot or len(self.columns) > 1 or self.kind == "regression"
+        return [] if by_position else distinct(table.columns["labels"].lists)[0].to_pylist()
+
+    def find_classes(self, tables: Sequence[ExampleTable], listed: Sequence[str]) -> list[str]:
+        """The classes that the files have ``listed``, in their order, and then any others that rows have."""
         if self._multi_hot:
-            self.classes = [str(number) for number in range(tables[0].columns["width"].max())]
-            return
+            width = int(tables[0].columns["width"].max())
+            ambiguous_labels.refuse_too_many(width, lambda: tables[0].locate(0))
+            return [str(number) for number in range(width)]
         found = [Written.of(table.columns["labels"].lists, table.locate) for table in tables]
 
         def where(name: str) -> str:
             return next(each.where(name) for each in found if name in each.names)
 
-        others = {name for each in found for name in each.names} - set(listed)
+        known = set(listed)
+        names = [name for name in dict.fromkeys(name for each in found for name in each.names) if name not in known]
         if listed:  # a corpus of a mix that lists none may still number its labels as the others do
-            others = {name for name in others if class_rules.spelled_value(name) not in range(len(listed))}
-        self.classes, self.declared = [*listed, *class_rules.infer_classes(others, where)], bool(listed)
-        if not self.classes:
+            numbers = set(range(len(listed)))
+            names = [name for name in names if class_rules.spelled_value(name) not in numbers]
+        if not (listed or names):
             raise CorpusError(f"{tables[0].locate(0)}: neither this row nor any other has a label")
+        ambiguous_labels.refuse_too_many(len(names), lambda: where(names[ambiguous_labels.MOST_CLASSES]))
+        for table, written in zip(tables, found, strict=True):
+            ambiguous_labels.refuse_header(written, table.columns["may be a header"])
+        self._refuse_ambiguous(names, where, found)
+        return [*listed, *self._in_order(names)]
+
+    def _refuse_ambiguous(self, names: list[str], where: Callable[[str], str], found: Sequence[Written]) -> None:
+        ambiguous_labels.refuse_column_name(names, where, self.columns[0])
+        ambiguous_labels.refuse_marks(names, where)
+        ambiguous_labels.refuse_scores(names, where)
+        ambiguous_labels.refuse_other_spellings(names, where)
         if self.kind == "multilabel":
             several = any(each.codes.lengths.max() > 1 for each in found)
-            class_rules.warn_of_other_separator(sorted(others), self._separator, where, some_row_has_several=several)
+            ambiguous_labels.refuse_other_separator(names, where, self._separator, some_row_has_several=several)
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        return class_rules.in_order(names)
 
     def check(self, table: ExampleTable) -> None:
         """Raise for a label of a whole split that is no class, also where each block alone could be read."""
@@ -144,11 +171,10 @@ class Labels:
                 )
             written = written.renamed(classes)
         elif listed := [*map(str, self.columns)] if len(self.columns) > 1 else block.class_names:
-            written = written.renamed(
-                class_rules.match_listed(
-                    listed, classes, block.locate.name, declared=self.declared, by_name=self.by_name
-                )
-            )
+            # Names for several columns are in the order in which the user wrote both.
+            rules = {"by_name": self.by_name, "strict": self.strict and len(self.columns) == 1}
+            matched = class_rules.match_listed(listed, classes, block.locate.name, declared=self.declared, **rules)
+            written = written.renamed(matched)
         numbers = self._numbers(written)
         if self.kind == "multilabel":
             return {"labels": Ragged(numbers, written.codes.lengths), "unlabelled": unlabelled}
@@ -202,10 +228,10 @@ class Labels:
         return lists, unlabelled, 0
 
     def _unlabelled(self, lists: pa.Array, listed: Sequence[str]) -> Array:
-        if not self._marks:
+        if not self.marks:
             return np.zeros(len(lists), dtype=bool)
         names, codes = distinct(lists)
-        marks = set(map(class_rules.spelled_value, self._marks))
+        marks = set(map(class_rules.spelled_value, self.marks))
         marks |= {number for number, name in enumerate(listed) if name in marks}  # a mark may be a listed name
         is_mark = np.array([class_rules.spelled_value(name) in marks for name in names.to_pylist()], dtype=bool)
         return (codes.keep(is_mark[codes.values]).lengths > 0) | ((codes.lengths == 0) & ("" in marks))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from lightning_text_buckets.arguments import whole_number
 from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
@@ -16,7 +15,7 @@ from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
 from lightning_text_buckets.tasks.field import (
     Field,
     TextColumn,
@@ -68,7 +67,7 @@ class Seq2SeqTask(Task):
         self.text_columns = {name: [name if each.column is None else each.column] for name, each in self.fields.items()}
         self._max_length_ratio = max_length_ratio
         self._references = () if references is None else as_text_columns("references", references)
-        self._group_references = bool(group_references)
+        self.merges_equal_inputs = bool(group_references)
         self._start_id = None if decoder_start_id is None else whole_number("decoder_start_id", decoder_start_id, 0)
 
     def decoder_start_id(self, tokenizers: Tokenizers) -> int | None:
@@ -118,19 +117,17 @@ class Seq2SeqTask(Task):
                 columns[f"several in {name}"] = several
         if split_name in _SCORED_SPLITS:
             columns["references"] = Strings.from_lists(self._references_in(block, tokenizers["target"]))
-            if self._group_references:
-                columns["inputs"] = Strings.from_lists([row] for row in self._inputs_as_text(block))
+            if self.merges_equal_inputs:
+                columns["inputs"] = Strings.from_lists([row] for row in self.inputs(block))
         targets = np.ones(len(block), np.int8) if split_name == "predict" else fields["target"].lengths
         return ExampleTable(fields, targets, columns, block.locate)
 
-    def groups(self, block: Block) -> Array | None:
-        if not self._group_references:
-            return None
-        return np.array([xxhash.xxh3_64_intdigest(row.encode()) for row in self._inputs_as_text(block)], np.uint64)
-
-    def _inputs_as_text(self, block: Block) -> Iterator[str]:
-        arrays = [array for name, each in self.fields.items() if not each.target for array in block.fields[name]]
-        return map(repr, zip(*(array.to_pylist() for array in arrays), strict=True))
+    def inputs(self, block: Block) -> Iterator[str]:
+        if not self.merges_equal_inputs:
+            return super().inputs(block)
+        # The cells as they are written: their digests order the examples, and so decide a checkpoint's split.
+        names = [name for name, field in self.fields.items() if not field.target]
+        return rows_as_text([array for name in names for array in block.fields[name]])
 
     def _references_in(self, block: Block, tokenizer: Tokenizer) -> Iterator[list[str]]:
         """The references that were named or, without any, the target as it is written."""
@@ -153,7 +150,7 @@ class Seq2SeqTask(Task):
         key = super().encoding_key(split_name, tokenizers)
         if split_name in _SCORED_SPLITS:
             key["references"] = [
-                self._group_references,
+                self.merges_equal_inputs,
                 fixed_texts(self._references),
                 tokenizers["target"].decoding_key,
             ]
@@ -209,10 +206,6 @@ class Seq2SeqTask(Task):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"max_length_ratio": self._max_length_ratio}
-
-    @property
-    def groups_key(self) -> Any:
-        return self._group_references and [name for name, field in self.fields.items() if not field.target]
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"decoder_start_id": self._start_id}

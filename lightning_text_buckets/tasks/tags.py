@@ -1,6 +1,6 @@
 """The labels of a task with a tag for each word."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,10 @@ import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus import Block, Column, CorpusError
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks import classes as class_rules
+from lightning_text_buckets.tasks import ambiguous_labels, classes as class_rules
 from lightning_text_buckets.tasks.label_text import Written, as_lists
 from lightning_text_buckets.tasks.labels import Labels
-
-_OUTSIDE = "O"
+from lightning_text_buckets.tasks.tag_schemes import OUTSIDE, tag_scheme
 
 
 class Tags(Labels):
@@ -28,20 +26,20 @@ class Tags(Labels):
     def key(self) -> list[Any]:
         return ["tags"]
 
-    def learn_classes(self, tables: Sequence[ExampleTable], listed: Sequence[str]) -> None:
-        """Those that the files have ``listed``; or else ``O`` first, and the rest sorted."""
-        found = [Written.of(table.columns["labels"].lists, table.locate) for table in tables]
-        names = {name for each in found for name in each.names} - set(listed)
-        for each in found:
-            if "-100" in each.names:
-                raise CorpusError(f"{each.where('-100')}: -100 is no tag. Give a tag for each word, not for each token")
-        if all(isinstance(class_rules.spelled_value(name), int) for name in names):
-            others = sorted(names, key=float)
-        else:
-            others = sorted(names, key=lambda name: (name != _OUTSIDE, name))
-        self.classes, self.declared = [*listed, *others], bool(listed)
-        if not self.classes:
-            raise CorpusError(f"{tables[0].locate(0)}: neither this row nor any other has a tag")
+    def _refuse_ambiguous(self, names: list[str], where: Callable[[str], str], found: Sequence[Written]) -> None:
+        if "-100" in names:
+            raise CorpusError(f"{where('-100')}: -100 is no tag. Give a tag for each word, not for each token")
+        if scheme := tag_scheme(names):
+            for stray in scheme.strays:
+                raise CorpusError(
+                    f"{where(stray)}: the tag {stray!r} in this sentence does not fit the scheme of the other tags, "
+                    f"so it marks no entity. Mend it. If it is meant, list all tags with classes="
+                )
+            # Only where tags mark entities, since parts of speech may differ in case alone, or be punctuation.
+            ambiguous_labels.refuse_other_spellings(names, where)
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        return sorted(class_rules.in_order(names), key=lambda name: name != OUTSIDE)
 
     def _parse(self, block: Block) -> tuple[pa.Array, Array, int]:
         (column, *others) = block.fields["tags"]

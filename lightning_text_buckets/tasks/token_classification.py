@@ -1,26 +1,23 @@
 """Sentences with a tag for each word."""
 
-import ast
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns, warn
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths, spans
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
+from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
 from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
 from lightning_text_buckets.tasks.field import Field, as_columns
-from lightning_text_buckets.tasks.label_text import QUOTED
+from lightning_text_buckets.tasks.label_text import saved_items
 from lightning_text_buckets.tasks.limits import GivenLimits, Limits
 from lightning_text_buckets.tasks.scores import checked_probabilities
 from lightning_text_buckets.tasks.showing import printable
@@ -28,7 +25,8 @@ from lightning_text_buckets.tasks.tags import Tags
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
 from lightning_text_buckets.tokens.base import holds_ids
 
-_ENOUGH_ROWS_TO_DOUBT = 10
+_FEWEST_LONE_WORDS = 10
+_FEWEST_LONE_WORDS_BESIDE_TAGS = 3
 
 
 class TokenClassificationTask(Task):
@@ -66,14 +64,29 @@ class TokenClassificationTask(Task):
     def texts(self, block: Block, name: str) -> list[Text]:
         return [pc.binary_join(_words_in(block), " ")]
 
+    def inputs(self, block: Block) -> Iterator[str]:
+        return rows_as_text([_words_in(block)])
+
+    def check_file(self, blocks: Iterator[Block], split_name: SplitName) -> Iterator[Block]:
+        """A table with a word in each row would be read as sentences of one word, with no context to learn from."""
+        for number, block in enumerate(blocks):
+            is_text, has_tags = pa.types.is_string(block.fields["words"][0].type), split_name != "predict"
+            fewest = _FEWEST_LONE_WORDS_BESIDE_TAGS if is_text and has_tags else _FEWEST_LONE_WORDS
+            is_doubted = not number and (is_text or has_tags) and len(block) >= fewest
+            if is_doubted and all(row_lengths(_words_in(rows)).max() <= 1 for rows in (block[:fewest], block)):
+                raise CorpusError(
+                    f"{block.locate(0)}: each row has one word, but a row is a sentence. Give each row the list of its "
+                    "sentence's words, or save the corpus as CoNLL, with a blank line after each sentence. For words "
+                    "that stand alone, use ClassificationDataModule"
+                )
+            yield block
+
+    def vocabulary_texts(self, block: Block, name: str) -> list[pa.Array]:
+        return [_words_in(block)]
+
     def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
         encoder, sentences = self.encoders(split_name, tokenizers)["text"], _words_in(block)
         word_counts = row_lengths(sentences)
-        if len(word_counts) >= _ENOUGH_ROWS_TO_DOUBT and word_counts.max() == 1:
-            warn(
-                f"{block.locate.name}: each row has one word, and is taken for a whole sentence. Give a row for each "
-                "sentence, with a list of its words, or save the corpus as CoNLL, with a blank line after each."
-            )
         tags = None if split_name == "predict" else self.labels.encode(block)["labels"]
         if tags is not None and (wrong := np.flatnonzero(tags.lengths != word_counts)).size:
             row = int(wrong[0])
@@ -164,16 +177,6 @@ class TokenClassificationTask(Task):
     def outputs(self) -> dict[str, Any]:
         return {"classes": self.labels.classes}
 
-    def state(self) -> dict[str, Any]:
-        balanced = self.class_weights and self.class_weights.balanced
-        return super().state() | {"classes_were_declared": self.labels.declared, "balanced_weights": balanced}
-
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state(state)
-        self.labels.restore(state)
-        if self.class_weights:
-            self.class_weights.balanced = state["balanced_weights"]
-
 
 def _words_in(block: Block) -> pa.Array:
     """A list of words for each row. A text is split at white space, unless it is a list that was saved as text."""
@@ -182,15 +185,17 @@ def _words_in(block: Block) -> pa.Array:
         raise CorpusError(f"{block.locate(0)}: words must be one column of words, and not token ids")
     if holds_ids(column):
         return column.cast(pa.list_(pa.string()))
-    return pa.array(map(_split_words, column.to_pylist()), pa.list_(pa.string()))
-
-
-def _split_words(text: str) -> list[str]:
-    if text.startswith(("['", '["')) and text.endswith(("']", '"]')):
-        # NumPy writes no commas, and Python's parser would then join the words.
-        with suppress(ValueError, SyntaxError):
-            return [json.loads(word) if word[0] == '"' else ast.literal_eval(word) for word in re.findall(QUOTED, text)]
-    return [word for word in re.split("[ \t\r\n]", text) if word]
+    sentences = []
+    for row, text in enumerate(column.to_pylist()):
+        is_saved_list = text.startswith(("['", '["')) and text.endswith(("']", '"]'))
+        try:
+            sentences.append(saved_items(text) if is_saved_list else re.findall("[^ \t\r\n]+", text))
+        except (ValueError, SyntaxError):
+            raise CorpusError(
+                f"{block.locate(row)}: the words {text!r:.80} look like a list saved as text, but are no flat list of "
+                "words. Save the file as JSON Lines"
+            ) from None
+    return pa.array(sentences, pa.list_(pa.string()))
 
 
 def _tokenize_words(sentences: pa.Array, encoder: FieldEncoder, block: Block) -> Ragged:

@@ -1,7 +1,6 @@
 """Labels mean what the data says."""
 
 import json
-import warnings
 from pathlib import Path
 
 import datasets
@@ -90,10 +89,12 @@ def test_a_list_of_class_labels():
     assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [[1, 0, 1], [0, 0, 0]])
 
 
-def test_other_names_for_a_class_label_keep_its_numbers_with_a_warning():
-    with pytest.warns(UserWarning, match=r"calls its classes \['entail'.* taken in that order as \['yes'"):
-        data = ClassificationDataModule(class_labelled(), classes=["yes", "neutral", "no"]).train_dataloader()
-    assert labels_by_row(data) == [0, 2]
+def test_other_names_stand_only_for_a_class_label_whose_names_are_numbers():
+    classes = ["yes", "neutral", "no"]
+    with pytest.raises(ValueError, match=r"calls its classes \['entail'.* in use are \['yes'"):
+        ClassificationDataModule(class_labelled(), classes=classes).setup()
+    numbered = class_labelled(names=["LABEL_0", "LABEL_1", "LABEL_2"])
+    assert labels_by_row(ClassificationDataModule(numbered, classes=classes).train_dataloader()) == [0, 2]
     with pytest.raises(ValueError, match="row 0: the label 'entail' is not among"):
         ClassificationDataModule(class_labelled(), classes=["neutral", "yes", "no"]).setup()
 
@@ -107,10 +108,10 @@ def test_a_number_that_marks_unlabelled_rows_is_refused(mark):
 
 
 @pytest.mark.parametrize("mark", ["-", "NaN", "nan", "N/A", "?", "None", "null", "<NA>", "-999", "#REF!", "#DIV/0!"])
-def test_another_mark_is_pointed_out_and_can_be_dropped(mark, caplog):
+def test_another_mark_is_refused_and_can_be_dropped(mark, caplog):
     path = write_csv("a.csv", with_labels("yes", mark, "no"))
-    with pytest.warns(UserWarning, match=r"a.csv, line 3: the label .* is taken as a class.*unlabelled="):
-        assert ClassificationDataModule(path).num_classes == 3
+    with pytest.raises(ValueError, match=r"a.csv, line 3: the label .* often marks.*unlabelled=.*classes="):
+        ClassificationDataModule(path).setup()
     assert ClassificationDataModule(path, classes=["yes", "no", mark]).class_counts[mark] == 1
     data = ClassificationDataModule(path, test=path, predict=path, unlabelled=[mark])
     assert (data.classes, labels_by_row(data.train_dataloader())) == (["no", "yes"], [1, 0])
@@ -141,17 +142,20 @@ def test_val_fraction_is_a_share_of_the_labelled_rows():
     assert (sorted(labels_by_row(data.val_dataloader())), data.class_counts) == ([0, 0, 1, 1], {"a": 8, "b": 8})
 
 
-@pytest.mark.parametrize("labels", [["+", "-"], ["none", "some"], ["C#", "C", "R&D"]])
-def test_real_classes_draw_no_warning(labels):
+@pytest.mark.parametrize(
+    "labels",
+    [["+", "-"], ["none", "some"], ["C#", "C", "C++", "R&D"], ["A", "A-", "A+"], [".net", "net"], ["label", "other"]],
+)
+def test_real_classes_load(labels):
     assert ClassificationDataModule(with_labels(*labels)).num_classes == len(labels)
 
 
 @pytest.mark.parametrize("other", "#;| /:~、，")
 @pytest.mark.parametrize("labels", [["a,b", "a", "b"], ["a,b", "b,c", "c,a"]])
-def test_another_separator_is_pointed_out(labels, other):
+def test_another_separator_is_refused(labels, other):
     path = write_csv("a.csv", with_labels(*(label.replace(",", other) for label in labels)))
-    with pytest.warns(UserWarning, match=rf"a.csv, line 2: .*label_separator='\{other}'"):
-        assert ClassificationDataModule(path, task="multilabel").num_classes == 3
+    with pytest.raises(ValueError, match=rf"a.csv, line 2: .*label_separator='\{other}'"):
+        ClassificationDataModule(path, task="multilabel").setup()
     data = ClassificationDataModule(path, task="multilabel", label_separator=other)
     assert labels_by_row(data.train_dataloader())[0][:2] == [1, 1]
 
@@ -175,8 +179,8 @@ def test_a_list_from_python_2_and_a_tuple_without_its_comma_are_read(labels):
 
 
 @pytest.mark.parametrize("label", ["frozenset({'a', 'b'})", "array(['a', 'b'], dtype=object)", "food (hot, cold)"])
-def test_a_label_that_is_cut_inside_its_brackets_is_pointed_out(label):
-    with pytest.warns(UserWarning, match="row 1: .* was cut at ',' inside its brackets.*label_separator="):
+def test_a_label_that_is_cut_inside_its_brackets_is_refused(label):
+    with pytest.raises(ValueError, match=r"row 1: .* was cut at ',' inside its brackets.*label_separator="):
         ClassificationDataModule(with_labels(":(,:)", label), task="multilabel").setup()
 
 
@@ -264,11 +268,8 @@ def test_a_damaged_page_of_parquet_is_refused():
         ("jnli/valid-v1.3.json", {"text": ["sentence1", "sentence2"]}),
     ],
 )
-def test_real_corpora_draw_no_warning(corpora, path, options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert ClassificationDataModule(corpora / path, **options).num_classes > 2
-    assert not caught
+def test_real_corpora_load(corpora, path, options):
+    assert ClassificationDataModule(corpora / path, **options).num_classes > 2
 
 
 def test_lists_of_two_class_labels_are_no_rows_of_zeros_and_ones():

@@ -2,12 +2,11 @@
 
 import pytest
 
-from lightning_text_buckets import ClassificationDataModule, Field, MaxTokens, Seq2SeqDataModule, TokenIds
+from lightning_text_buckets import ClassificationDataModule, Field, Seq2SeqDataModule, TokenIds
 from tests.datamodules.test_classification import with_labels
-from tests.ranks import make_trainer
-from tests.toys import Toy, labelled
+from tests.toys import labelled
 
-LONG = [{"text": "word " * 40, "label": "a"}]
+LONG = [{"text": " ".join(["word"] * 40), "label": "a"}]
 
 
 def restored(state, **options):
@@ -37,43 +36,6 @@ def test_a_given_option_of_a_field_is_kept(source, expected):
     data = Seq2SeqDataModule(predict=[("a b",)], source=source)
     data.load_state_dict(Seq2SeqDataModule([("a b", "c")], source=Field(reverse=True)).state_dict())
     assert data.decode(next(iter(data.predict_dataloader()))["input_ids"][0]) == expected
-
-
-def remembering(kind):
-    seen = {}
-
-    def split(text):
-        return seen.setdefault(text, text.split())
-
-    return split if kind == "strings" else TokenIds(64, encode=lambda text: [int(word[1:]) for word in split(text)])
-
-
-@pytest.mark.parametrize("kind", ["strings", "ids"])
-def test_a_function_whose_digest_has_changed_resumes_with_a_warning(kind):
-    tokenizer, unbroken, first, rest = remembering(kind), Toy(), Toy(), Toy()
-    trainer = make_trainer(max_steps=2)
-    trainer.fit(first, ClassificationDataModule(labelled(30), tokenizer=tokenizer, batching=MaxTokens(48)))
-    trainer.save_checkpoint("a.ckpt")
-    options = {"train": labelled(30), "test": labelled(5), "tokenizer": tokenizer, "batching": MaxTokens(48)}
-    with pytest.warns(UserWarning, match="the code of the tokenizer of text has changed"):
-        make_trainer(max_epochs=1).fit(rest, ClassificationDataModule(**options), ckpt_path="a.ckpt")
-    make_trainer(max_epochs=1).fit(unbroken, ClassificationDataModule(**options))
-    assert rest.weights() == unbroken.weights()
-    with pytest.warns(UserWarning, match="the code of the tokenizer of text has changed"):
-        make_trainer().test(Toy(), ClassificationDataModule(**options), ckpt_path="a.ckpt")
-
-
-def test_a_changed_function_resumes_with_the_saved_vocabulary():
-    trainer, saved = (
-        make_trainer(max_steps=1),
-        ClassificationDataModule(labelled(30), tokenizer=lambda text: text.split()),
-    )
-    trainer.fit(Toy(), saved)
-    trainer.save_checkpoint("a.ckpt")
-    data = ClassificationDataModule(labelled(30), tokenizer=lambda text: text.replace("w1 ", "w2 ").split())
-    with pytest.warns(UserWarning, match="the code of the tokenizer"):
-        make_trainer(max_steps=2).fit(Toy(), data, ckpt_path="a.ckpt")
-    assert data.tokenizers["text"].state()["tokens"] == saved.tokenizers["text"].state()["tokens"]
 
 
 def test_ids_of_another_size_are_still_refused():

@@ -58,7 +58,7 @@ def test_line_aligned_files_with_several_references():
     data = Seq2SeqDataModule({"source": "en", "target": "de"}, val={"source": "en", "references": ["de", "de2"]})
     assert rows_in(data.train_dataloader()) == [0, 2]
     assert references(data.val_dataloader()) == [["eins", "Eins!"], ["zwei", "Zwei!"], [" drei "]]
-    assert texts(data, data.val_dataloader()) == ["eins", "zwei", "drei"]
+    assert texts(data, data.val_dataloader()) == ["eins", "zwei", " drei "]
 
 
 def test_columns_of_lists():
@@ -205,7 +205,7 @@ def test_a_policy_that_names_the_target_also_predicts(batching):
 
 
 def test_the_order_of_further_fields_does_not_come_from_the_cache():
-    rows = [pair | {"short": "a", "long": "a " * 19} for pair in pairs(30)]
+    rows = [pair | {"short": "a", "long": " ".join("a" * 19)} for pair in pairs(30)]
     Seq2SeqDataModule(rows, fields={"short": "short", "long": "long"}).setup()
     data = Seq2SeqDataModule(rows, fields={"long": "long", "short": "short"}, batching=MaxTokens(60, field=2))
     assert {batch["long_ids"].numel() for batch in data.train_dataloader()} == {60}

@@ -10,7 +10,10 @@ from tests.ranks import make_trainer
 from tests.toys import Toy, labelled, pairs, rows_in, write_csv
 
 LABELS = "a" * 70 + "b" * 25 + "c" * 5
-ROWS = [row | pair | {"label": label} for row, pair, label in zip(labelled(100), pairs(100), LABELS, strict=True)]
+ROWS = [
+    {"text": f"{pair['source']} {row}", "source": f"{pair['source']} {row}", "target": pair["target"], "label": label}
+    for row, (pair, label) in enumerate(zip(pairs(100), LABELS, strict=True))
+]
 MODULES = [ClassificationDataModule, Seq2SeqDataModule]
 
 
@@ -79,7 +82,7 @@ def test_each_fold_has_the_vocabulary_of_its_own_training_rows():
 @pytest.mark.parametrize("change", [{"fold": (1, 5)}, {"train_fraction": 0.5}, {"class_weights": {"a": 2}}])
 def test_training_is_not_resumed_on_other_rows_or_with_other_weights(change):
     options = {"fold": (0, 5), "tokenizer": "words.json"}
-    ClassificationDataModule(ROWS).tokenizers["text"].save("words.json")
+    ClassificationDataModule(labelled(100)).tokenizers["text"].save("words.json")
     trainer = make_trainer(max_epochs=1)
     trainer.fit(Toy(), ClassificationDataModule(ROWS, **options))
     trainer.save_checkpoint("a.ckpt")

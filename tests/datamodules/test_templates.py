@@ -87,10 +87,27 @@ def test_a_checkpoint_brings_the_side_of_truncation():
     assert later.decode(next(iter(later.test_dataloader()))) == ["g h"]
 
 
-def test_evaluating_a_checkpoint_without_its_template_is_a_warning():
-    state = ClassificationDataModule(ROWS, text=Template("say {title}")).state_dict()
-    with pytest.warns(UserWarning, match="trained with a Template"):
-        ClassificationDataModule(test=ROWS, text="title").load_state_dict(state)
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (Template("say {title}"), "title"),
+        (Template("say {title}"), Template("tell {title}")),
+        ("title", Template("say {title}")),
+    ],
+)
+def test_evaluation_stops_without_the_checkpoints_template(trained, given):
+    state = ClassificationDataModule(ROWS, text=trained).state_dict()
+    with pytest.raises(ValueError, match=r"the Template of text \(pass text=(Template\('say {column}'\)|'column')"):
+        ClassificationDataModule(test=ROWS, text=given).load_state_dict(state)
+    for meant in trained, Template("{body}"):
+        ClassificationDataModule(test=ROWS, text=meant).load_state_dict(state)
+
+
+def test_prediction_needs_no_template_of_a_target():
+    state = Seq2SeqDataModule(ROWS, source="body", target=Template("is {title}")).state_dict()
+    Seq2SeqDataModule(predict=ROWS, source="body").load_state_dict(state)
+    with pytest.raises(ValueError, match="the Template of target"):
+        Seq2SeqDataModule(test=ROWS, source="body", target="title").load_state_dict(state)
 
 
 @pytest.mark.parametrize(

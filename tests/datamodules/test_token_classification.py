@@ -11,7 +11,7 @@ from tests.ranks import make_trainer
 from tests.toys import write_csv
 
 SENTENCES = [
-    {"words": ["#1", "Ada", "Byron", "'s", "."], "tags": ["O", "B-PER", "I-PER", "O", "."]},
+    {"words": ["#1", "Ada", "Byron", "'s", "."], "tags": ["O", "B-PER", "I-PER", "O", "O"]},
     {"words": ["#", "Rome", '"'], "tags": ["O", "B-LOC", "O"]},
 ]
 LETTERS = TokenIds(256, encode=lambda word: list(word.strip().encode()), decode=lambda ids: bytes(ids).decode())
@@ -109,7 +109,6 @@ def test_lines_to_predict_that_may_be_sentences_or_words_are_refused():
     [
         ("Ada B-PER -\nwrote O ann\n", "the last column is read as the tags, though column 1"),
         ("a O\n\n# two\nb O\n", "line 3: this is read as the word # with the tag 'two'"),
-        ("words,tags\n" + "a,O\n" * 10, "each row has one word"),
     ],
 )
 def test_doubts(text, message):
@@ -189,7 +188,9 @@ def test_the_cache_tells_orders_of_the_classes_apart_and_training_drops_an_empty
 
 
 def test_a_sentence_is_held_out_whole():
-    data = TokenClassificationDataModule([{"words": "a b c", "tags": "O O O"}] * 10, fold=(0, 5), max_length=2)
+    data = TokenClassificationDataModule(
+        [{"words": f"a b c{row}", "tags": "O O O"} for row in range(10)], fold=(0, 5), max_length=2
+    )
     (batch,) = data.val_dataloader()
     assert list(Counter(batch.indices.tolist()).values()) == [3, 3]
 

@@ -20,6 +20,7 @@ from tests.toys import Toy, labelled, pairs, write_csv
 POLICIES = [MaxTokens(1024), Buckets(6, batch_size=32, static_shapes=True), SortedPool(32), FixedSize(32)]
 # The rare class has the long rows, which is where a batch's own mean cancels the weights.
 SKEWED = [{"text": "w " * (20 if row % 8 == 0 else 3), "label": "spam" if row % 8 == 0 else "ham"} for row in range(80)]
+UNEQUAL = [row | {"text": f"{row['text']}{number}"} for number, row in enumerate(SKEWED)]
 
 
 def weight_by_class(data):
@@ -53,7 +54,7 @@ def test_each_class_of_the_sms_corpus_has_half_of_the_loss(corpora, world_size):
     ("options", "shares"),
     [
         ({"class_weights": "balanced"}, [0.5, 0.5]),
-        ({"class_weights": "balanced", "val_fraction": 0.3}, [0.5, 0.5]),
+        ({"class_weights": "balanced", "val_fraction": 0.3, "train": UNEQUAL}, [0.5, 0.5]),
         ({"class_weights": "balanced", "train": Mix({"a": SKEWED, "b": SKEWED[:2]}, weights=[1, 1])}, [0.5, 0.5]),
         ({"class_weights": {"spam": 21}}, [0.25, 0.75]),
         ({"class_weights": {"spam": 21}, "streaming": True, "buffer_size": 24}, [0.25, 0.75]),
@@ -87,7 +88,7 @@ def test_each_target_has_the_weight_of_its_row(module):
 
 def test_balanced_weights_count_the_weight_column_and_come_back_from_a_checkpoint():
     rows = [row | {"w": 7 if row["label"] == "spam" else 2} for row in SKEWED]
-    data = ClassificationDataModule(rows, weight="w", class_weights="balanced")
+    data = ClassificationDataModule(rows, weight="w", class_weights="balanced", batching=MaxTokens(4096))
     assert data.class_weights.tolist() == [0.75, 1.5]
     assert set(next(iter(data.train_dataloader())).weights.tolist()) == {0.75 * 2, 1.5 * 7}
     later = ClassificationDataModule(test=SKEWED[:2], weight="w", class_weights="balanced")
@@ -97,7 +98,7 @@ def test_balanced_weights_count_the_weight_column_and_come_back_from_a_checkpoin
 
 def test_weights_keep_their_precision_in_a_half_precision_run():
     model = Toy()
-    data = ClassificationDataModule(SKEWED, class_weights={"spam": 1.001})
+    data = ClassificationDataModule(SKEWED, class_weights={"spam": 1.001}, batching=MaxTokens(4096))
     make_trainer(max_steps=1, precision="bf16-true").fit(model, data)
     assert model.batches[0].weights.max().item() == pytest.approx(1.001)
 
