@@ -31,7 +31,7 @@ def sweep(
     val_batches: int,
 ) -> Curve:
     """Take a step at each rate of ``schedule``, until the curve ``is_done``. All ranks return the same curve."""
-    curve = Curve(window)
+    curve, is_overridden = Curve(window), False
     with trial_run(trainer, shared_gradients=True) as trial, closing(training_batches(trainer)) as source:
         first = next(source)
         batches = itertools.chain([first], source)
@@ -43,8 +43,8 @@ def sweep(
             rates.hold(rate)
             losses = trial.step([each.batch for each in used])
             trial.stop_if_told()
-            if not rates.is_held(rate) and trainer.lightning_module.automatic_optimization:
-                raise NoSuggestion("the model sets its own rate in each step")
+            if is_overridden := trainer.lightning_module.automatic_optimization and not rates.is_held(rate):
+                break
             if held_out:
                 used, losses = held_out, trial.evaluate([each.batch for each in held_out])
             total, targets = _add_over_ranks(trainer, _totals(used, losses, scaled))
@@ -54,6 +54,8 @@ def sweep(
                 curve.add(rate, total / targets, targets)
                 if is_done(curve):
                     break
+    if is_overridden:
+        raise NoSuggestion("the model sets its own rate in each step")
     return curve
 
 

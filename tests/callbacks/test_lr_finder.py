@@ -119,6 +119,16 @@ def test_a_schedule_that_holds_the_whole_rate_peaks_at_the_suggestion():
     assert max(line.get("lr-AdamW/pg2", 0) for line in lines) == pytest.approx(finder.suggestion)
 
 
+def test_a_schedule_never_rises_to_its_minimum():
+    class Floored(Learner):
+        def schedule(self, optimizer):
+            return schedulers.CosineAnnealingLR(optimizer, 10, eta_min=self.rate / 20)
+
+    finder = quick(max_suggestion=2e-3)
+    lines = train(Floored(0.5), make_data(), finder, pl.callbacks.LearningRateMonitor())["logged"]
+    assert max(line.get("lr-AdamW/pg2", 0) for line in lines) == pytest.approx(2e-3)
+
+
 def test_manual_optimization():
     class Manual(Learner):
         automatic_optimization = False
@@ -220,6 +230,11 @@ class Broken(Learner):
         return loss * torch.nan if self.optimizers().param_groups[1]["lr"] > 0.005 else loss
 
 
+class Wilful(Learner):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.optimizers().param_groups[1]["lr"] = 0.002
+
+
 class Lazy(Learner):
     def __init__(self):
         super().__init__()
@@ -231,6 +246,7 @@ class Lazy(Learner):
     [
         (Flat, make_data, "did not fall"),
         (Broken, make_data, "only 5 steps gave a finite loss"),
+        (Wilful, make_data, "sets its own rate"),
         (Lazy, make_data, "lazy parameters"),
         (Learner, lambda: iter(make_data().train_dataloader()), "is an iterator"),
     ],

@@ -56,7 +56,7 @@ def test_the_finder_needs_a_null_rate_at_any_depth(easy):
     Path("conf/model/own.yaml").write_text(f"_target_: {__name__}.Own.from_data\nwidth: 8\nlayers: 1")
     own = "-cd", "conf", *easy, "model=own"
     assert run("none", *own) == (0.002, None)
-    rate, suggestion = run("null", *own, PARTIAL)
+    rate, suggestion = run("found", *own, PARTIAL)
     assert rate == suggestion
 
 
