@@ -13,6 +13,7 @@ from lightning_text_buckets.arguments import flag
 from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from lightning_text_buckets.callbacks.prediction_files import TABLE_SUFFIXES, write_predictions
 from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.lightning_cluster_state import spawns_ranks
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.batch import exact_extras
 from lightning_text_buckets.loading.loader import TextLoader
@@ -51,6 +52,8 @@ class OrderedPredictions(Callback):
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         _loader_of(trainer)
+        if self.path is None and spawns_ranks(trainer):
+            raise ValueError("Under ddp_spawn only a file comes back from the ranks, so give OrderedPredictions a path")
         self.predictions, self.scores, self.extras, self._parts = [], {}, {}, []
         if self._wants_scores and not getattr(_text_data(trainer), "classes", None):
             raise ValueError("scores are the probabilities of classes, so predict needs a DataModule that has classes")

@@ -110,6 +110,14 @@ def last_checkpoint_in(folder: Path) -> Path | None:
     return next(filter(Path.exists, (folder / "last.ckpt", folder / "last.ckpt.old")), None)
 
 
+def check_root_dir(trainer: pl.Trainer, resumed: str | None) -> None:
+    """``trainer.default_root_dir`` may lead out of the run folder, and so to the checkpoint of another run."""
+    root = Path(trainer.default_root_dir).resolve()
+    is_own = resumed is not None and root in Path(str(resumed)).resolve().parents[:2]
+    if not is_own and (last := last_checkpoint_in(root)):
+        raise FileExistsError(f"{last} is of another run, and would be replaced. Resume it, or choose another folder.")
+
+
 def _replace(target: Path, new: Path) -> None:
     """A file replaces a file in one move. A sharded checkpoint is a folder, which takes two."""
     old = Path(f"{target}.old")

@@ -96,9 +96,6 @@ class JobAttempt:
         return folder
 
 
-Start = JobAttempt
-
-
 def _torchrun_id() -> str:
     """Names one torchrun by the log folder that it made. Its own run id is often "none", or one that is used again."""
     logs, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")

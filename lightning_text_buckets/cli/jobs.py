@@ -33,7 +33,7 @@ from lightning_text_buckets.cli.build import (
     resolved,
     run_folder,
 )
-from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint, save_shards_whole
+from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint, check_root_dir, save_shards_whole
 from lightning_text_buckets.cli.class_scores import WriteClassScores
 from lightning_text_buckets.cli.cluster import JobAttempt, launched_rank
 from lightning_text_buckets.cli.inputs import checked_output
@@ -47,6 +47,7 @@ from lightning_text_buckets.cli.sharded import CheckSharding, check_exportable, 
 from lightning_text_buckets.cli.signals import StopOnSignal
 from lightning_text_buckets.cli.trust import check_targets
 from lightning_text_buckets.cli.unused_options import unused_options
+from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 _NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
@@ -67,6 +68,8 @@ def train(config: DictConfig, attempt: JobAttempt | None) -> None:
     callbacks, saver = _callbacks_to_fit(config)
     trainer = _trainer_to_fit(config, data, [KeepConfig(description), *callbacks, validated, restarts, stop])
     ckpt_path = restarts.find_checkpoint(trainer) or config.ckpt_path
+    if not launched_rank():
+        check_root_dir(trainer, ckpt_path)
     with stop.handling(trainer):
         _fit_and_test(config, data, trainer, ckpt_path, validated, saver)
 
@@ -103,6 +106,7 @@ def _fit_and_test(
     options: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": True, "verbose": False}
     is_scored = validated.step == trainer.global_step  # not if max_steps cut an epoch short, or none was left
     if "val" in scored and (best or not is_scored):
+        _keep_spawned_log(trainer)
         trainer.validate(model, **options)
         metrics |= trainer.callback_metrics
     if saver and not best and saver.monitor not in metrics:  # or else the last weights are the only ones with a score
@@ -111,6 +115,7 @@ def _fit_and_test(
             f"ltb-train ckpt_path={run_folder() / 'last.ckpt'} test_checkpoint=last"
         )
     if "test" in scored:
+        _keep_spawned_log(trainer)
         trainer.test(model, **options)
         metrics |= trainer.callback_metrics
     if trainer.is_global_zero:
@@ -212,6 +217,12 @@ def _scored_splits(config: DictConfig, data: TextDataModule, model: pl.Lightning
     return scored
 
 
+def _keep_spawned_log(trainer: pl.Trainer) -> None:
+    """Under ``ddp_spawn`` each stage gets a new CSVLogger, which would delete the log of the stage before."""
+    if lightning_cluster_state.spawns_ranks(trainer) and not launched_rank():
+        set_aside(run_folder() / "metrics.csv")
+
+
 def _require_split(data: TextDataModule, split: Any) -> None:
     if not data.has_split(split):
         raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
@@ -236,7 +247,8 @@ def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | 
 
 
 def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[Any]) -> pl.Trainer:
-    own = [CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention")), PrintSteps(), SetAsideResults()]
+    own = [CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention")), PrintSteps()]
+    own.append(SetAsideResults(run_folder()))
     given: dict[str, Any] = {} if data.has_split("val") else {"limit_val_batches": 0}
     if monitors_of(callbacks) and _flag(config, "check_monitors", True):
         own.append(CheckMonitors())

@@ -33,12 +33,14 @@ class PrintSteps(pl.Callback):
 class SetAsideResults(pl.Callback):
     """Once a finished run trains on in its folder, its metrics and its export are no longer those of its weights."""
 
-    _is_done = False
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._is_done = False
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero and not self._is_done:
             for name in "metrics.json", "model":
-                set_aside(Path(trainer.default_root_dir, name))
+                set_aside(self._folder / name)
         self._is_done = True
 
 

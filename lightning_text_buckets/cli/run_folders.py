@@ -87,13 +87,14 @@ class FolderGuard(Callback):
 
     def _claim_output(self, config: DictConfig, folder: Path) -> None:
         """An output may lie beside the results of another run. One that the user names is replaced."""
-        if "output" not in _typed_keys(config):
+        is_named = "output" in _typed_keys(config)
+        if not is_named:
             self._lock(folder)
             self._refuse_if_used(folder, _find([folder], [_OUTPUTS[self._command]]), "hydra.run.dir")
-        if any(_find([folder], _RESULTS)):
+        if any(_find([folder], (*_RESULTS, ".hydra") if is_named else _RESULTS)):
             with read_write(config.hydra):
-                config.hydra.output_subdir = None  # which holds the record of that run
-        elif "output" not in _typed_keys(config):
+                config.hydra.output_subdir = None  # which holds the record of the other run
+        elif not is_named:
             self._take_over(folder)
 
     def _lock(self, folder: Path) -> None:
@@ -110,6 +111,8 @@ class FolderGuard(Callback):
     def _is_restart(self, folder: Path) -> bool:
         if self._attempt is None:
             return False
+        if folder.name.startswith(self._attempt.name):  # which claim_folder gave to no other
+            return True
         if (folder / _ATTEMPT_FILE).exists():
             return self._attempt.continues(json.loads((folder / _ATTEMPT_FILE).read_bytes()))
         saved = (read_checkpoint(str(path)).get(ATTEMPT_KEY) for path in _find([folder], _CHECKPOINTS))
@@ -146,8 +149,10 @@ def _interrupted_run(config: DictConfig) -> Path | None:
 
 
 def _typed_keys(config: DictConfig) -> set[str]:
+    """Those of the job's settings, and of its folder."""
     typed: Any = OmegaConf.to_container(config.hydra.overrides)
-    return {each.partition("=")[0].lstrip("+") for each in (*typed["task"], *typed["hydra"])} - {"hydra.mode"}
+    keys = {each.partition("=")[0].lstrip("+") for each in (*typed["task"], *typed["hydra"])}
+    return {key for key in keys if key == "hydra.run.dir" or not key.startswith("hydra.")}
 
 
 def _find(folders: Iterable[Path], patterns: Iterable[str]) -> Iterator[Path]:

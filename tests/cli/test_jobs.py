@@ -139,6 +139,7 @@ def test_the_best_checkpoint_is_exported_also_where_other_processes_tested_it():
     for name, is_exported in ("best/best", True), ("last", False):
         saved = torch.load(f"run/{name}.ckpt", weights_only=True)["state_dict"]["head.weight"]
         assert torch.equal(saved, torch.load("run/model")) == is_exported
+    assert "train/loss" in Path("run/metrics.1.csv").read_text()
 
 
 def test_a_finished_run_with_a_monitor_is_validated_when_it_is_resumed():

@@ -90,6 +90,6 @@ def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_type
 def test_the_report_prints_a_table_and_draws_a_plot(capsys):
     ltb("report", *classification(), "batching=buckets", "world_size=4", "data.streaming=true")
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("60 training rows", "4 ranks", "Buckets(max_tokens=4096), yours"))
+    assert all(text in printed for text in ("60 training rows", "4 ranks", "Buckets(max_tokens=256), yours"))
     (folder,) = Path("runs").iterdir()
     assert sorted(path.name for path in folder.iterdir()) == [".hydra", "report.png"]

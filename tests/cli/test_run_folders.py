@@ -15,6 +15,7 @@ from lightning_text_buckets.callbacks.prediction_files import write_predictions
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
+from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 
 RUN = "hydra.run.dir=run"
@@ -43,6 +44,8 @@ def test_a_used_folder_is_refused_and_left_as_it_was():
     assert_refused("run", *train, "seed=0,1", "hydra.sweep.dir=run", "-m")
     assert_refused("sweep", *train, "seed=0,1", "hydra.sweep.dir=sweep", "-m")
     assert_refused("sweep/0", "train", LAST, "hydra.run.dir=sweep/${seed}")
+    with pytest.raises(SystemExit, match=r"last\.ckpt is of another run"):
+        ltb(*train, "+trainer.default_root_dir=run")
 
     before = contents("run")
     for line in ("predict", LAST, "data.predict=test.csv", RUN), ("report", LAST, RUN):
@@ -92,6 +95,21 @@ def test_two_runs_at_once_are_refused_and_a_killed_one_leaves_no_lock():
     finally:
         os.kill(int(Path("worker").read_text()), signal.SIGKILL)
     assert checkpoint_in("run")["global_step"] == 1
+
+
+def _resume_and_export(folder, line):
+    os.chdir(folder)
+    return in_job(*line, SEND="SIGTERM train 1 0"), in_job("train", LAST, "trust_checkpoint=true", job=8)
+
+
+def test_ranks_resume_an_interrupted_run_in_its_folder_and_export_there():
+    ranks = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
+    model = "model=huggingface", f"model.name={save_tiny('bert')}", "model.lr=0.01", "trainer.max_epochs=1"
+    line = "train", *classification(), *model, "batching.max_tokens=128", *ranks, WATCH, RUN
+    assert on_ranks(2, _resume_and_export, Path.cwd(), line) == 2 * [(143, 0)]
+    assert steps_taken() == list(range(checkpoint_in("run")["global_step"]))
+    assert Path("run/model/config.json").exists()
+    assert not Path("model").exists()
 
 
 def test_a_requeued_job_takes_its_folders_again_even_without_a_checkpoint():
