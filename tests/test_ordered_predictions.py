@@ -39,6 +39,11 @@ def test_ids_become_text_after_a_transform_and_without_filler():
     assert predict(lambda batch: batch[0], data) == [row["source"] for row in rows]
 
 
+def test_spawned_ranks_need_a_path():
+    with pytest.raises(Exception, match="give OrderedPredictions a path"):
+        predict(lambda batch: batch.indices % 3, texts(), strategy="ddp_fork")
+
+
 def test_truth_values_become_lists_of_names():
     def step(batch):
         return batch.indices[:, None] % torch.tensor([2, 3, 5]) == 1

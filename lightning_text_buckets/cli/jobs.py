@@ -100,6 +100,8 @@ def _fit_and_test(
     )
     if exports:
         check_exportable(trainer, model)
+        if export_tokenizer := getattr(model, "export_tokenizer", None):
+            export_tokenizer()  # which raises if there is none
 
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     metrics, best = dict(trainer.callback_metrics), (saver and saver.best_model_path) or None

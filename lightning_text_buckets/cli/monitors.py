@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from omegaconf import DictConfig
 
 _LOWER_IS_BETTER = re.compile(
-    "loss|error|perplexity|inaccura|cut_off|truncated|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
+    "loss|error|perplexity|inaccura|rows_at_limit|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
 )
 _HIGHER_IS_BETTER = re.compile(
     "accuracy|f1|precision|recall|exact_?match|pearson|spearman|bleu|chrf|rouge"

@@ -121,6 +121,7 @@ def test_a_best_that_cannot_be_found_is_an_error_before_training(overrides, mess
         ("max", "val/macro_f1 val/f1_answer val_acc valAccuracy val/rougeL val/bleu-4 val_auroc/dataloader_idx_1"),
         ("max", "val/exact_match val/errors/chrf accuracy/val val/entity_recall val/pearson val/spearman"),
         ("min", "val/loss val/f1_loss val/accuracy/loss val/perplexity val_mse val/recall_error loss/val"),
+        ("min", "val/rows_at_limit train/loss"),
     ],
 )
 def test_the_mode_follows_from_the_metrics_name(mode, names):
