@@ -321,6 +321,7 @@ class TextDataModule(FeedDataModule):
         return {
             **checkpoint.describe_encoding(self._pipeline),
             "training": checkpoint.describe_training(self._pipeline) if self.has_split("train") else None,
+            "downloads": self._pipeline.splits.downloads.state(),  # last, since the others may download
         }
 
     def _restore_data(self, state: dict[str, Any], *, resuming: bool) -> None:

@@ -43,8 +43,8 @@ class CausalLMDataModule(TextDataModule):
         messages: In place of those, the column of chats. The assistant's turns are learned, with their end tokens.
         chat_template: A Jinja template for ``messages``, in place of the tokenizer's.
         text: In place of those, the column of texts that are learned whole, or of token ids.
-        labels: For token ids, the column with a label for each. With ``text="input_ids"`` it is ``labels``, if the
-            corpus has that.
+        labels: For token ids, the column with a label, or a 0 or 1, for each. With ``text="input_ids"``, the columns
+            ``labels``, ``completion_mask`` and ``assistant_masks`` are read if the corpus has them.
 
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """

@@ -158,6 +158,7 @@ class Pipeline:
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Encode rows from now on as the run that saved a checkpoint did."""
+        self.splits.downloads.load_state(state.get("downloads"))
         self.tokenizers.load_state(state["tokenizers"])
         self.task.load_state(state)
         self._take_holdout(state)
@@ -165,11 +166,15 @@ class Pipeline:
 
     def resume(self, state: dict[str, Any]) -> bool:
         """Take from a checkpoint what this run might have learned otherwise. Returns whether anything may change."""
+        if stale := self.splits.resume_downloads(state.get("downloads")):
+            self._fingerprints.clear()
+            self.load_state(state)  # in place of what was learned from a later version of a URL
+        holdout = self.holdout
         self._take_holdout(state)
-        other_rules = self.task.resume(state)
+        other_rules = self.task.resume(state) or holdout != self.holdout
         if changed := self.tokenizers.load_state(state["tokenizers"], resuming=True) or other_rules:
             self._forget()
-        return changed
+        return changed or stale
 
     def _take_holdout(self, state: dict[str, Any]) -> None:
         self.holdout = state.get("holdout", "rows")

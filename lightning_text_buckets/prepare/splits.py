@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
+from lightning_text_buckets.corpus.downloads import Downloads
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.tasks.base import SplitName, Task
@@ -91,7 +92,8 @@ class Splits:
             if isinstance(split, Mix) and name != "train":
                 raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
         self.given, self.streaming = given, streaming
-        self._task, self._extras, self._header, self._downloads = task, extras, header, downloads
+        self._task, self._extras, self._header = task, extras, header
+        self.downloads = Downloads(downloads)
         self._opened: dict[SplitName, list[Split]] = {}
         self._strict = task.strict
 
@@ -110,6 +112,12 @@ class Splits:
         )
         if stale:
             self._opened, self._strict = {}, self._task.strict
+        return stale
+
+    def resume_downloads(self, state: Mapping[str, str] | None) -> bool:
+        """Read the versions of URLs that a checkpoint's run read. Returns whether others were read so far."""
+        if stale := self.downloads.resume(state):
+            self._opened.clear()
         return stale
 
     def whole_train(self, purpose: str, remedy: str) -> Split:
@@ -135,7 +143,7 @@ class Splits:
                 files,
                 self._wanted(name),
                 header=self._header,
-                download_dir=self._downloads,
+                download_dir=self.downloads,
                 stream=is_streamed,
                 keep_blank=name == "predict",
             )

@@ -145,10 +145,10 @@ class Labels:
         ambiguous_labels.refuse_column_name(names, where, self.columns[0])
         ambiguous_labels.refuse_marks(names, where)
         ambiguous_labels.refuse_scores(names, where)
-        ambiguous_labels.refuse_other_spellings(names, where)
         if self.kind == "multilabel":
             several = any(each.codes.lengths.max() > 1 for each in found)
             ambiguous_labels.refuse_other_separator(names, where, self._separator, some_row_has_several=several)
+        ambiguous_labels.refuse_other_spellings(names, where)
 
     def _in_order(self, names: list[str]) -> list[str]:
         return class_rules.in_order(names)

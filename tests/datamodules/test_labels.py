@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_text_buckets import ClassificationDataModule, Mix
+from lightning_text_buckets import ClassificationDataModule, Mix, TokenIds
 from tests.datamodules.test_classification import labels_by_row, with_labels
-from tests.releases.cases import vocabulary
 from tests.toys import rows_in, write_csv
 
 NAMES = ["entail", "neutral", "contra"]
+BYTES = TokenIds(256, encode=lambda text: list(text.encode()))
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -49,7 +49,7 @@ CONTAINERS = {
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_a_class_label_keeps_its_names_and_numbers_and_is_reordered_by_name(container, streaming):
-    split, options = CONTAINERS[container](class_labelled()), {"streaming": streaming, "tokenizer": vocabulary()}
+    split, options = CONTAINERS[container](class_labelled()), {"streaming": streaming, "tokenizer": BYTES}
     data = ClassificationDataModule(split, **options)
     assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [0, 2])
     for classes in NAMES[::-1], ["CONTRA", "Neutral", "entail"]:
@@ -132,7 +132,7 @@ def test_another_mark_is_refused_and_can_be_dropped(mark, caplog):
     ],
 )
 def test_unlabelled_rows_are_dropped_in_every_task_and_mode(rows, options, labels, streaming, caplog):
-    loader = ClassificationDataModule(rows, streaming=streaming, tokenizer=vocabulary(), **options).train_dataloader()
+    loader = ClassificationDataModule(rows, streaming=streaming, tokenizer=BYTES, **options).train_dataloader()
     assert (rows_in(loader), labels_by_row(loader)) == ([0, 2], labels)
     assert "1 dropped for being unlabelled" in caplog.text
 
@@ -221,7 +221,7 @@ def test_a_column_for_each_class(streaming):
         "text,toxic,insult,threat\nyou fool,1,1,0\nnice,0,0,0\nwatch out,1.0,False,1\nhm,-1,-1,-1\n"
     )
     columns = ["toxic", "insult", "threat"]
-    options = {"task": "multilabel", "label": columns, "streaming": streaming, "tokenizer": vocabulary()}
+    options = {"task": "multilabel", "label": columns, "streaming": streaming, "tokenizer": BYTES}
     with pytest.raises(ValueError, match=r"a.csv, line 5: .*unlabelled=\['-1'\]"):
         list(ClassificationDataModule("a.csv", **options).train_dataloader())
     data = ClassificationDataModule("a.csv", predict=[{"text": "new"}], unlabelled=[-1], **options)

@@ -71,7 +71,7 @@ def test_every_layout_gives_the_same_sentences(name):
         Path(key).write_text("\n".join(" ".join(row[key]) for row in SENTENCES))
     others = {"saved lists": write_csv("lists.csv", SENTENCES), "aligned": {"words": "words", "tags": "tags"}}
     data = TokenClassificationDataModule((others | {"memory": SENTENCES}).get(name, name), tokenizer=LETTERS)
-    assert data.classes == ["O", ".", "B-LOC", "B-PER", "I-PER"]
+    assert data.classes == ["O", "B-LOC", "B-PER", "I-PER"]
     assert read_back(data, data.train_dataloader()) == SENTENCES
 
 
