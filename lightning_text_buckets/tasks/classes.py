@@ -45,9 +45,19 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def match_listed(
-    listed: Sequence[str], classes: list[str], file: str, *, declared: bool, by_name: bool, strict: bool
+    listed: Sequence[str],
+    classes: list[str],
+    file: str,
+    *,
+    declared: bool,
+    by_name: bool,
+    strict: bool,
+    own_order: bool,
 ) -> list[str]:
-    """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are."""
+    """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are.
+
+    ``own_order`` says that the user wrote both lists, so that other names stand for each other in order.
+    """
     spellings = {name.casefold(): name for name in classes} | {name: name for name in classes}
     matched = [spellings.get(name) or spellings.get(name.casefold(), name) for name in listed]
     numbers = {name: number for number, name in enumerate(classes)}
@@ -58,17 +68,18 @@ def match_listed(
         return []
     if not declared or (by_name and any(numbers[name] != number for name, number in known.items())):
         return matched
-    if strict and not all(map(_PLACEHOLDER.fullmatch, listed)):
+    if own_order or matched == classes or all(map(_PLACEHOLDER.fullmatch, listed)):
+        return []
+    if strict:
         raise CorpusError(
             f"{file} calls its classes {list(listed)!r:.200}, and the classes in use are {classes!r:.200}, so which is "
             "which is unknown. Give classes= the file's names, in any order, or rename them in its ClassLabel"
         )
-    if not by_name and matched != classes:
-        warnings.warn(
-            f"{file} calls its classes {list(listed)!r:.200}, and they are taken in that order as {classes!r:.200}, "
-            "as in the checkpoint.",
-            stacklevel=2,
-        )
+    warnings.warn(
+        f"{file} calls its classes {list(listed)!r:.200}, and they are taken in that order as {classes!r:.200}, "
+        "as in the checkpoint.",
+        stacklevel=2,
+    )
     return []
 
 

@@ -171,8 +171,7 @@ class Labels:
                 )
             written = written.renamed(classes)
         elif listed := [*map(str, self.columns)] if len(self.columns) > 1 else block.class_names:
-            # Names for several columns are in the order in which the user wrote both.
-            rules = {"by_name": self.by_name, "strict": self.strict and len(self.columns) == 1}
+            rules = {"by_name": self.by_name, "strict": self.strict, "own_order": len(self.columns) > 1}
             matched = class_rules.match_listed(listed, classes, block.locate.name, declared=self.declared, **rules)
             written = written.renamed(matched)
         numbers = self._numbers(written)

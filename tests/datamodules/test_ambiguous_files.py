@@ -15,7 +15,7 @@ from lightning_text_buckets import (
 from lightning_text_buckets.tasks.ambiguous_labels import MOST_CLASSES
 from tests.datamodules.test_classification import labels_by_row, with_labels
 from tests.datamodules.test_equal_inputs import chat_options
-from tests.ranks import make_trainer
+from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, rows_in, write_csv
 
 LETTERS = TokenIds(256, encode=lambda text: list(text.encode()), eos_id=2)
@@ -83,11 +83,23 @@ def test_a_first_row_whose_label_no_other_has_may_be_a_header():
     assert ClassificationDataModule(path, header=False, **columns).num_classes == 3
 
 
-def test_a_trainer_refuses_an_ambiguous_file_before_its_first_step():
-    model = Toy()
+def fit_on_two_spellings():
+    model, rows = Toy(), with_labels("a", "A")
     with pytest.raises(CorpusError, match="spelled in two ways"):
-        make_trainer(max_steps=1).fit(model, ClassificationDataModule(with_labels("a", "A")))
+        make_trainer(max_steps=1).fit(model, ClassificationDataModule(rows))
     assert not model.seen
+    old = ClassificationDataModule(rows, classes=["a", "A"])
+    old.load_state_dict(old.state_dict() | {"reading": 2})
+    trainer = make_trainer(max_steps=1)
+    trainer.fit(model, old)
+    trainer.save_checkpoint("a.ckpt")
+    data = ClassificationDataModule(rows)
+    make_trainer(max_steps=2).fit(Toy(), data, ckpt_path="a.ckpt")
+    return data.classes
+
+
+def test_ranks_refuse_a_file_before_the_first_step_unless_an_older_checkpoint_has_its_classes():
+    assert on_ranks(2, fit_on_two_spellings) == [["a", "A"]] * 2
 
 
 def test_what_an_older_checkpoint_cached_is_not_served_to_a_new_run():

@@ -56,6 +56,19 @@ def test_no_input_is_on_both_sides_of_a_mix(task, option):
     assert list(map(len, sides(data))) == [45, 15]
 
 
+@pytest.mark.parametrize(
+    ("task", "share", "fold"),
+    [
+        ("classes", [2, 8, 9, 16, 19], [3, 5, 6, 10, 12]),
+        ("scores", [9, 13, 14, 17, 18], [4, 7, 8, 10, 12]),
+        ("sources", [2, 4, 7, 12, 16], [5, 6, 11, 15, 17]),
+    ],
+)
+def test_where_no_input_repeats_the_rows_are_those_that_7d2ede9_held_out(task, share, fold):
+    assert sides(MODULES[task](ROWS[:INPUTS], val_fraction=0.25))[1] == share
+    assert sides(MODULES[task](ROWS[:INPUTS], fold=(1, 4)))[1] == fold
+
+
 def test_a_pair_is_equal_only_in_both_texts():
     assert shared_inputs(ClassificationDataModule(ROWS, text=["text", "other"], val_fraction=0.25))
 
