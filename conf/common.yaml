@@ -5,7 +5,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-trust_checkpoint: true # false refuses the code from outside this package that a checkpoint's config names
+trust_checkpoint: false # true lets a checkpoint run outside code, read the environment and choose where to write
 base_url: https://raw.githubusercontent.com # where the presets of the data group are downloaded from
 
 hydra:

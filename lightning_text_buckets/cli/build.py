@@ -3,18 +3,21 @@
 import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 import pytorch_lightning as pl
 from hydra.core.hydra_config import HydraConfig
-from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.utils import get_object
+from omegaconf import DictConfig, open_dict
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from lightning_text_buckets.cli.cluster import launched_rank
+from lightning_text_buckets.cli.hyperparameters import RedactHyperparameters
+from lightning_text_buckets.cli.interpolations import resolved as resolved
 from lightning_text_buckets.cli.monitors import monitor_options
 from lightning_text_buckets.cli.rates import without_null_rates
 from lightning_text_buckets.cli.saved_config import SPLITS
@@ -84,6 +87,7 @@ def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
         logging.getLogger(f"{package}.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
     refuse_deepspeed(config.trainer.get("strategy"))
     make = _partial(config.trainer, "trainer")
+    given["callbacks"] = [RedactHyperparameters(config), *given.get("callbacks", ())]
     trainer = _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
     lightning_cluster_state.ignore_hpc_checkpoints(trainer)
     lightning_cluster_state.leave_signals_alone(trainer)
@@ -94,11 +98,6 @@ def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
 
 def build_enabled(config: DictConfig, group: str) -> list[Any]:
     return [_call(_partial(node, key), key) for key, node in enabled_nodes(config, group).items()]
-
-
-def resolved(node: Any) -> Any:
-    """A config in plain values. It raises for a value that is missing, or that refers to one."""
-    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
 
 
 def prepare(data: TextDataModule, *stages: str) -> None:
@@ -145,18 +144,42 @@ def _partial(node: Any, key: str) -> Any:
     """The target with its options, which are built, and checked where the target annotates a plain type."""
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
-    # Resolved before Hydra adds keys that an interpolation could read, so what is built is what was checked for trust.
     options = without_null_rates(resolved(node)) if key == "model" else resolved(node)
     target = get_object(options["_target_"])
     names = dict.fromkeys(name for name in options if name not in _KEYS_OF_HYDRA)
     _call(inspect.signature(target).bind_partial, key, **names)  # so that an unknown option is not built
-    make = instantiate(OmegaConf.create({key: options})[key], _partial_=True, _convert_="all")
+    make = _bound(options, key)
     # A classmethod such as from_data hands its options on to the class.
     receiver: Any = target.__self__ if inspect.ismethod(target) else target
     parameters = inspect.signature(receiver).parameters
     for name in make.keywords.keys() & parameters.keys():
         check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
     return make
+
+
+def _bound(options: dict[str, Any], key: str) -> "partial[Any]":
+    """Hydra's ``instantiate`` would resolve the options again, and so take escaped text for an interpolation."""
+    target = get_object(options["_target_"])
+    given = {name: value for name, value in options.items() if name not in _KEYS_OF_HYDRA}
+    arguments = list(options.get("_args_", ()))
+    if options.get("_recursive_", True):
+        arguments, given = _built(arguments, f"{key}._args_"), _built(given, key)
+    return partial(target, *arguments, **given)
+
+
+def _built(value: Any, key: str) -> Any:
+    """Resolved options, with each ``_target_`` among them called."""
+    if isinstance(value, list):
+        return [_built(item, f"{key}.{place}") for place, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if not isinstance(value.get("_target_"), str):
+        return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
+    make = _bound(value, key)
+    try:
+        return make if value.get("_partial_") else make()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {key}: {error}") from error
 
 
 def check_type(key: str, value: Any, annotation: Any) -> None:

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_text_buckets.cli.cluster import launched_rank
+from lightning_text_buckets.cli.redaction import redact_text
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
 
@@ -41,7 +42,7 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
                 raise error.__cause__ from None  # Hydra shows no traceback for an error of its own
             raise
         where = f" (rank {launched_rank()})" if launched_rank() else ""
-        sys.exit(f"{command}{where}: error: {message}\nSet {FULL_ERROR}=1 to see where it was raised.")
+        sys.exit(f"{command}{where}: error: {redact_text(message)}\nSet {FULL_ERROR}=1 to see where it was raised.")
 
 
 def _explain(error: BaseException) -> str | None:

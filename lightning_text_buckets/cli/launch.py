@@ -19,7 +19,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.cli import cluster, saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
+from lightning_text_buckets.cli.interpolations import escaped
 from lightning_text_buckets.cli.overrides import as_typed
+from lightning_text_buckets.cli.redaction import redact_text, redacting_hydra
 from lightning_text_buckets.cli.run_folders import FolderGuard
 from lightning_text_buckets.cli.sweep_table import Job, conclude_sweep
 
@@ -66,7 +68,7 @@ def launch(command: str) -> None:
             else:
                 getattr(jobs, command)(config)
 
-    with short_errors(f"ltb-{command}"), FolderGuard(command, attempt):
+    with short_errors(f"ltb-{command}"), FolderGuard(command, attempt), redacting_hydra():
         config_name = saved_config.choose_config(command, sys.argv[1:])
         OmegaConf.register_new_resolver("ltb_run_folder", run_folder, replace=True)
         if cluster.launched_rank():  # each rank would make a run folder of its own
@@ -125,7 +127,7 @@ def _job_arguments() -> list[str]:
             options.append(f"--config-dir={source.path}")
         elif source.provider == "main":
             options.append(f"--config-path={'pkg://' if source.schema == 'pkg' else ''}{source.path}")
-    folder = settings.runtime.output_dir.replace("'", r"\'")
+    folder = escaped(settings.runtime.output_dir).replace("'", r"\'")
     return [*options, *as_typed("hydra"), *as_typed("task"), "hydra.mode=RUN", f"hydra.run.dir='{folder}'"]
 
 
@@ -137,7 +139,8 @@ def _run_apart(command: str, swept: list[Job]) -> None:
             "on several, start torchrun once for each job."
         )
     settings = HydraConfig.get()
-    print(f"Job {settings.job.num}: {' '.join(as_typed('task'))}", flush=True)
+    shown = list(map(redact_text, as_typed("task")))
+    print(f"Job {settings.job.num}: {' '.join(shown)}", flush=True)
     environment = os.environ | cluster.port_setting(int(settings.job.num))
     job = subprocess.Popen(_command_line(command, _job_arguments()), env=environment)
     received = []
@@ -149,7 +152,7 @@ def _run_apart(command: str, swept: list[Job]) -> None:
     numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_job() else [])]
     before = {number: signal.signal(number, pass_on) for number in numbers}
     status = job.wait()
-    swept.append(Job(as_typed("task"), Path(settings.runtime.output_dir), succeeded=not status))
+    swept.append(Job(shown, Path(settings.runtime.output_dir), succeeded=not status))
     for number, handler in before.items():
         signal.signal(number, handler)
     if received:  # the job has saved its checkpoint, and no other must start

@@ -3,6 +3,7 @@
 import glob
 import os
 import pickle
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -15,10 +16,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_text_buckets.cli.interpolations import Keys, escaped, unescaped
+from lightning_text_buckets.cli.redaction import redact_config, redact_text
+from lightning_text_buckets.cli.vetting import CONFIG_PACKAGE, vetted
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.states import check_version
 
-CONFIG_PACKAGE = "lightning_text_buckets.conf"
 CHECKPOINT_KEY = "ltb_config"
 VERSION = 1
 
@@ -26,21 +29,21 @@ SPLITS = ("train", "val", "test", "predict")
 _TRAINING_ONLY = ("trainer", "callbacks", "logger")
 # Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
 _NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
-_LATER_OPTIONS = ("extras", "unlabelled", "num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
 _FROM_CHECKPOINT = "_from_checkpoint"
 _UNSHARDED_PART = "meta.pt"  # in the folder that a sharded strategy saves
 
 
 class SavedRun(NamedTuple):
-    """The settings that a checkpoint gives a command, and the folder that its run started in."""
+    """The settings that a checkpoint gives a command, the folder that its run started in, and what it may not set."""
 
     settings: dict[str, Any]
     folder: Path
+    moved: list[Keys]  # the places to write that were set back
 
 
 def describe(config: DictConfig) -> dict[str, Any]:
     """What a checkpoint keeps. Interpolations stay, so they follow a new run folder and reveal no secret."""
-    return {"version": VERSION, "folder": str(Path.cwd()), "config": OmegaConf.to_container(config)}
+    return {"version": VERSION, "folder": str(Path.cwd()), "config": redact_config(OmegaConf.to_container(config))}
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def read_checkpoint(path: str) -> dict[str, Any]:
     is_sharded = Path(path, _UNSHARDED_PART).is_file()
     file = Path(path, _UNSHARDED_PART) if is_sharded else Path(path)
     if not file.is_file():
-        raise FileNotFoundError(f"ckpt_path={path}: there is no such file")
+        raise FileNotFoundError(f"ckpt_path={redact_text(path)}: there is no such file")
     if not os.access(file, os.R_OK):
         raise PermissionError(f"ckpt_path={path} may not be read. Change its permissions, or use a copy.")
     try:
@@ -67,6 +70,8 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         ) from error
     if not isinstance(checkpoint, dict) or not (is_sharded or "state_dict" in checkpoint):
         raise ValueError(f"ckpt_path={path} is not a Lightning checkpoint")
+    if is_sharded and not _is_trusted():
+        _check_shards(path)
     return checkpoint
 
 
@@ -75,17 +80,14 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
 
     Hydra checks overrides as it composes, so the saved keys must be there before it starts.
     """
-    given = [argument for argument in arguments if argument.lstrip("+").startswith("ckpt_path=")]
-    if not given:
-        return command
-    override = OverridesParser.create().parse_override(given[-1])
-    path = next(iter(override.sweep_iterator())) if override.is_sweep_override() else override.value()
-    checkpoint = {} if path is None else read_checkpoint(str(path))
+    path = _typed("ckpt_path", arguments)
+    checkpoint = {} if path is None else read_checkpoint(str(OmegaConf.create({"path": path}).path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
     name, settings = command + _FROM_CHECKPOINT, _run_in(checkpoint).settings
     if command in ("test", "predict") and any(argument.startswith(f"data.{command}=") for argument in arguments):
         settings["data"][command] = None  # Hydra would merge two mappings, and filter a new file by the saved where=
+    _add_typed_options(settings, arguments)
     ConfigStore.instance().store(name, _primary_config(command, settings))
     return name
 
@@ -102,23 +104,56 @@ def under(folder: Path, name: str) -> str:
     return f"{chain}{mark}{folder / path}"
 
 
+def _typed(key: str, arguments: Sequence[str]) -> Any:
+    """What the command line sets a key to, before Hydra has started. Of a sweep, the first value."""
+    given = [argument for argument in arguments if argument.lstrip("+").startswith(f"{key}=")]
+    if not given:
+        return None
+    override = OverridesParser.create().parse_override(given[-1])
+    return next(iter(override.sweep_iterator())) if override.is_sweep_override() else override.value()
+
+
+def _is_trusted() -> bool:
+    return _typed("trust_checkpoint", sys.argv[1:]) in (True, 1)
+
+
+def _check_shards(path: str) -> None:
+    from lightning_text_buckets.cli.shard_pickles import check_pickles
+
+    try:
+        check_pickles(Path(path))
+    except Exception as error:
+        raise ValueError(
+            f"ckpt_path={path} is a sharded checkpoint whose pickles are damaged, or hold objects that could run "
+            "code. If you would run a program from its author, pass trust_checkpoint=true."
+        ) from error
+
+
 def _run_in(checkpoint: Mapping[str, Any]) -> SavedRun:
     saved = checkpoint[CHECKPOINT_KEY]
     check_version(saved, VERSION, "checkpoint's config")
     settings = {key: value for key, value in plain(saved["config"]).items() if key not in _NEVER_RESTORED}
     folder, data, model = Path(saved["folder"]), settings["data"], settings["model"]
-    moved = {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
+    if not (isinstance(data, dict) and isinstance(model, dict)):
+        raise ValueError("The checkpoint's config is not that of a run: its data or its model is no mapping.")
+    data |= {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
-        model = model | {"architecture": plain(checkpoint.get("hyper_parameters", {}).get("architecture"))}
-    return SavedRun(settings | {"data": _completed("data", data | moved), "model": _completed("model", model)}, folder)
+        model["architecture"] = escaped(plain(checkpoint.get("hyper_parameters", {}).get("architecture")))
+    settings, moved = (settings, []) if _is_trusted() else vetted(settings)
+    return SavedRun(settings, folder, moved)
 
 
-def _completed(group: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """With the options of evaluation that an older checkpoint lacks, so that they can be overridden without a plus."""
-    for file in (files(CONFIG_PACKAGE) / group).iterdir():
-        if (shipped := yaml.safe_load(file.read_bytes())).get("_target_", "") == saved.get("_target_"):
-            return saved | {key: shipped[key] for key in _LATER_OPTIONS if key in shipped and key not in saved}
-    return saved
+def _add_typed_options(settings: dict[str, Any], arguments: Sequence[str]) -> None:
+    """Let an override without a plus set an option that our configs have, and the checkpoint's lacks."""
+    for argument in arguments:
+        group, _, option = argument.partition("=")[0].partition(".")
+        option = option.partition(".")[0]
+        if not (isinstance(saved := settings.get(group), dict) and (files(CONFIG_PACKAGE) / group).is_dir()):
+            continue
+        for file in (files(CONFIG_PACKAGE) / group).iterdir():
+            shipped = yaml.safe_load(file.read_bytes())
+            if option in shipped and shipped.get("_target_") == saved.get("_target_"):
+                saved.setdefault(option, shipped[option])
 
 
 def _found_from_here(split: Any, folder: Path) -> Any:
@@ -130,12 +165,12 @@ def _found_from_here(split: Any, folder: Path) -> Any:
     if isinstance(split, list):
         return [_found_from_here(value, folder) for value in split]
     if isinstance(split, str) and not _finds(split, Path.cwd()) and _finds(split, folder):
-        return under(folder, split)
+        return under(Path(escaped(str(folder))), split)
     return split
 
 
 def _finds(pattern: str, folder: Path) -> bool:
-    pattern = pattern.rpartition("::")[2]
+    pattern = unescaped(pattern).rpartition("::")[2]
     return bool(glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207 - a pattern may be absolute
 
 

@@ -1,82 +1,72 @@
-"""Tells which code a checkpoint's config would run, and refuses it if asked. Nothing that it names is imported."""
+"""Stops a command that would need what an untrusted checkpoint may not set, or what no checkpoint keeps."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from functools import cache
-from importlib.resources import files
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-import lightning_text_buckets
 from lightning_text_buckets.cli import saved_config
-from lightning_text_buckets.cli.build import check_type, resolved
+from lightning_text_buckets.cli.build import check_type
 from lightning_text_buckets.cli.cluster import launched_rank
-from lightning_text_buckets.cli.overrides import leaves, typed_values
+from lightning_text_buckets.cli.interpolations import interpolations, resolved
+from lightning_text_buckets.cli.overrides import as_typed, leaves, typed_values, was_typed
+from lightning_text_buckets.cli.redaction import redact_text
+from lightning_text_buckets.cli.vetting import REFUSED, is_ours, shipped_texts
+from lightning_text_buckets.corpus.urls import is_redacted
 
 
 def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
-    """Print, or refuse, the checkpoint's outside targets in ``nodes``: all that the command will build, by key."""
-    trusted = config.get("trust_checkpoint", True)
+    """Raise unless the command can build ``nodes``, which are all that it needs, by key. Nothing is imported."""
+    trusted = config.get("trust_checkpoint", False)
     check_type("trust_checkpoint", trusted, bool)
-    if not trusted and config.ckpt_path is not None and Path(str(config.ckpt_path)).is_dir():
+    own = {key: value for key, value in config.items_ex(resolve=False) if isinstance(value, str) and REFUSED in value}
+    needed = {key: resolved(node) for key, node in nodes.items()}
+    refused = {key: value for key, value in leaves(own | needed) if isinstance(value, str) and REFUSED in value}
+    saved = saved_config.saved_run(config)
+    if saved and not trusted:
+        refused |= _leading_to_secrets(config, saved.settings)
+    if refused:
+        lines = (f"  {key.removesuffix('._target_')}: {value.replace(REFUSED, '')}" for key, value in refused.items())
         raise ValueError(
-            f"{config.ckpt_path} is a sharded checkpoint, whose index is a pickle that can run code. "
-            "trust_checkpoint=false refuses it."
+            f"{config.get('ckpt_path')} is not trusted, and these of its settings would run code from outside "
+            "lightning-text-buckets, read the environment or choose where to write:\n"
+            + "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+            + "\nType them again or override them. Or, if you would run a program from the checkpoint's author, "
+            "pass trust_checkpoint=true."
         )
-    if (saved := saved_config.saved_run(config)) is None:
-        return
-    written = _targets(leaves(OmegaConf.to_container(config))) - _targets(leaves(saved.settings))
-    users = written | _targets(typed_values().items())
-    outside = [
-        f"  {ascii(key.removesuffix('._target_'))[1:-1]}: {ascii(str(value))[1:-1]}"  # no control codes for a terminal
-        for key, value in leaves({key: resolved(node) for key, node in nodes.items()})
-        # Hydra resolves once more as it builds, so an escaped interpolation may yet become a target.
-        if "${" in str(value) or (_is_target(key) and str(value) not in users and not _is_ours(str(value)))
-    ]
-    if not outside:
-        return
-    message = "\n".join([f"{config.ckpt_path} names code from outside lightning-text-buckets:", *outside])
-    if not trusted:
-        raise ValueError(
-            f"{message}\ntrust_checkpoint=false refuses it. Override those keys or, if you would run a program "
-            "from the checkpoint's author, pass trust_checkpoint=true."
-        )
-    if not launched_rank():
-        print(f"{message}\nIt will now run. trust_checkpoint=false refuses it.", file=sys.stderr, flush=True)
+    for group, node in needed.items():
+        for key, url in _redacted_urls(node, group):
+            raise ValueError(f"{key} was saved as {url}, without its password or query. Give the whole URL again.")
+    for keys in saved.moved if saved and not launched_rank() else ():
+        key = ".".join(map(str, keys))
+        if not was_typed(key) and any(key.startswith(f"{node}.") for node in nodes):
+            print(f"The checkpoint's {key!a} is ignored. To write there, type it again.", file=sys.stderr)
 
 
-def _is_target(key: str) -> bool:
-    return key.endswith("._target_")
+def _leading_to_secrets(config: DictConfig, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The checkpoint's own references to a secret that the user gave, which they could send to any server."""
+    saved, typed = dict(leaves(settings)), typed_values()
+    has_secret_url = any(redact_text(each) != each for each in as_typed("task"))
+    for keys, text, value, reads_environment in interpolations(config):
+        key = ".".join(map(str, keys))
+        is_theirs = saved.get(key) == text and typed.get(key) != text and (keys[-1], text) not in shipped_texts()
+        if is_theirs and (reads_environment or (has_secret_url and _holds_secret_url(value))):
+            yield key, text
 
 
-def _targets(values: Iterable[tuple[str, Any]]) -> set[str]:
-    return {str(value) for key, value in values if _is_target(key)}
+def _holds_secret_url(value: Any) -> bool:
+    """A URL may stand in the middle of another, so each is taken from its own scheme on."""
+    urls = (f"https://{rest}" for _, text in leaves(value) for rest in str(text).split("://")[1:])
+    return any(redact_text(url) != url for url in urls)
 
 
-def _is_ours(target: str) -> bool:
-    """Whether our own configs name it, or it is a public class in a module of ours.
-
-    The package's name in front is not enough: ``cli.launch.os.system`` leads out of it, and a private function
-    may call whatever it is given.
-    """
-    module, _, name = target.removesuffix(".from_data").rpartition(".")
-    is_public = name in dir(lightning_text_buckets) or any(
-        each.endswith(f".{name}.from_data") for each in _shipped_targets()
-    )
-    return target in _shipped_targets() or (is_public and module in _own_modules())
-
-
-@cache
-def _shipped_targets() -> set[str]:
-    configs = Path(str(files(saved_config.CONFIG_PACKAGE))).rglob("*.yaml")
-    return _targets(leaves({"conf": [yaml.safe_load(file.read_bytes()) for file in configs]}))
-
-
-@cache
-def _own_modules() -> set[str]:
-    package = Path(lightning_text_buckets.__file__).parent
-    paths = (file.relative_to(package.parent).with_suffix("") for file in package.rglob("*.py"))
-    return {".".join(path.parts).removesuffix(".__init__") for path in paths}
+def _redacted_urls(value: Any, key: str, is_corpus: bool = False) -> Iterator[tuple[str, str]]:
+    """Those that other code would request. Our own readers know the mark, and look for the cached copy."""
+    if isinstance(value, str) and is_redacted(value) and not is_corpus:
+        yield key, value
+    elif isinstance(value, dict | list):
+        is_corpus &= isinstance(value, list) or "_target_" not in value or is_ours(str(value["_target_"]))
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            is_split = key == "data" and name in saved_config.SPLITS
+            yield from _redacted_urls(item, f"{key}.{name}", is_corpus or is_split)
