@@ -86,7 +86,7 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
 def _changed_templates(saved: Mapping[str, Any], pipeline: Pipeline) -> Iterator[str]:
     """A template with no fixed text says that its column already holds what the checkpoint's template would add."""
     task, now = pipeline.task, plain(pipeline.task.templates()) or {}
-    reads_targets = any(map(pipeline.has, ("train", "val", "test")))
+    reads_targets = pipeline.has("train") or pipeline.has("val") or pipeline.has("test")
     for name in task.text_columns:
         if not (reads_targets or (pipeline.has("predict") and task.is_input(name))):
             continue

@@ -292,7 +292,7 @@ class Pipeline:
 
         joins = {name: self.task.fields[name].joins for name in fields}
         drawn = [self._subsets.settings(), self.holdout, labels and labels.key, self.task.inputs_key]
-        key = [trainable.fingerprint, joins, self.task.templates(), self.tokenizers.functions_key(split)]
+        key: list[Any] = [trainable.fingerprint, joins, self.task.templates(), self.tokenizers.functions_key(split)]
         key.append(drawn if self._subsets else None)
         entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
         tokenizer = restore_tokenizer(entry.meta, like=trainable)

@@ -16,7 +16,7 @@ _ALL_BUT_BRACKETS = r'(?s)"(?:[^"\\]|\\.)*"?|[^][{}"]+'
 def refuse_deep_json(cells: pa.Array, what: str, locate: Callable[[int], str]) -> None:
     """Count brackets, since a parser would run out of stack, at a depth that depends on its caller."""
     opened = pc.add(pc.count_substring(cells, "["), pc.count_substring(cells, "{")).to_numpy()
-    for row in np.flatnonzero(opened > DEEPEST_JSON):
+    for row in np.flatnonzero(opened > DEEPEST_JSON).tolist():
         brackets = pc.replace_substring_regex(cells[row].cast(pa.binary()), _ALL_BUT_BRACKETS, "").as_py()
         steps = np.where(np.isin(np.frombuffer(brackets, np.uint8), list(b"[{")), 1, -1)
         if steps.cumsum().max(initial=0) > DEEPEST_JSON:

@@ -28,10 +28,10 @@ def refuse_totals(blocks: Iterator[Block], marks: Sequence[str]) -> Iterator[Blo
         numbers = _numbers_in(block.fields["label"][0], marks)
         sums, above = total + numbers.cumsum() - numbers, rows + np.arange(len(block))
         is_sum = (numbers != 0) & np.isclose(numbers, sums, rtol=_ROUNDING, atol=0)
-        for row in np.flatnonzero((is_sum | (numbers == above)) & (above > 1)):
+        for row in np.flatnonzero((is_sum | (numbers == above)) & (above > 1)).tolist():
             if _is_called(_TOTAL, block, row):
                 raise _error(block, row)
-        total, rows, terms = total + numbers.sum(), rows + len(block), terms + np.count_nonzero(numbers)
+        total, rows, terms = total + numbers.sum(), rows + len(block), terms + int(np.count_nonzero(numbers))
         if len(block):
             value, largest = numbers[-1], np.abs(numbers[:-1]).max(initial=largest)
             is_mean = value and rows > 2 and abs(value - sums[-1] / above[-1]) <= _ROUNDING_OF_MEAN
