@@ -95,13 +95,7 @@ def _fit_and_test(
     if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training
     scored = _scored_splits(config, data, model)
-    exports = (
-        _flag(config, "export", True) and hasattr(model, "save_pretrained") and not config.trainer.get("fast_dev_run")
-    )
-    if exports:
-        check_exportable(trainer, model)
-        if export_tokenizer := getattr(model, "export_tokenizer", None):
-            export_tokenizer()  # which raises if there is none
+    exports = _will_export(config, trainer, model)
 
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     metrics, best = dict(trainer.callback_metrics), (saver and saver.best_model_path) or None
@@ -217,6 +211,16 @@ def _scored_splits(config: DictConfig, data: TextDataModule, model: pl.Lightning
                 f"Add one, or set {remedy or f'data.{split}=null'}."
             )
     return scored
+
+
+def _will_export(config: DictConfig, trainer: pl.Trainer, model: Any) -> bool:
+    """Raises now for an export that would fail after training."""
+    if not _flag(config, "export", True) or not hasattr(model, "save_pretrained") or config.trainer.get("fast_dev_run"):
+        return False
+    check_exportable(trainer, model)
+    if hasattr(model, "export_tokenizer"):
+        model.export_tokenizer()
+    return True
 
 
 def _keep_spawned_log(trainer: pl.Trainer) -> None:

@@ -10,6 +10,7 @@ from pytorch_lightning.strategies import ParallelStrategy
 
 from lightning_text_buckets.cli.checkpoints import last_checkpoint_in
 from lightning_text_buckets.cli.cluster import ATTEMPT_KEY, JobAttempt, lacks_srun, launched_rank
+from lightning_text_buckets.cli.overrides import was_typed
 from lightning_text_buckets.cli.rendezvous import leave_torchruns_store
 from lightning_text_buckets.cli.saved_config import read_checkpoint
 from lightning_text_buckets.datamodules import lightning_cluster_state
@@ -24,6 +25,7 @@ class Restarts(pl.Callback):
     def __init__(self, attempt: JobAttempt | None) -> None:
         self._attempt = attempt
         self._stopped_early = False
+        self._is_extended = any(map(was_typed, ("trainer.max_epochs", "trainer.max_steps", "callbacks.early_stopping")))
 
     def find_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """The checkpoint that this run saved before it was restarted. Rank 0 alone knows the run's folder."""
@@ -58,7 +60,9 @@ class Restarts(pl.Callback):
             }
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        trainer.should_stop |= self._stopped_early  # Lightning would train on
+        """Lightning would train on after an early stop, which only a new limit or stopper asks for."""
+        is_exhausted = any(each.wait_count >= max(each.patience, 1) for each in trainer.early_stopping_callbacks)
+        trainer.should_stop |= self._stopped_early or (is_exhausted and not self._is_extended)
 
 
 def _connect_ranks(trainer: pl.Trainer) -> None:

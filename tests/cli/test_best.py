@@ -72,6 +72,11 @@ def test_early_stopping_tests_and_exports_the_best_weights_by_its_own_monitor(ov
     assert train(*overrides) == age
 
 
+def test_a_run_that_stopped_early_trains_on_only_if_asked():
+    assert train(STOPPING, "test_checkpoint=last") == resume(folder="run") == 3
+    assert resume("trainer.max_epochs=5", folder="longer") == 4
+
+
 def test_a_resume_keeps_a_chosen_last_but_not_the_old_default():
     train("test_checkpoint=last", "trainer.max_epochs=1")
     assert resume(STOPPING, "trainer.max_epochs=6", folder="chosen") == 3
