@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_text_buckets.datamodules import lightning_state
-from lightning_text_buckets.datamodules.lightning_state import TrainerRun
+from lightning_text_buckets.datamodules.stepping.watcher import WatchedRun
 from lightning_text_buckets.loading.feed import Run
 
 
@@ -36,4 +36,4 @@ class BareRun(Run):
 
 def _current_run() -> Run:
     trainer = lightning_state.calling_trainer()
-    return Run() if trainer is None else TrainerRun(trainer)
+    return Run() if trainer is None else WatchedRun(trainer)

@@ -1,6 +1,5 @@
 """The DataModule for datasets of one's own."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, TypeAlias
 
@@ -97,14 +96,6 @@ class DatasetDataModule(FeedDataModule):
         """The dataset of each split, or None."""
         return self._datasets
 
-    def _warn_of_packing(self, net: Any) -> None:
-        if getattr(net.config, "use_cache", False):
-            warnings.warn(
-                f"With a cache, your {type(net).__name__} ignores where position_ids start again, and packed "
-                "rows see each other. Set net.config.use_cache = False.",
-                stacklevel=3,
-            )
-
     def _sizes_of(self, name: SplitName) -> ExampleSizes:
         dataset = self._datasets[name]
         if name not in self._sizes or len(self._sizes[name].lengths) != len(dataset):
@@ -175,10 +166,9 @@ def _check_policy(argument: str, policy: BatchingPolicy | None, collate: Callabl
             "sequences that tells it which. For a collate function that pads, use MaxTokens."
         )
     if getattr(policy, "static_shapes", False) and not takes(collate, "widths"):
-        warnings.warn(
-            f"{argument} has static_shapes, but only the number of rows will be static: collate has no parameter "
-            "called widths, by which it would be told how far to pad each field.",
-            stacklevel=3,
+        raise ValueError(
+            f"{argument} has static_shapes, so collate needs a parameter called widths, by which it is told how far "
+            "to pad each field. Add one, or leave static_shapes out."
         )
 
 

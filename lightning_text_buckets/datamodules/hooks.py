@@ -9,17 +9,17 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_text_buckets.arguments import one_of
-from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong, describe_policy
+from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, lacks_budget, with_budget
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
+from lightning_text_buckets.datamodules.stepping.watcher import WatchedRun
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
-from lightning_text_buckets.loading.leaks import unchecked_networks
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.states import check_version
@@ -81,10 +81,6 @@ class FeedDataModule(LightningDataModule, ABC):
     def _restore_data(self, state: dict[str, Any], *, resuming: bool) -> None:
         """Take what ``_describe_data`` saved, and raise if the data no longer fits it."""
 
-    @abstractmethod
-    def _warn_of_packing(self, net: Any) -> None:
-        """Say how packed rows might see each other in a model of transformers that nothing has checked."""
-
     @property
     def batching(self) -> BatchingPolicy:
         """The training policy with the budget in use: the one given, ``BudgetFinder``'s, or one to suit the rows."""
@@ -117,6 +113,8 @@ class FeedDataModule(LightningDataModule, ABC):
     @trainer.setter
     def trainer(self, trainer: pl.Trainer | None) -> None:
         self._trainer = trainer
+        if trainer is not None:
+            hyperparameters.redact(self)
         # With no split to validate on, Lightning would warn here of a missing step, or later of an empty loader.
         if trainer is not None and self._lacks("val") and not lightning_state.has_validation_step(trainer):
             lightning_state.forgo_validation(trainer)
@@ -144,9 +142,6 @@ class FeedDataModule(LightningDataModule, ABC):
         loaders = self._loaders("train")
         if isinstance(loaders, TextLoader) and (trainer := self._running_trainer()):
             self._train_feed = loaders.sampler
-            if isinstance(self.batching, Packed):
-                for net in unchecked_networks(trainer.lightning_module):
-                    self._warn_of_packing(net)
             # A second fit goes on where the first stopped. In `setup`, it is not yet known if a checkpoint comes.
             last_fit, self._last_fit = self._last_fit, None
             if last_fit and last_fit["batches"] and trainer.ckpt_path is None:
@@ -226,7 +221,7 @@ class FeedDataModule(LightningDataModule, ABC):
     def _feeds_of(self, name: SplitName) -> list[Feed]:
         trainer = self._running_trainer()
         if getattr(self._run, "trainer", None) is not trainer:
-            self._run = BareRun() if trainer is None else TrainerRun(trainer)
+            self._run = BareRun() if trainer is None else WatchedRun(trainer)
             self._feeds = {}
         if name not in self._feeds:
             # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.
@@ -261,8 +256,9 @@ class FeedDataModule(LightningDataModule, ABC):
             feeds = [copy.copy(feed) for feed in feeds]  # each loader keeps its own place
         given = self.given_splits()[name]
         set_names: Iterable[str | None] = given.corpora if isinstance(given, NamedSets) else [None] * len(feeds)
+        scale_loss = self._options.scale_loss
         loaders = [
-            TextLoader(feed.dataset, sampler=feed, transform=self.transform, name=set_name)
+            TextLoader(feed.dataset, sampler=feed, transform=self.transform, name=set_name, scale_loss=scale_loss)
             for feed, set_name in zip(feeds, set_names, strict=True)
         ]
         return loaders if isinstance(given, NamedSets) or not loaders else loaders[0]

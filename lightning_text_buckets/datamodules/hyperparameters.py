@@ -9,6 +9,7 @@ from torch.serialization import add_safe_globals
 from lightning_text_buckets.batching.description import BUILT_IN
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.corpus.urls import redact_urls
 from lightning_text_buckets.frozen import ignore_equal_assignments, loggable
 from lightning_text_buckets.tasks.field import Field
 from lightning_text_buckets.tasks.labels import DEFAULT_KIND
@@ -30,6 +31,14 @@ def _represent_default(dumper: Any, value: Any) -> Any:
 for default in DEFAULT_KIND, DEFAULT_MAX_LENGTH:
     for dumper in yaml.SafeDumper, yaml.Dumper:
         yaml.add_representer(type(default), _represent_default, dumper)
+
+
+def redact(data: Any) -> None:
+    """Keep a URL's password and query out of checkpoints and logs. The checkpoint's state finds the cached copy."""
+    for saved in data.hparams, getattr(data, "_hparams_initial", {}):
+        for name in list(saved):
+            if (value := redact_urls(saved[name])) is not saved[name] and value != saved[name]:
+                saved[name] = value
 
 
 def allow_logging(*policies: object) -> None:

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -154,7 +155,7 @@ class TrainerRun(Run):
     def on_iter(self, loader: Any) -> None:
         """Resume from the loaders' own states, where no DataModule has taken its progress from the checkpoint."""
         loop = calling_fit_loop("setup_data")
-        if loop is None or self._resumed is not None:
+        if loop is None or self._resumed is not None or not loader.sampler.training:
             return
         feeds = [each.sampler for each in train_loaders(self.trainer) if isinstance(each, TextLoader)]
         if not feeds or loader.sampler is not feeds[0]:
@@ -348,6 +349,57 @@ def has_validation_step(trainer: pl.Trainer) -> bool:
 def forgo_validation(trainer: pl.Trainer) -> None:
     """Make ``fit`` look to the model for a validation loader, as if the DataModule had no such hook."""
     _write(trainer.fit_loop.epoch_loop.val_loop._data_source, instance=trainer.lightning_module)
+
+
+# For the watcher of steps.
+
+
+def intercept(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+    """Send one object's calls of a method to ``wrapper``, which is given that method before their arguments."""
+    if not hasattr(type(owner), method):
+        raise _unsupported(f"has no {type(owner).__name__}.{method}")
+    original = vars(owner).get(method) or partial(getattr(type(owner), method), owner)
+    vars(owner)[method] = partial(wrapper, original)
+
+
+def batches_done(trainer: pl.Trainer) -> tuple[int, int]:
+    """The training batches so far, in all and in this epoch."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    return batches.total.processed, batches.current.processed
+
+
+def batch_pulled_by_step(trainer: pl.Trainer) -> Any:
+    """What a ``training_step(dataloader_iter)`` has last taken from its loader. For any other step, None."""
+    return getattr(trainer.fit_loop._data_fetcher, "_batch", None)
+
+
+def saved_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """The states of our training loaders in a checkpoint."""
+    states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+    return [state for state in states if "legs" in state or "mark" in state]
+
+
+def results_of_loops(trainer: pl.Trainer) -> list[Any]:
+    """What ``self.log`` writes to, in each loop."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return [loop._results for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)]
+
+
+def logged_metric(results: Any, hook: str, name: str, options: Mapping[str, Any]) -> Any:
+    """What Lightning keeps of a logged name for the current loader, or None."""
+    is_numbered = options["add_dataloader_idx"] and results.dataloader_idx is not None
+    return results.get(f"{hook}.{name}" + f".{results.dataloader_idx}" * is_numbered)
+
+
+def log_alone(results: Any, hook: str, name: str, value: Any, options: Mapping[str, Any], strategy: Any) -> None:
+    """Log on one rank as the others have, without waiting for them."""
+    type(results).log(results, hook, name, value, **{**options, "sync_dist": False, "sync_dist_fn": strategy.reduce})
+    logged_metric(results, hook, name, options).meta.sync.should = options["sync_dist"]
+
+
+def set_epoch_value(metric: Any, value: Any) -> None:
+    """Give a logged name its value for the epoch, so that Lightning computes none."""
+    _write(metric, _computed=value)
 
 
 # For the callbacks, which take training steps of their own and log beside Lightning.

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,18 @@ from torch.utils._pytree import tree_map
 IGNORED_LABEL = -100
 NO_WORD = -1
 
-T = TypeVar("T")
+
+class Usage:
+    """What has been taken from a batch, or from any copy of it.
+
+    Attributes:
+        scale, weights: Whether ``loss_scale`` and ``weights`` have been read, as ``reduce`` reads both.
+        reduced: What ``reduce`` last gave.
+    """
+
+    def __init__(self) -> None:
+        self.scale = self.weights = False
+        self.reduced: Tensor | None = None
 
 
 class RowFacts:
@@ -22,8 +33,8 @@ class RowFacts:
 
     Attributes:
         places: The tokens of all fields, with padding and filler.
-        weight: That of all real targets.
-        divisor: The same, or 1 if they have none. As an array, it is an input to ``torch.compile``.
+        weight: The weights of all real targets, added up.
+        divisor: That weight, or 1 if it is 0. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
     """
@@ -40,35 +51,21 @@ class RowFacts:
         self.numbers, self.lengths, self.places, self.extras = numbers, lengths, places, extras
         self.causal, self.weight = causal, weight
         self.divisor = np.array(weight or 1, np.float32)
+        self.usage = Usage()
 
 
-class Uncast:
-    """Tensors that move with a batch, by name. It is no dataclass, so that Lightning casts none to half precision."""
+class SideTensors:
+    """A batch's tensors that are no inputs. It is no dataclass, so that Lightning casts none to half precision."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
         self.tensors = tensors
 
 
-class _LossScale:
-    """A float that ``torch.compile`` sees as a tensor, since it would compile again for each value of a float."""
+class LossScale:
+    """A float, and the same as an array for ``torch.compile``, which would compile again for each value of a float."""
 
-    def __get__(self, batch: Any, owner: type | None = None) -> float:
-        if batch is None:
-            return 1.0  # the dataclass asks the class for a default
-        return cast(float, torch.from_numpy(batch._scale_array)) if torch.compiler.is_compiling() else batch._scale
-
-    def __set__(self, batch: Any, value: float) -> None:
-        batch._scale, batch._scale_array = value, np.array(float(value), np.float32)
-
-
-class settable_property(Generic[T]):
-    """A property that gives way when it is set, as a ``transform`` may have a use of its own for the name."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, batch: Any, owner: type | None = None) -> T:
-        return cast(T, self) if batch is None else self._compute(batch)
+    def __init__(self, value: float) -> None:
+        self.value, self.array = value, np.array(float(value), np.float32)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -81,35 +78,49 @@ class Batch:
     It is a dataclass because DDP and Lightning's precision plugins rebuild a mapping without its attributes.
 
     Attributes:
-        loss_scale: ``num_targets``, or the sum of their weights, over the epoch's mean per batch. Multiply a mean
-            loss by it, and every target has its own weight whichever batch it fell into.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
         num_rows: Real rows.
         num_targets: The terms of the loss: rows for classification, words for tagging, and otherwise label tokens.
         references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
-        packed: Whether rows lie end to end, as they do under ``Packed``.
         row_mask: True for real rows, false for filler.
         extras: For each column of ``extras=``, a tensor of numbers, filler included, or else a list for the real rows.
     """
 
     # Plain values come first: `self.log` infers a batch size from the fields in order, and warns
     # of anything after the first tensor that has another size.
-    loss_scale: _LossScale = _LossScale()
+    _scale: LossScale
     split: str
     num_rows: int
     num_targets: int
     references: list[list[str]] | None = None
     corpus: list[str] | None = None
     _facts: RowFacts
-    _uncast: Uncast
+    _side: SideTensors
     extras: dict[Any, Any]
     inputs: dict[str, Tensor]
     row_mask: Tensor
 
     # Were it iterable, `self.log` would look for the batch size among the keys.
     __iter__: ClassVar[None] = None
-    packed: ClassVar[bool] = False
+
+    @property
+    def loss_scale(self) -> float:
+        """``total_weight`` over the epoch's mean per batch. A mean loss times it gives every target its own weight.
+
+        Under a Trainer, a mean loss is multiplied by it unless the step has read it.
+        """
+        self._facts.usage.scale = True  # it is no field, since whatever copies a dataclass reads those
+        return cast(float, torch.from_numpy(self._scale.array)) if torch.compiler.is_compiling() else self._scale.value
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self._scale = LossScale(value)
+
+    @property
+    def packed(self) -> bool:
+        """Whether rows lie end to end, as they do under ``Packed``."""
+        return False
 
     @property
     def indices(self) -> Tensor:
@@ -121,25 +132,26 @@ class Batch:
         """For each field, every row's length before padding. Stays on the CPU."""
         return {name: torch.from_numpy(lengths).long() for name, lengths in self._facts.lengths.items()}
 
-    @settable_property
+    @property
     def weights(self) -> Tensor:
         """Each row's weight: its column's times its class's, or the mean of its tags'. It is 0 for filler."""
-        return self._uncast.tensors["weights"] if "weights" in self._uncast.tensors else self.row_mask.float()
+        self._facts.usage.weights = True
+        return self._side.tensors["weights"] if "weights" in self._side.tensors else self.row_mask.float()
 
-    @settable_property
+    @property
     def total_weight(self) -> float:
         """The weights of all real targets, added up. Without weights, it is ``num_targets``."""
         return self._facts.weight
 
-    @settable_property
+    @property
     def prompts(self) -> dict[str, Tensor] | None:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
-        return self._uncast.tensors.get("prompts")
+        return self._side.tensors.get("prompts")
 
-    @settable_property
+    @property
     def word_ids(self) -> Tensor | None:
         """In token classification, the number in its sentence of each token's word, or -1 where it has none."""
-        return self._uncast.tensors.get("word_ids")
+        return self._side.tensors.get("word_ids")
 
     def reduce(self, losses: Tensor) -> Tensor:
         """Turn unreduced losses into the scalar to step on: filler is left out, and weights and scale are applied.
@@ -152,18 +164,23 @@ class Batch:
             losses: One for each row, which is the mean over its labels; or one for each label, flat or not.
                 A causal language model's may lack the first of each sequence, which nothing predicts.
         """
-        return self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.divisor))
+        loss = self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.divisor))
+        self._facts.usage.reduced = loss.detach()
+        return loss
 
     def weighted_sum(self, losses: Tensor) -> Tensor:
         """The loss of every real target times its weight, added up in at least single precision."""
+        losses, weights = self._with_weights(widened(losses))
+        return (torch.where(weights > 0, losses, 0) * weights).sum()
+
+    def _with_weights(self, losses: Tensor) -> tuple[Tensor, Tensor]:
+        """The losses, and the weight of each."""
         labels, weights = self.inputs.get("labels"), self.weights
         if labels is not None and labels.ndim == 2 and not labels.is_floating_point():
-            losses, weights = self._by_label(losses, labels)
-        elif losses.ndim and losses.numel() in (len(weights), len(weights) if labels is None else labels.numel()):
-            losses = _at_least_single(losses).reshape(len(weights), -1).mean(1)
-        else:
-            raise _wrong_shape(losses, len(weights), labels)
-        return (torch.where(weights > 0, _at_least_single(losses), 0) * weights).sum()
+            return self._by_label(losses, labels)
+        if losses.ndim and losses.numel() in (len(weights), len(weights) if labels is None else labels.numel()):
+            return losses.reshape(len(weights), -1).mean(1), weights
+        raise _wrong_shape(losses, len(weights), labels)
 
     def _by_label(self, losses: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the weight at each place, where labels are tokens."""
@@ -173,8 +190,8 @@ class Batch:
         elif self._facts.causal and losses.numel() == labels.numel():
             # A loss may stand at its label's place or at the one before, so the labels cannot say which ones count.
             return losses.reshape(labels.shape), weights
-        elif (by_class := self._uncast.tensors.get("class weights")) is not None:
-            weights = self._at_each_label(self._uncast.tensors["own weights"]) * by_class[labels.clamp(min=0)]
+        elif (by_class := self._side.tensors.get("class weights")) is not None:
+            weights = self._at_each_label(self._side.tensors["own weights"]) * by_class[labels.clamp(min=0)]
         if self._facts.causal:
             weights, counted = weights[:, 1:], counted[:, 1:]
         if not losses.ndim or losses.numel() != weights.numel():
@@ -184,7 +201,7 @@ class Batch:
     def _at_each_label(self, by_row: Tensor) -> Tensor:
         return by_row[:, None]
 
-    @settable_property
+    @property
     def segment_ids(self) -> Tensor:
         """For each place of ``input_ids``, the number of its row in the batch, from 1; or 0 for padding."""
         mask = self["attention_mask"]
@@ -203,9 +220,9 @@ class Batch:
         shapes = [f"{key}={list(value.shape)}" for key, value in self.items() if hasattr(value, "shape")]
         parts = [
             self.split,
-            f"{self.num_rows}{' packed' * type(self).packed} rows{filler}",
+            f"{self.num_rows}{' packed' * self.packed} rows{filler}",
             *shapes,
-            f"loss_scale={self.loss_scale:.3g}",
+            f"loss_scale={self._scale.value:.3g}",
         ]
         return f"Batch({', '.join(parts + [f'extras={list(self.extras)}'] * bool(self.extras))})"
 
@@ -260,8 +277,8 @@ class Batch:
             move(self.row_mask),
         )
         moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
-        moved._uncast = Uncast(tree_map(move, self._uncast.tensors) if self._uncast.tensors else {})
-        for name in vars(self).keys() - {*(each.name for each in fields(self)), "_scale", "_scale_array"}:
+        moved._side = SideTensors(tree_map(move, self._side.tensors) if self._side.tensors else {})
+        for name in vars(self).keys() - {each.name for each in fields(self)}:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))
         return moved
@@ -274,13 +291,28 @@ def attention_bias(queries: Tensor, keys: Tensor, causal: bool, dtype: torch.dty
     return bias.masked_fill_(~(allowed.tril() if causal else allowed), torch.finfo(dtype).min)
 
 
-def _at_least_single(losses: Tensor) -> Tensor:
+def widened(losses: Tensor) -> Tensor:
+    """In float32 at least. A batch's summed loss passes 65,504, the largest float16, at some thousand tokens."""
     return losses.to(torch.promote_types(losses.dtype, torch.float32))
 
 
 def _wrong_shape(losses: Tensor, rows: int, labels: Tensor | None) -> ValueError:
     shapes = f"[{rows}]" + ("" if labels is None or labels.ndim < 2 else f" or {list(labels.shape)}")
     return ValueError(f"reduce takes losses of shape {shapes}, from reduction='none', got {list(losses.shape)}")
+
+
+def usage_of(batch: Batch) -> Usage:
+    return batch._facts.usage
+
+
+def unnoticed_scale(batch: Batch) -> float:
+    """``loss_scale``, without counting as a use of it."""
+    return batch._scale.value
+
+
+def has_weights(batch: Batch) -> bool:
+    """Whether the rows have weights of their own or of their classes."""
+    return "weights" in batch._side.tensors
 
 
 def count_tokens(batch: Batch) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch, RowFacts, Uncast
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch, LossScale, RowFacts, SideTensors
 from lightning_text_buckets.loading.packing import FieldKeys, PackedBatch, Packing, Placement
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
@@ -35,7 +35,7 @@ class Padding:
 
     @classmethod
     def of_input(cls, encoder: FieldEncoder) -> "Padding":
-        """That of a model's main input, under Hugging Face's names."""
+        """The padding of a model's main input, under Hugging Face's names."""
         left = encoder.tokenizer.padding_side == "left"
         return cls("input_ids", "attention_mask", encoder.tokenizer.pad_id, left, encoder.has_type_ids)
 
@@ -165,7 +165,7 @@ class Collator:
         exact = {name: values.take(real) for name, values in extras.items()}
         make: Any = Batch if self.packing is None else partial(PackedBatch, _keys=self._field_keys)
         return make(
-            loss_scale=weight / mean_weight if weight else 0.0,
+            _scale=LossScale(weight / mean_weight if weight else 0.0),
             split=self.split,
             num_rows=len(real),
             num_targets=targets,
@@ -175,7 +175,7 @@ class Collator:
             row_mask=torch.from_numpy(row_mask),
             extras=_gather_extras(extras, exact, rows) if extras else {},
             _facts=RowFacts(row_numbers, lengths, planned.size * sum(planned.widths), weight, exact, self.causal),
-            _uncast=Uncast(tensors),
+            _side=SideTensors(tensors),
         )
 
     @cached_property

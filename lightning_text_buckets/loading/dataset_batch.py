@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, settable_property
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 
 _UNKNOWN_PLACES = "Only the collate function knows where it has put each row, so let it return that as an input"
 
@@ -17,11 +16,11 @@ _UNKNOWN_PLACES = "Only the collate function knows where it has put each row, so
 class DatasetBatch(Batch):
     """Its inputs may have any names and any padding, so it weighs each row by the targets that it was said to have."""
 
-    def weighted_sum(self, losses: Tensor) -> Tensor:
-        rows, targets = len(self.row_mask), self._uncast.tensors.get("targets")
+    def _with_weights(self, losses: Tensor) -> tuple[Tensor, Tensor]:
+        rows, targets = len(self.row_mask), self._side.tensors.get("targets")
         labels: Any = self.inputs.get("labels")
         if self.packed and losses.ndim > 0 and losses.numel() != rows:
-            return self._sum_by_label(losses.to(torch.promote_types(losses.dtype, torch.float32)), labels)
+            return losses, self._counted_labels(losses, labels)
         fits_labels = isinstance(labels, Tensor) and labels.shape[:1] == (rows,) and labels.numel() == losses.numel()
         by_row = losses.ndim > 0 and losses.numel() == rows
         is_flat = losses.ndim == 1 and len(losses) % rows == 0
@@ -31,25 +30,22 @@ class DatasetBatch(Batch):
                 f"reduce takes losses from reduction='none': [{rows}] or, where the batch has labels of that shape or "
                 f"the DataModule has targets=, [{rows}, ...]; got {list(losses.shape)}"
             )
-        losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(rows, -1)
+        losses = losses.reshape(rows, -1)
         counted = self.row_mask[:, None].expand(losses.shape)
         if fits_labels and not by_row and not labels.is_floating_point():
             counted = counted & (labels.reshape(losses.shape).long() != IGNORED_LABEL)
-        if by_row and targets is not None:
-            counted = counted & (targets[:, None] > 0)  # a mean over no targets is NaN
-        sums = torch.where(counted, losses, 0).sum(1)
         if targets is None:
-            return (sums / counted.sum(1).clamp(min=1)).sum()
-        return (sums * targets if by_row else sums).sum()
+            return losses, counted.to(losses.dtype) / counted.sum(1, keepdim=True).clamp(min=1)
+        return losses, counted * targets[:, None] if by_row else counted
 
-    def _sum_by_label(self, losses: Tensor, labels: Any) -> Tensor:
+    def _counted_labels(self, losses: Tensor, labels: Any) -> Tensor:
         """A packed batch has either real rows alone or filler alone, so it need not know each label's row."""
-        if "targets" not in self._uncast.tensors:
+        if "targets" not in self._side.tensors:
             raise ValueError("reduce takes a packed batch's loss for each label only if the DataModule has targets=")
         counted = self.row_mask[0]
         if isinstance(labels, Tensor) and labels.numel() == losses.numel() and not labels.is_floating_point():
             counted = counted & (labels.reshape(losses.shape) != IGNORED_LABEL)
-        return torch.where(counted, losses, 0).sum()
+        return counted
 
     def _map(self, method: str, move: Callable[[Any], Any]) -> Batch:
         """Inputs may also hold their tensors in lists, tuples and dicts."""
@@ -65,11 +61,13 @@ class DatasetBatch(Batch):
 
 
 class PackedDatasetBatch(DatasetBatch):
-    """The same, where the collate function has laid the rows end to end."""
+    """A batch whose rows the collate function has laid end to end."""
 
-    packed = True
+    @property
+    def packed(self) -> bool:
+        return True
 
-    @settable_property
+    @property
     def segment_ids(self) -> Tensor:
         raise AttributeError(_UNKNOWN_PLACES)
 

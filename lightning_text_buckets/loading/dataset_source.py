@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from lightning_text_buckets.batching import PlannedBatch
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, RowFacts, Uncast
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, LossScale, RowFacts, SideTensors
 from lightning_text_buckets.loading.dataset_batch import DatasetBatch, PackedDatasetBatch
 from lightning_text_buckets.loading.example_sizes import ExampleSizes
-from lightning_text_buckets.loading.examples import kept_generators, noting
+from lightning_text_buckets.loading.examples import noting
+from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.workers import map_on_workers
 from lightning_text_buckets.store.ragged import Array
 
@@ -99,7 +100,7 @@ class DatasetSource:
             _refuse_padded_rows(inputs, size, planned, longest=int(np.max(lengths)))
         places = (planned.size if packed else size) * sum(planned.widths)
         batch = (PackedDatasetBatch if packed else DatasetBatch)(
-            loss_scale=weight / mean_weight if weight else 0.0,
+            _scale=LossScale(weight / mean_weight if weight else 0.0),
             split=self._examples.split,
             num_rows=len(real),
             num_targets=weight,
@@ -107,7 +108,7 @@ class DatasetSource:
             row_mask=torch.arange(size) < len(real),
             extras={},
             _facts=RowFacts(np.array(real, np.int64), by_field, places, weight, {}, False),
-            _uncast=Uncast({"targets": torch.tensor(targets)} if self._sizes.counts_targets else {}),
+            _side=SideTensors({"targets": torch.tensor(targets)} if self._sizes.counts_targets else {}),
         )
         return batch, all(is_checked)
 

@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from lightning_text_buckets.loading.examples import Examples, kept_generators, noting
+from lightning_text_buckets.loading.examples import Examples, noting
+from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.workers import map_on_workers
 from lightning_text_buckets.store.ragged import Array
 

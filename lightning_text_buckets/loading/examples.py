@@ -1,14 +1,11 @@
 """Reads the examples of a user's dataset, so that its random augmentation is the same wherever it runs."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-import xxhash
+from lightning_text_buckets.loading.generators import seed_generators
 
 
 @dataclass(frozen=True)
@@ -33,23 +30,7 @@ class Examples:
 
     def seed_generators(self, epoch: int, key: int | list[int]) -> None:
         """Seed Python's, NumPy's and torch's for a row, or for a batch's rows. A GPU's generator is left alone."""
-        digest = xxhash.xxh3_128_intdigest(f"{self.seed} {self.split} {epoch} {key}".encode())
-        # All three are Mersenne Twisters, and would draw the same bits from one seed.
-        random.seed(digest >> 64)
-        np.random.seed(digest >> 32 & 0xFFFFFFFF)  # noqa: NPY002
-        torch.default_generator.manual_seed(digest & 0xFFFFFFFF)
-
-
-@contextmanager
-def kept_generators() -> Iterator[None]:
-    """Leave the generators that `Examples` seeds as they were, for the model."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-        torch.set_rng_state(torch_state)
+        seed_generators(f"{self.seed} {self.split} {epoch} {key}")
 
 
 @contextmanager

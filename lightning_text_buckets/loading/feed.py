@@ -59,7 +59,7 @@ class Run:
         return [by_rank[rank] for rank in sorted(by_rank)]
 
     def gather_from_processes(self, value: T) -> list[T]:
-        """The same, but return one value for each process."""
+        """Exchange a small value with all other processes, and return one for each."""
         if self.processes == 1:
             return [value]
         values = [value] * dist.get_world_size()
@@ -83,7 +83,7 @@ class Run:
         return None
 
     def on_iter(self, loader: Any) -> None:
-        """Called by ``iter()`` of the training loader."""
+        """Called by ``iter()`` of a loader."""
 
     def on_epoch_start(self) -> None:
         """Called through ``set_epoch`` of the training loader's sampler."""
@@ -154,6 +154,10 @@ class Feed(DistributedSampler[Any], SequentialSampler, ABC):
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> Position:
         """Make ready to go on from a saved state, and return the position under today's settings."""
+
+    def transform_key(self, position: Position) -> str | None:
+        """What to seed a transform from, if it cannot draw from the generators that the model draws from."""
+        return None
 
     def earliest_step(self, epoch: int) -> int:
         """The first step of ``epoch`` that this feed can go back to."""

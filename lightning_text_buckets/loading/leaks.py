@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -68,14 +69,13 @@ class PackingGuard:
 
 
 def unchecked_networks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost models of transformers in a module that have neither passed the check nor have a guard."""
+    """The models of transformers in a module, outermost first, that have neither passed the check nor have a guard."""
     if module in _passed or any(isinstance(each, PackingGuard) for each in vars(module).values()):
         return
     if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
         yield module
-    else:
-        for child in module.children():
-            yield from unchecked_networks(child)
+    for child in module.children():
+        yield from unchecked_networks(child)
 
 
 def _reach_of(batch: PackedBatch) -> Any:
@@ -88,41 +88,66 @@ def _has_neighbours(batch: PackedBatch) -> bool:
     return bool((batch.segment_ids.amax(1) > batch.segment_ids[:, 0]).any())
 
 
-def _telling_rows(batch: PackedBatch) -> list[int]:
-    """Both ends of the sequence with most rows, the last row of that with most tokens, and each field's longest."""
-    first, last = batch.segment_ids[:, 0], batch.segment_ids.amax(1)
-    crowded, fullest = (last - first).argmax(), (batch.segment_ids > 0).sum(1).argmax()
-    rows = [max(int(segment) - 1, 0) for segment in (first[crowded], last[crowded], last[fullest])]
-    return rows + [int(lengths.argmax()) for lengths in batch._facts.lengths.values()]
+def telling_segments(segments: Tensor) -> list[int]:
+    """Both ends of the sequence with most rows, the last row of that with most tokens, and the longest row."""
+    first, last = segments[:, 0], segments.amax(1)
+    crowded, fullest = (last - first).argmax(), (segments > 0).sum(1).argmax()
+    longest = torch.bincount(segments.flatten(), minlength=2)[1:].argmax() + 1
+    return [max(int(segment), 1) for segment in (first[crowded], last[crowded], last[fullest], longest)]
 
 
 def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> float:
-    """The largest difference as a share of the largest output, or NaN if the rows alone give no finite output."""
+    rows = [segment - 1 for segment in telling_segments(batch.segment_ids)]
+    rows += [int(lengths.argmax()) for lengths in list(batch._facts.lengths.values())[1:]]
+    outputs: list[Tensor] = []
 
     def output_for(batch: Batch) -> Tensor:
         output = run(batch)
         return getattr(output, "logits", output)
 
-    rows = _telling_rows(batch)
-    with _exactly(model, batch.row_mask.device) as rounding:
-        alone = [(row, output_for(batch.alone(row))[0]) for row in rows]
+    def alone() -> list[Tensor]:
+        outputs.extend(output_for(batch.alone(row))[0] for row in rows)
+        return outputs
+
+    def together() -> list[Tensor]:
+        packed = output_for(batch)
+        return [_part_of(packed, batch, row, each) for row, each in zip(rows, outputs, strict=True)]
+
+    return compare_rows(model, batch.row_mask.device, alone, together, subject="The model", remedy=_REMEDY)
+
+
+def compare_rows(
+    model: nn.Module,
+    device: torch.device,
+    alone: Callable[[], list[Tensor]],
+    together: Callable[[], list[Tensor]],
+    *,
+    subject: str,
+    remedy: str,
+) -> float:
+    """Raise unless some rows have the same outputs alone and packed together.
+
+    Returns:
+        The largest difference as a share of the largest output, or NaN if the rows alone give no finite output.
+    """
+    with _exactly(model, device) as rounding:
+        expected = alone()
         try:
-            packed = output_for(batch)
-            differences = [(_part_of(packed, batch, row, each) - each).abs().max() for row, each in alone]
+            differences = [(packed - each).abs().max() for packed, each in zip(together(), expected, strict=True)]
         except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):
                 raise
-            raise ValueError(f"The model cannot take a packed batch ({error!r:.300}). {_REMEDY}") from error
+            raise ValueError(f"{subject} cannot take a packed batch ({error!r:.300}). {remedy}") from error
     difference, largest = (
-        float(torch.stack(of).max()) for of in (differences, [each.abs().max() for _, each in alone])
+        float(torch.stack(of).max()) for of in (differences, [each.abs().max() for each in expected])
     )
     if not math.isfinite(largest):
         return math.nan
     share = difference / (largest or 1)
     if not share <= max(_LEAST_TOLERANCE, _ROUNDINGS * rounding):
         raise ValueError(
-            f"The model gives a packed row other results than it gives the row alone: they differ by up to "
-            f"{difference:.2g}. Its rows see each other, as in a recurrent model, or get other positions. {_REMEDY}"
+            f"{subject} gives a packed row other results than it gives the row alone: they differ by up to "
+            f"{difference:.2g}. Its rows see each other, as in a recurrent model, or get other positions. {remedy}"
         )
     return share
 
@@ -141,20 +166,36 @@ def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Ten
 @contextmanager
 def _exactly(model: nn.Module, device: torch.device) -> Iterator[float]:
     """Compute as exactly as the model can, and give the size of a rounding error."""
-    modes, precision = [(part, part.training) for part in model.modules()], torch.get_float32_matmul_precision()
+    modes = [(part, part.training) for part in model.modules()]
     kinds = {each.dtype for each in model.parameters() if each.is_floating_point()}
     keeps_autocast = torch.is_autocast_enabled(device.type) and any(map(_needs_half_precision, model.modules()))
     if keeps_autocast:
         kinds.add(torch.get_autocast_dtype(device.type))
     model.eval()
-    torch.set_float32_matmul_precision("highest")
     try:
-        with torch.no_grad(), nullcontext() if keeps_autocast else torch.autocast(device.type, enabled=False):
+        autocast = nullcontext() if keeps_autocast else torch.autocast(device.type, enabled=False)
+        with torch.no_grad(), _without_tf32(), autocast:
             yield max((torch.finfo(kind).eps for kind in kinds), default=0)
     finally:
-        torch.set_float32_matmul_precision(precision)
         for part, training in modes:
             part.training = training
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has two settings for it, and refuses to read the older once the newer has been set."""
+    restore: Callable[[], None]
+    try:
+        restore = partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    except RuntimeError:
+        matmul = torch.backends.cuda.matmul
+        restore = partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        restore()
 
 
 def _needs_half_precision(part: nn.Module) -> bool:

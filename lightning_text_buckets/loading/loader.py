@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position
+from lightning_text_buckets.loading.generators import kept_generators, seed_generators
 from lightning_text_buckets.states import check_version
 
 STATE_VERSION = 1
+_MOST_AHEAD = 256  # a finder transforms all batches of an optimizer step before it takes the first
 
 
 class TextLoader(DataLoader[Any]):
@@ -20,6 +23,8 @@ class TextLoader(DataLoader[Any]):
 
     Attributes:
         name: The name of this set in ``NamedSets``, or None.
+        scale_loss: The DataModule's option, for the Trainer that uses this loader.
+        loaded_state: What ``load_state_dict`` was last given.
         seconds_waited: Time that the consumer has spent waiting for batches, in all.
     """
 
@@ -32,6 +37,7 @@ class TextLoader(DataLoader[Any]):
         sampler: Feed | None,
         transform: Callable[[Batch], Any] | None = None,
         name: str | None = None,
+        scale_loss: bool | None = None,
         **rebuilt: Any,  # to predict, Lightning rebuilds a loader with DataLoader's arguments
     ) -> None:
         feed: Feed = rebuilt["batch_sampler"].sampler if sampler is None else sampler
@@ -41,9 +47,11 @@ class TextLoader(DataLoader[Any]):
             # DeepSpeed's set-up reads a batch size here, for its log. One item of the feed is a whole batch.
             vars(self)["batch_sampler"] = BatchSampler(feed, 1, drop_last=False)
         self.transform = transform
-        self.name = name
+        self.name, self.scale_loss = name, scale_loss
+        self.loaded_state: dict[str, Any] = {}
         self.seconds_waited = 0.0
         self._recent: deque[tuple[int, Batch]] = deque(maxlen=4)
+        self._transformed: deque[tuple[Any, Batch]] = deque(maxlen=_MOST_AHEAD)
 
     def check_worker_number_rationality(self) -> None:
         """There are no workers to check."""
@@ -52,8 +60,7 @@ class TextLoader(DataLoader[Any]):
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self.sampler.training:
-            self.sampler.run.on_iter(self)
+        self.sampler.run.on_iter(self)
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
@@ -68,17 +75,30 @@ class TextLoader(DataLoader[Any]):
         for step, batch in enumerate(feed.batches(start), first):
             feed.reached = Position(epoch, step + 1)
             self._recent.append((step, batch))
-            transformed = self.apply_transform(batch)
+            transformed = self.apply_transform(batch, feed.transform_key(Position(epoch, step)))
+            while len(self._transformed) > len(self._recent):
+                self._transformed.popleft()
             self.seconds_waited += time.perf_counter() - asked
             yield transformed
             asked = time.perf_counter()
             on_next_batch()
         feed.reached = Position(epoch + 1, 0)
 
-    def apply_transform(self, batch: Batch) -> Any:
+    def apply_transform(self, batch: Batch, seed_key: str | None = None) -> Any:
         """Return what the model is given for ``batch``."""
-        # On the consumer's thread, so that a transform that draws random numbers is reproducible.
-        return batch if self.transform is None else self.transform(replace(batch, inputs=dict(batch.inputs)))
+        given = batch
+        if self.transform is not None:
+            # On the consumer's thread, so that a transform that draws random numbers is reproducible.
+            with kept_generators() if seed_key else nullcontext():
+                if seed_key:
+                    seed_generators(seed_key)
+                given = self.transform(replace(batch, inputs=dict(batch.inputs)))
+        self._transformed.append((given, batch))
+        return given
+
+    def batch_behind(self, given: Any) -> Batch | None:
+        """The batch that the transform has lately made ``given`` of, if any."""
+        return next((batch for each, batch in reversed(self._transformed) if each is given), None)
 
     def batch_at(self, batch_idx: int) -> Batch:
         """The batch lately handed out as step ``batch_idx``, as it was before the transform, on the CPU."""
@@ -94,5 +114,5 @@ class TextLoader(DataLoader[Any]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
         check_version(state_dict, STATE_VERSION, "loader state")
-        self.sampler.reached = None
+        self.sampler.reached, self.loaded_state = None, state_dict
         self.sampler.next = self.sampler.restore(state_dict)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from lightning_text_buckets.loading.batch import (
     IGNORED_LABEL,
     Batch,
+    LossScale,
     RowFacts,
-    Uncast,
+    SideTensors,
     attention_bias,
-    settable_property,
 )
 from lightning_text_buckets.store.ragged import Array
 
@@ -38,16 +38,19 @@ class PackedBatch(Batch):
     fields, its methods take the name of one; the default is that of ``input_ids``.
     """
 
-    packed: ClassVar[bool] = True
     _keys: Mapping[str, FieldKeys]
 
-    @settable_property
+    @property
+    def packed(self) -> bool:
+        return True
+
+    @property
     def segment_ids(self) -> Tensor:
         return self.segment_ids_of(None)
 
     def segment_ids_of(self, field: str | None) -> Tensor:
         """``segment_ids`` for any field."""
-        segments = self._uncast.tensors["segments"]
+        segments = self._side.tensors["segments"]
         return segments[next(iter(segments)) if field is None else field]
 
     def block_mask(
@@ -69,7 +72,7 @@ class PackedBatch(Batch):
         field = field or next(iter(self._facts.lengths))
         lengths, steps = self.lengths[field], torch.arange(max(self._facts.lengths[field].max(), 1))
         is_real = (steps < lengths[:, None]).to(values.device)
-        places = (self._uncast.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
+        places = (self._side.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
         return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
 
     def alone(self, row: int) -> Batch:
@@ -94,9 +97,10 @@ class PackedBatch(Batch):
             if keys.mask is not None:
                 inputs[keys.mask] = tokens(torch.ones_like(self[keys.ids]), name)
         lengths = {name: each[row : row + 1] for name, each in self._facts.lengths.items()}
-        targets = int((inputs["labels"] != IGNORED_LABEL).sum()) if "label segments" in self._uncast.tensors else 1
+        targets = int((inputs["labels"] != IGNORED_LABEL).sum()) if "label segments" in self._side.tensors else 1
         places = sum(int(each[0]) for each in lengths.values())
         return Batch(
+            _scale=LossScale(1.0),
             split=self.split,
             num_rows=1,
             num_targets=targets,
@@ -104,11 +108,11 @@ class PackedBatch(Batch):
             row_mask=self.row_mask[row : row + 1],
             extras={name: values[row : row + 1] for name, values in self.extras.items()},
             _facts=RowFacts(self._facts.numbers[row : row + 1], lengths, places, targets, {}, self._facts.causal),
-            _uncast=Uncast({}),
+            _side=SideTensors({}),
         )
 
     def _at_each_label(self, by_row: Tensor) -> Tensor:
-        return F.pad(by_row, (1, 0))[self._uncast.tensors["label segments"]]
+        return F.pad(by_row, (1, 0))[self._side.tensors["label segments"]]
 
 
 def _is_label_by_class(key: str, value: Tensor) -> bool:

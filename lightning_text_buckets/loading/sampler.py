@@ -1,6 +1,5 @@
 """Length-aware batches for any map-style dataset, without Lightning."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +34,8 @@ class LengthBatchSampler(Sampler[list[int]]):
     Args:
         lengths: ``[rows]`` or ``[rows, fields]``.
         batching: The policy, such as ``MaxTokens(4096)``. It names fields by position.
-        rank, world_size: This process, and the number that share the rows. By default, 0 and 1.
+        rank, world_size: This process, and the number that share the rows. By default they are those of the
+            process group, even one that starts later, or else 0 and 1.
         seed: With the epoch, decides the batches. It must be the same on every rank.
         shuffle: If false, every epoch has the same batches in the same order.
 
@@ -53,24 +53,28 @@ class LengthBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
-        self._not_given = [f"{name}=" for name, value in (("rank", rank), ("world_size", world_size)) if value is None]
-        rank, world_size = 0 if rank is None else rank, 1 if world_size is None else world_size
-        self._lengths = np.asarray(lengths)
-        self._planner = Planner(self._lengths, batching, world_size=world_size, seed=seed, shuffle=shuffle)
-        if not 0 <= rank < world_size:
-            raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, got {rank}")
-        self.rank = rank
-        self.layout: PackedLayout | None = batching.layout(self._lengths) if isinstance(batching, Packed) else None
-        self._settings = {
-            "lengths": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32).data),
-            "batching": describe_policy(batching),
-            "world_size": world_size,
-            "seed": int(seed),
-            "shuffle": shuffle,
-        }
-        self._planned: tuple[int, Plan] | None = None
+        self._rank, self._world_size = rank, world_size
+        self._lengths, self._batching, self._seed, self._shuffle = np.asarray(lengths), batching, seed, shuffle
+        self._last_planner: Planner | None = None
+        self._planned: tuple[int, Planner, Plan] | None = None
         self._iterator = _EpochIterator(self, epoch=0, step=0)
-        self._warn_if_ranks_share_rows()
+        len(self)  # a row that cannot fit is found now
+        if rank is not None and world_size is not None:
+            _check_rank(rank, world_size)
+        self.layout: PackedLayout | None = batching.layout(self._lengths) if isinstance(batching, Packed) else None
+        self._lengths_digest = xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self._lengths, dtype=np.int32).data)
+
+    @property
+    def world_size(self) -> int:
+        return Run().world_size if self._world_size is None else self._world_size
+
+    @property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return _check_rank(self._rank, self.world_size)
+        if self.world_size not in (1, Run().world_size) and Run().world_size > 1:
+            raise ValueError(f"world_size={self.world_size} is not the process group's size, so pass rank= too")
+        return Run().rank if self.world_size > 1 else 0
 
     @property
     def epoch(self) -> int:
@@ -97,7 +101,6 @@ class LengthBatchSampler(Sampler[list[int]]):
         return self._planner.steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._warn_if_ranks_share_rows()  # the process group may have started since
         if self._iterator.started:
             self._iterator = _EpochIterator(self, epoch=self.epoch, step=0)
         return self._iterator
@@ -126,27 +129,40 @@ class LengthBatchSampler(Sampler[list[int]]):
             step = 0
         self._iterator = _EpochIterator(self, epoch=epoch, step=step)
 
-    def _warn_if_ranks_share_rows(self) -> None:
-        if self._not_given and (processes := Run().world_size) > 1:
-            warnings.warn(
-                f"LengthBatchSampler was given no {' or '.join(self._not_given)}, so all {processes} processes of the "
-                "group get the same rows. To share the rows out, pass rank=torch.distributed.get_rank(), "
-                "world_size=torch.distributed.get_world_size(). To give each process all rows, pass rank=0, "
-                "world_size=1.",
-                stacklevel=3,
-            )
-            self._not_given = []
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "lengths": self._lengths_digest,
+            "batching": describe_policy(self._batching),
+            "world_size": self.world_size,
+            "seed": int(self._seed),
+            "shuffle": self._shuffle,
+        }
+
+    @property
+    def _planner(self) -> Planner:
+        if self._last_planner is None or self._last_planner.world_size != self.world_size:
+            options: dict[str, Any] = {"world_size": self.world_size, "seed": self._seed, "shuffle": self._shuffle}
+            self._last_planner = Planner(self._lengths, self._batching, **options)
+        return self._last_planner
 
     def _plan(self, epoch: int) -> Plan:
-        if self._planned is None or self._planned[0] != epoch:
-            self._planned = epoch, self._planner.plan(epoch)
-        return self._planned[1]
+        planner = self._planner
+        if self._planned is None or self._planned[0] != epoch or self._planned[1] is not planner:
+            self._planned = epoch, planner, planner.plan(epoch)
+        return self._planned[2]
 
     def _batch(self, epoch: int, step: int) -> list[int]:
         rows = self._plan(epoch).batch(step, self.rank).rows
         if len(rows):
             return rows.tolist()
         return [int(self._lengths.reshape(len(self._lengths), -1).max(axis=1).argmin())]
+
+
+def _check_rank(rank: int, world_size: int) -> int:
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, got {rank}")
+    return rank
 
 
 class _EpochIterator(Iterator[list[int]]):

@@ -62,6 +62,12 @@ class StreamedFeed(Feed):
             self._open = stream_step, batches
             yield batch
 
+    def transform_key(self, position: Position) -> str | None:
+        """Lightning reads a loader of unknown length a batch ahead, so a resume would draw in another order."""
+        return (
+            None if self._steps_per_epoch else f"{self._stream.seed} {self.run.rank} {position.epoch} {position.step}"
+        )
+
     def trial_batches(self) -> Iterator[Batch]:
         for buffer in read_buffers(self._stream, self._start_of_cycle(0), self.run, endless=True):
             yield from self._gather(buffer, 0)

@@ -214,7 +214,7 @@ def test_static_shapes_are_filled_with_rows_that_do_not_count():
         assert batch.row_mask.tolist() == (batch["labels"][:, 0] != -100).tolist()
         assert batch.row_mask.sum() == batch.num_rows == batch.num_targets
         assert len(batch.lengths[0]) == 7
-    with pytest.warns(UserWarning, match="collate has no parameter called widths"):
+    with pytest.raises(ValueError, match="collate needs a parameter called widths"):
         clip_data(batching=STATIC)
 
 

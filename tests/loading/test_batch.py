@@ -52,20 +52,20 @@ def test_a_move_takes_the_inputs_and_the_mask_and_leaves_the_original(batch):
     assert not batch["input_ids"].is_meta
 
 
-def test_a_transform_may_use_the_names_of_the_batchs_own_properties():
+def test_a_transform_cannot_replace_what_the_loss_relies_on():
     (batch,) = Seq2SeqDataModule(pairs(3)).train_dataloader()
-    for name in "weights", "prompts", "word_ids", "segment_ids", "total_weight":
-        setattr(batch, name, torch.ones(7))
-        assert getattr(batch.to("meta"), name).shape == (7,)
+    for name in "weights", "prompts", "word_ids", "segment_ids", "total_weight", "packed":
+        with pytest.raises(AttributeError):
+            setattr(batch, name, torch.ones(7))
 
 
 def test_attributes_of_the_users_move_with_it(batch):
     batch.note, batch.noise, batch.nested = "kept", torch.ones(2), {"pair": (torch.ones(1), range(3))}
-    batch.packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    batch.sequences = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
     moved = move_data_to_device(batch, "meta")
     assert (moved.note, moved.nested["pair"][1]) == ("kept", range(3))
-    assert all(tensor.is_meta for tensor in (moved.noise, moved.nested["pair"][0], moved.packed.data))
-    assert moved.packed.batch_sizes.is_cpu
+    assert all(tensor.is_meta for tensor in (moved.noise, moved.nested["pair"][0], moved.sequences.data))
+    assert moved.sequences.batch_sizes.is_cpu
     assert batch.noise.is_cpu
 
 

@@ -1,0 +1,128 @@
+"""Multiplies a plain mean loss by its batch's ``loss_scale``."""
+
+import logging
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lightning_text_buckets.loading.batch import Batch, has_weights, unnoticed_scale, usage_of
+from lightning_text_buckets.loading.loss_graph import Term, is_about, terms_of
+
+log = logging.getLogger(__name__)
+
+_REDUCE = "Compute the loss with reduction='none', and step on batch.reduce(losses)"
+_LEAVE = "To leave the loss as it is, give the DataModule scale_loss=False."
+
+
+class LossScaling:
+    """The rule of ``scale_loss``, for the steps of one model.
+
+    Attributes:
+        was_mean: Whether the last loss that could be judged was a mean.
+        wants_eager_step: Whether ``torch.compile`` has hidden the loss's form, which an uncompiled step would show.
+    """
+
+    def __init__(self, *, logs: bool) -> None:
+        self.wants_eager_step = False
+        self._has_to_log = logs
+        self.was_mean: bool | None = None
+        self._may_undo_mean = True  # until a step has not multiplied its mean by the batch's count
+
+    def factor(self, loss: Tensor, batches: Sequence[Batch], scale_loss: bool | None, *, alone: bool) -> float:
+        """What to multiply a step's loss by. A batch is ``alone`` unless Lightning has combined it with others."""
+        if scale_loss is False or loss.grad_fn is None or any(usage_of(batch).scale for batch in batches):
+            return 1.0
+        batch = batches[0]
+        if alone and not batch.total_weight:  # filler
+            return 0.0
+        terms = terms_of(loss, len(batch.row_mask))
+        if not alone:
+            if scale_loss is None and _is_bare_sum(terms):
+                return 1.0
+            raise ValueError(
+                "training_step gets the batches of several loaders, so its loss cannot be weighed for it. Multiply "
+                f"each batch's mean by its own batch.loss_scale. {_LEAVE}"
+            )
+        if any(term.is_compiled for term in terms):
+            self.wants_eager_step = self.was_mean is None
+            is_mean = scale_loss or self.was_mean is not False
+        else:
+            is_mean = self.was_mean = scale_loss or self._is_mean(terms, batch)
+            self.wants_eager_step = False
+            _check_weights(terms, batch, is_mean)
+            if scale_loss is None:
+                _check_filler(terms, batch)
+        if is_mean and self._has_to_log:
+            self._has_to_log = False
+            log.warning(
+                "Batches differ in size, so the mean loss of training_step is multiplied by batch.loss_scale, and "
+                "every target has its own weight. scale_loss=False turns this off."
+            )
+        return unnoticed_scale(batch) if is_mean else 1.0
+
+    def _is_mean(self, terms: list[Term], batch: Batch) -> bool:
+        counts = _counts(terms, batch)
+        sums = [term for term in terms if term.is_sum and not any(map(term.is_divided_by, counts))]
+        if not sums:
+            self._may_undo_mean = self._may_undo_mean and all(
+                any(map(term.is_multiplied_by, counts)) or (batch.num_targets == 1 and self.was_mean is False)
+                for term in terms
+            )
+            return not self._may_undo_mean
+        if len(sums) == len(terms) and _is_bare_sum(terms):
+            return False
+        form = "adds a sum over the batch to a mean"
+        if len(sums) == len(terms):
+            form = f"is a sum that is scaled, but not divided by the batch's {batch.num_targets} targets"
+        raise ValueError(
+            f"The loss of training_step {form}, so it is not clear how to weigh batches of different sizes. Give the "
+            "DataModule scale_loss=True if the loss is a mean over the batch, or scale_loss=False if it grows with "
+            "the batch, as a sum over a constant does."
+        )
+
+
+def _counts(terms: list[Term], batch: Batch) -> set[float]:
+    """What a sum over the batch may be divided by to make it a mean."""
+    counts = {batch.num_targets, batch.total_weight}
+    labels = batch.get("labels")
+    if isinstance(labels, Tensor) and labels.is_floating_point() and batch.num_targets == batch.num_rows:
+        counts.add(labels[: batch.num_rows].numel())  # a row has a label for each class
+    if len(terms) > 1:  # label smoothing divides by the count of the cross-entropy beside it
+        counts |= {float(term.node._saved_total_weight) for term in terms if term.is_cross_entropy}
+    return counts
+
+
+def _is_bare_sum(terms: list[Term]) -> bool:
+    # Label smoothing shares a summed cross-entropy out between two terms.
+    is_smoothed = len(terms) == 2 and sum(term.is_cross_entropy for term in terms) == 1
+    is_smoothed = is_smoothed and all(len(term.multipliers) == 1 and not term.divisors for term in terms)
+    return all(term.is_sum and (term.is_bare or (is_smoothed and term.is_linear)) for term in terms)
+
+
+def _check_weights(terms: list[Term], batch: Batch, is_mean: bool) -> None:
+    """One factor for the batch cannot weigh its rows against each other."""
+    if not has_weights(batch):
+        return
+
+    def is_weighed(term: Term) -> bool:
+        if term.has_class_weights:
+            return is_about(float(term.node._saved_total_weight), batch.total_weight)
+        return usage_of(batch).weights and (not is_mean or term.is_divided_by(batch.total_weight))
+
+    if not any(map(is_weighed, terms)):
+        raise ValueError(
+            "The rows have weights, from weight= or class_weights=, and the loss of training_step is not their "
+            f"weighted mean or sum. {_REDUCE}. {_LEAVE}"
+        )
+
+
+def _check_filler(terms: list[Term], batch: Batch) -> None:
+    """Filler's labels are -100 only where they are class numbers or tokens."""
+    rows, labels = len(batch.row_mask), batch.get("labels")
+    if batch.num_rows == rows or (isinstance(labels, Tensor) and not labels.is_floating_point()):
+        return
+    if any(not term.is_sum and term.covers(rows) for term in terms):
+        raise ValueError(
+            f"The loss of training_step is a mean over all {rows} rows of a batch, and under static_shapes "
+            f"{rows - batch.num_rows} of them are filler. {_REDUCE}."
+        )

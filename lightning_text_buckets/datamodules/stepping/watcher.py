@@ -1,0 +1,252 @@
+"""Follows a Trainer's steps, and knows which of our batches each one has.
+
+It is no callback. The finders' trial steps hide those, and a callback sees neither a batch as it was before its
+transform, nor what a step logs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from lightning_text_buckets.datamodules import lightning_state
+from lightning_text_buckets.datamodules.lightning_state import Progress, TrainerRun, intercept
+from lightning_text_buckets.datamodules.stepping import saved_generators
+from lightning_text_buckets.datamodules.stepping.logged_means import log_mean, settle_means
+from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
+from lightning_text_buckets.datamodules.stepping.saved_generators import SavedGenerators
+from lightning_text_buckets.loading.batch import Batch, usage_of
+from lightning_text_buckets.loading.loader import TextLoader
+from lightning_text_buckets.loading.network_calls import CallGuard
+
+Method = Callable[..., Any]
+
+
+class WatchedRun(TrainerRun):
+    """A run under a Trainer, whose steps are watched from the first use of a loader."""
+
+    def resume(self, progress: Progress) -> None:
+        if checkpoint := lightning_state.loaded_checkpoint(self.trainer):
+            StepWatcher.of(self.trainer).generators.expect(checkpoint.get(saved_generators.KEY))
+        super().resume(progress)
+
+    def on_iter(self, loader: TextLoader) -> None:
+        watcher, before = StepWatcher.of(self.trainer), self._resumed
+        watcher.watch(loader)
+        super().on_iter(loader)
+        if self._resumed is not before:  # from the loader's own state
+            watcher.generators.expect(loader.loaded_state.get(saved_generators.KEY))
+
+
+class StepWatcher:
+    """There is one for each Trainer. It does nothing in a step that has none of our batches."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer, self._run = trainer, TrainerRun(trainer)
+        self.generators = SavedGenerators(self._run)
+        self._forget()
+        strategy, fit_loop = trainer.strategy, trainer.fit_loop
+        intercept(trainer.precision_plugin, "convert_input", self._convert_input)
+        intercept(strategy, "batch_to_device", self._batch_to_device)
+        intercept(strategy, "training_step", self._training_step)
+        intercept(strategy, "backward", self._backward)
+        for step in "validation_step", "test_step", "predict_step":
+            intercept(strategy, step, self._evaluation_step)
+        for results in lightning_state.results_of_loops(trainer):
+            intercept(results, "log", self._log)
+        intercept(trainer._logger_connector, "epoch_end_reached", self._end_loader)
+        intercept(fit_loop, "on_advance_start", self._start_epoch)
+        intercept(fit_loop.epoch_loop, "advance", self._advance)
+        intercept(fit_loop.epoch_loop.val_loop, "run", self._validate)
+        intercept(fit_loop, "on_run_end", self._end_fit)
+        intercept(trainer._checkpoint_connector, "dump_checkpoint", self._dump_checkpoint)
+
+    @classmethod
+    def of(cls, trainer: pl.Trainer) -> "StepWatcher":
+        if "_ltb_watcher" not in vars(trainer):
+            vars(trainer)["_ltb_watcher"] = cls(trainer)
+        return vars(trainer)["_ltb_watcher"]
+
+    @property
+    def loss_is_sum(self) -> bool:
+        """Whether the last loss that was judged was left alone as a sum."""
+        return self._scaling.was_mean is False
+
+    def watch(self, loader: TextLoader) -> None:
+        if self._module is not self._trainer.lightning_module:
+            self._forget()
+        self._loaders.add(loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loaders": set(), "_train_loader": None, "_module": None, "_batches": []}
+
+    def _forget(self) -> None:
+        self._module: Any = self._trainer.lightning_module
+        self._loaders: WeakSet[TextLoader] = WeakSet()
+        self._train_loader: TextLoader | None = None
+        self._scaling, self._guard = LossScaling(logs=self._trainer.is_global_zero), CallGuard()
+        self._stages: set[Any] = set()  # those that have had a batch of ours since their loader began
+        self._batches: list[Batch] = []
+        self._scale_loss: bool | None = None
+        self._alone, self._in_step, self._has_seen_backward = True, False, False
+        self._factor = 1.0
+        self._scale_was_used: list[bool] = []
+
+    # Which batches a step has.
+
+    def _convert_input(self, convert: Method, given: Any) -> Any:
+        """The first thing that Lightning does with what a loader has handed out."""
+        self._take(given)
+        return convert(given)
+
+    def _take(self, given: Any) -> None:
+        parts = list(self._parts(given))
+        self._batches = [batch for batch, _ in parts]
+        is_combined = self._trainer.training and len(lightning_state.train_loaders(self._trainer)) > 1
+        self._alone = len(parts) == 1 and not is_combined
+        options = {loader.scale_loss for _, loader in parts if loader is not None}
+        self._scale_loss = options.pop() if len(options) == 1 else None
+        if self._batches and not options:  # the user's own iterable has made it from one of our batches
+            self._scale_loss = next((each.scale_loss for each in self._loaders if each.sampler.training), None)
+        if self._batches:
+            self._stages.add(self._trainer.state.stage)
+
+    def _parts(self, given: Any) -> Iterator[tuple[Batch, TextLoader | None]]:
+        """Lightning puts the batches of several loaders into lists and dicts."""
+        for loader in self._loaders:
+            if (batch := loader.batch_behind(given)) is not None:
+                yield given if isinstance(given, Batch) else batch, loader
+                return
+        if isinstance(given, Batch):
+            yield given, None
+        elif isinstance(given, list | tuple | dict):
+            for part in given.values() if isinstance(given, dict) else given:
+                yield from self._parts(part)
+
+    def _batch_to_device(self, move: Method, *args: Any, **kwargs: Any) -> Any:
+        moved = move(*args, **kwargs)
+        self._scale_was_used = [usage_of(batch).scale for batch in self._batches]
+        return moved
+
+    # The loss.
+
+    def _training_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
+        # A callback may have looked at loss_scale since the batch was moved, which is no use of it by the step.
+        for batch, was_used in zip(self._batches, self._scale_was_used, strict=False):
+            usage_of(batch).scale = was_used
+        self._scale_was_used, self._factor, steps = [], 1.0, self._trainer.global_step
+        with self._checking(eager=self._scaling.wants_eager_step):
+            self._in_step = True
+            try:
+                output = step(*args, **kwargs)
+            finally:
+                self._in_step = False
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not self._trainer.lightning_module.automatic_optimization:
+            if self._trainer.global_step > steps and not self._has_seen_backward:
+                self._refuse_unseen_backward()
+        elif isinstance(loss, Tensor):
+            self._factor = self._factor_for(loss)
+        return output
+
+    def _backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """This is before a GradScaler's factor, and after the Trainer has taken the loss that it reports."""
+        self._has_seen_backward = True
+        factor = self._factor_for(loss) if self._in_step else self._factor
+        return backward(loss if factor == 1 else loss * factor, *args, **kwargs)
+
+    def _factor_for(self, loss: Tensor) -> float:
+        if (pulled := lightning_state.batch_pulled_by_step(self._trainer)) is not None:
+            self._take(pulled)
+        return self._scaling.factor(loss, self._batches, self._scale_loss, alone=self._alone) if self._batches else 1.0
+
+    def _refuse_unseen_backward(self) -> None:
+        if self._batches and self._scale_loss is not False and not any(usage_of(b).scale for b in self._batches):
+            raise ValueError(
+                "training_step has stepped an optimizer without self.manual_backward(loss), so its loss cannot be "
+                "weighed for it. Call that, or multiply a mean loss by batch.loss_scale. To leave the loss as it is, "
+                "give the DataModule scale_loss=False."
+            )
+
+    # Packed rows.
+
+    def _evaluation_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._checking(eager=False):
+            return step(*args, **kwargs)
+
+    @contextmanager
+    def _checking(self, *, eager: bool) -> Iterator[None]:
+        """Compiled code shows neither the form of its loss nor its calls of a network."""
+        with ExitStack() as stack:
+            if len(self._batches) == 1 and (batch := self._batches[0]).packed:
+                module = self._trainer.lightning_module
+                if networks := self._guard.networks_to_check(module, batch, self._on_any_rank):
+                    stack.enter_context(self._guard.checking(networks, batch))
+                    eager = True
+            if eager:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        """The ranks of a sharded model must make the same passes. Those of DDP need not."""
+        if self._run.processes == 1 or isinstance(self._trainer.model, torch.nn.parallel.DistributedDataParallel):
+            return condition
+        return any(self._run.gather_from_processes(condition))
+
+    # What is logged.
+
+    @torch.compiler.disable
+    def _log(self, log: Method, hook: str, name: str, value: Any, **options: Any) -> None:
+        results: Any = self._trainer._results
+        if results.batch is not None and self._alone and self._batches:
+            log_mean(log, results, self._batches[0], hook, name, value, options)
+        else:
+            log(hook, name, value, **options)
+
+    def _end_loader(self, end: Method) -> None:
+        if (stage := self._trainer.state.stage) in self._stages:
+            self._stages.remove(stage)
+            settle_means(self._run, self._trainer._results)
+        end()
+
+    # The generators.
+
+    def _start_epoch(self, start: Method) -> None:
+        loaders = lightning_state.train_loaders(self._trainer)
+        self._train_loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
+        batches, _ = lightning_state.batches_done(self._trainer)
+        if not lightning_state.loaded_checkpoint(self._trainer):  # Lightning's own finder trains before the restore
+            self.generators.restore(batches)
+        self.generators.mark(batches)
+        start()
+
+    def _advance(self, advance: Method, *args: Any) -> None:
+        batches, in_epoch = lightning_state.batches_done(self._trainer)
+        if self._train_loader is not None and in_epoch and not in_epoch % self._trainer.accumulate_grad_batches:
+            self.generators.mark(batches)
+        self._batches = []
+        advance(*args)
+
+    def _validate(self, validate: Method) -> Any:
+        self.generators.mark_validation(lightning_state.batches_done(self._trainer)[0])
+        self._batches = []
+        return validate()
+
+    def _end_fit(self, end: Method) -> None:
+        self.generators.mark_end(lightning_state.batches_done(self._trainer)[0])
+        end()
+
+    def _dump_checkpoint(self, dump: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = dump(*args, **kwargs)
+        loaders = [self._train_loader, *lightning_state.train_loaders(self._trainer)]
+        loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
+        if loader is not None and "optimizer_states" in checkpoint:
+            progress = lightning_state.read_progress(self._trainer, loader.sampler.earliest_step)
+            checkpoint[saved_generators.KEY] = saved = self.generators.collect(progress)
+            for state in lightning_state.saved_loader_states(checkpoint):  # all that a bare loader is given
+                state[saved_generators.KEY] = saved
+        return checkpoint

@@ -1,0 +1,116 @@
+"""Checks a user's own model of transformers on packed rows, with the very inputs that the user's step gives it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.generators import kept_generators
+from lightning_text_buckets.loading.leaks import compare_rows, telling_segments, unchecked_networks
+from lightning_text_buckets.loading.packing import PackedBatch
+
+_REMEDY = (
+    "A decoder needs position_ids, use_cache=False and no attention_mask, and an encoder needs position_ids and a mask "
+    "such as batch.block_mask(). Or use HuggingFaceModel, or a policy that pads, such as MaxTokens."
+)
+_NOT_FOR_A_ROW = ("attention_mask", "position_ids")
+
+
+class CallGuard:
+    """Checks the first packed batch, and each with a longer row, more tokens in a sequence or a first pair of rows."""
+
+    def __init__(self) -> None:
+        self._reach: Any = 0
+        self._has_networks = True
+
+    def networks_to_check(
+        self, module: nn.Module, batch: Batch, on_any_rank: Callable[[bool], bool]
+    ) -> list[nn.Module]:
+        """The networks of transformers in a module, if this batch goes further than all before it."""
+        if not self._has_networks:
+            return []
+        reach = _reach_of(batch)
+        if not on_any_rank(bool((reach > self._reach).any())):
+            return []
+        networks = list(unchecked_networks(module))
+        self._reach, self._has_networks = np.maximum(self._reach, reach), bool(networks)
+        return networks
+
+    @contextmanager
+    def checking(self, networks: list[nn.Module], batch: Batch) -> Iterator[None]:
+        """Check the first call of each network, before it is made."""
+        checked: set[nn.Module] = set()
+
+        def check(net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if net not in checked:
+                checked.update(net.modules())
+                inputs = dict(zip(inspect.signature(net.forward).parameters, args, strict=False)) | kwargs
+                with kept_generators(batch.row_mask.device):
+                    _check_call(net, {key: value for key, value in inputs.items() if value is not None}, batch)
+
+        with ExitStack() as hooks:
+            for net in networks:
+                hooks.enter_context(net.register_forward_pre_hook(check, prepend=True, with_kwargs=True))
+            yield
+
+
+def _reach_of(batch: Batch) -> Any:
+    """Widths count by their powers of two, since flat batches of a dataset all differ a little."""
+    lines, width = next((each.shape[:2] for each in batch.values() if getattr(each, "ndim", 0) > 1), (0, 0))
+    longest = max(int(lengths.max()) for lengths in batch.lengths.values())
+    return np.array([longest, width if isinstance(batch, PackedBatch) else width.bit_length(), batch.num_rows > lines])
+
+
+def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
+    subject = f"Your {type(net).__name__}"
+    main = inputs.get(net.main_input_name, inputs.get("inputs_embeds"))
+    if not isinstance(main, Tensor) or main.ndim < 2 or "encoder_hidden_states" in inputs:
+        return  # the step has run an encoder itself, and so has given each stack its own mask
+    segments = _segments_of(main, inputs, batch)
+    is_crowded = len(main) < batch.num_rows
+    if segments is None:
+        if is_crowded and getattr(inputs.get("attention_mask"), "ndim", 0) < 3:
+            raise ValueError(f"{subject} is given packed rows, and nothing that keeps them apart. {_REMEDY}")
+        return
+    if hasattr(net, "get_encoder") and net.config.is_encoder_decoder and {"labels", "decoder_input_ids"} & set(inputs):
+        raise ValueError(
+            f"{subject} takes one mask for its encoder and for attending to it, so packed rows would see each other. "
+            "Use HuggingFaceModel, or a policy that pads, such as MaxTokens."
+        )
+    inputs = {key: value for key, value in inputs.items() if key not in ("labels", "past_key_values", "logits_to_keep")}
+    by_token = {key: value for key, value in inputs.items() if getattr(value, "shape", ())[:2] == segments.shape}
+
+    def output_for(given: dict[str, Any]) -> Tensor:
+        return net(**given)[0]
+
+    def alone(segment: int) -> Tensor:
+        own = segments == segment
+        return output_for({key: each[own][None] for key, each in by_token.items() if key not in _NOT_FOR_A_ROW})[0]
+
+    def together() -> list[Tensor]:
+        output = output_for(inputs)
+        if output.shape[:2] != segments.shape or output.ndim < 3:
+            raise ValueError(f"its output has the shape {list(output.shape)}, and not a value for each token")
+        return [output[segments == segment] for segment in rows]
+
+    rows = telling_segments(segments)
+    compare_rows(net, main.device, lambda: list(map(alone, rows)), together, subject=subject, remedy=_REMEDY)
+
+
+def _segments_of(main: Tensor, inputs: dict[str, Any], batch: Batch) -> Tensor | None:
+    """The number of each place's row, or None if that is unknown or the step has unpacked the rows."""
+    if isinstance(batch, PackedBatch):
+        return batch.segment_ids.to(main.device) if batch.segment_ids.shape == main.shape[:2] else None
+    positions = inputs.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.shape != main.shape[:2]:
+        return None
+    starts = positions.diff(prepend=positions[:, :1]) != 1
+    segments = starts.flatten().cumsum(0).view_as(positions)
+    # Padding has positions that do not count up, or else goes on from a row's, where it does no harm.
+    is_single = torch.bincount(segments.flatten())[segments] == 1
+    return segments.masked_fill(is_single & ~starts.cumsum(1).eq(1), 0)
