@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.cli.build import run_folder
+from lightning_text_buckets.cli.interpolations import escaped
 from lightning_text_buckets.cli.overrides import was_typed
 from lightning_text_buckets.cli.results import set_aside
 from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY, read_checkpoint, saved_run
@@ -38,13 +39,14 @@ def complete_best_checkpoint(config: DictConfig) -> None:
     nodes = config.get("callbacks") or {}
     if not isinstance(best := nodes.get("best_checkpoint"), DictConfig):
         return
-    stopper = next(filter(_is_stopper, nodes.values()), {})
+    stopper: Any = next(filter(_is_stopper, nodes.values()), {})
     with open_dict(best):
         if _choice(config) == "best" or (_choice(config) == "auto" and stopper):
             best.enabled = True
-        best.monitor = best.get("monitor") or stopper.get("monitor", "val/loss")
+        if best.get("monitor") is None:
+            best.monitor = escaped(stopper.get("monitor", "val/loss"))
         if best.monitor == stopper.get("monitor") and best.get("mode", "auto") == "auto":
-            best.mode = stopper.get("mode", "auto")
+            best.mode = escaped(stopper.get("mode", "auto"))
 
 
 def tested_saver(config: DictConfig, callbacks: Mapping[str, Any]) -> ModelCheckpoint | None:
@@ -91,7 +93,7 @@ class KeepBest(pl.Callback):
             is_local = isinstance(saver, ModelCheckpoint) and "://" not in str(saver.dirpath)
             if is_local and (saved := states.get(saver.state_key, {})).get("monitor"):
                 resumed = Path(str(trainer.ckpt_path))
-                state = _brought_along(saver, saved, resumed) if trainer.is_global_zero else None
+                state: Any = _brought_along(saver, saved, resumed) if trainer.is_global_zero else None
                 states[saver.state_key], gone = trainer.strategy.broadcast(state)
                 if saver is self._tested and saved["best_model_path"] in gone:
                     raise FileNotFoundError(

@@ -52,8 +52,8 @@ def _saving(path: Any) -> Iterator[None]:
 
 def save_shards_whole(trainer: pl.Trainer) -> None:
     """Make a sharded strategy, which bypasses ``CheckpointFiles``, save under another name first."""
-    strategy: Any = trainer.strategy
-    if isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
+    if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+        strategy: Any = trainer.strategy
         strategy.save_checkpoint = partial(_save_and_rename, strategy, strategy.save_checkpoint)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from rich.console import Console
@@ -41,6 +41,7 @@ from lightning_text_buckets.cli.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.overrides import was_typed
 from lightning_text_buckets.cli.rates import with_rates
+from lightning_text_buckets.cli.redaction import save_config
 from lightning_text_buckets.cli.restarts import Restarts
 from lightning_text_buckets.cli.results import PrintSteps, SetAsideResults, export, set_aside, write_metrics
 from lightning_text_buckets.cli.sharded import CheckSharding, check_exportable, check_resumable
@@ -87,8 +88,7 @@ def _fit_and_test(
         if state := saved_config.read_checkpoint(str(ckpt_path)).get(type(data).__qualname__):
             data.adopt(state)
     if not launched_rank():
-        with atomic_write(run_folder() / "config.yaml") as file:
-            OmegaConf.save(config, file, resolve=True)
+        save_config(config, run_folder() / "config.yaml")
         set_aside(run_folder() / "metrics.csv")  # which Lightning's CSVLogger would delete
     prepare(data, "fit", "test")
     model = build_model(config, data)
@@ -129,8 +129,7 @@ def _fit_and_test(
 def test(config: DictConfig) -> None:
     data = _restored_data(config, "test")
     if not launched_rank():
-        with atomic_write(run_folder() / "config.yaml") as file:
-            OmegaConf.save(config, file)
+        save_config(config, run_folder() / "config.yaml")
     prepare(data, "test")
     trainer, model = _trainer_to_evaluate(config, WriteClassScores(run_folder())), build_model(config, data)
     if not is_overridden("test_step", model):

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_text_buckets.atomic import atomic_write, remove_unfinished
 from lightning_text_buckets.cli.cluster import ATTEMPT_KEY, JobAttempt, launched_rank
+from lightning_text_buckets.cli.interpolations import escaped
 from lightning_text_buckets.cli.saved_config import read_checkpoint
 
 if sys.platform != "win32":
@@ -54,7 +55,7 @@ class FolderGuard(Callback):
         with self._stopping_on_error(), _hydra_resolver(config):
             if self._command == "train" and (interrupted := _interrupted_run(config)):
                 with read_write(config.hydra):
-                    config.hydra.run.dir = str(interrupted).replace("${", r"\${")
+                    config.hydra.run.dir = escaped(str(interrupted))
             folder = Path(config.hydra.run.dir)
             if self._command in _OUTPUTS:
                 self._claim_output(config, folder)
@@ -145,7 +146,10 @@ def _interrupted_run(config: DictConfig) -> Path | None:
     folder = checkpoint.parent.resolve()
     is_unfinished = (folder / "config.yaml").exists() and not (folder / "metrics.json").exists()
     is_own = folder.is_relative_to(Path.cwd()) and os.access(folder, os.W_OK)
-    return folder if checkpoint.name == "last.ckpt" and is_unfinished and is_own else None
+    if checkpoint.name != "last.ckpt" or not (is_unfinished and is_own):
+        return None
+    # A link in a folder from elsewhere would choose a place to write.
+    return None if any(map(Path.is_symlink, _find([folder], ("*", ".hydra/*", "best/*")))) else folder
 
 
 def _typed_keys(config: DictConfig) -> set[str]:

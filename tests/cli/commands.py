@@ -15,6 +15,7 @@ from tests.toys import labelled, write_csv
 
 SMALL = ["model.width=8", "model.layers=1", "trainer.max_epochs=2", "batching.max_tokens=128", "trainer=cpu"]
 QUICK = [*SMALL, "trainer.enable_progress_bar=false", "callbacks.lr_finder.enabled=false"]
+TRUSTED = "trust_checkpoint=true"  # for a checkpoint that names a class of the tests
 
 
 def ltb(command, *arguments):

@@ -15,7 +15,7 @@ import torch
 
 from lightning_text_buckets.cli import class_scores
 from lightning_text_buckets.models import TransformerClassifier
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
+from tests.cli.commands import QUICK, TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 from tests.toys import labelled, pairs, tagged, write_csv
@@ -167,7 +167,7 @@ def test_testing_reads_the_extras_unless_nothing_can_use_them():
     write_csv("priced.csv", [row | {"price": number} for number, row in enumerate(labelled(9))])
     data = *classification(), "data.train=priced.csv", "data.test=priced.csv", "data.extras={price:float}", *QUICK
     ltb("train", *data, f"model._target_={__name__}.Priced.from_data", RUN)
-    ltb("test", LAST, "hydra.run.dir=scored")
+    ltb("test", LAST, TRUSTED, "hydra.run.dir=scored")
     assert metrics_in("scored")["test/loss"] == metrics_in("run")["test/loss"]
     ours = "model._target_=lightning_text_buckets.models.TransformerClassifier.from_data"
     ltb("test", LAST, ours, "data.test=test.csv", "hydra.run.dir=plain")

@@ -9,7 +9,7 @@ import torch
 
 from lightning_text_buckets.cli import cluster
 from tests.cli.cluster import WATCH, in_job, same_weights, steps_taken
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
+from tests.cli.commands import QUICK, TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.ranks import on_ranks
 
 SHORT = [*QUICK, "model.dropout=0", "data.val=test.csv", "logger=none", WATCH]
@@ -170,12 +170,12 @@ def test_a_resumed_run_keeps_its_best_checkpoint_and_score():
     ltb("train", *classification(), *SHORT, *options, "hydra.run.dir=first")
     expected = best("first")
     Path("first").rename("moved")
-    ltb("train", "ckpt_path=moved/last.ckpt", "trainer.max_epochs=2", "hydra.run.dir=second")
+    ltb("train", "ckpt_path=moved/last.ckpt", TRUSTED, "trainer.max_epochs=2", "hydra.run.dir=second")
     assert metrics_in("second")["val/loss"] < expected[0]
     assert best("second") == expected
     assert Path("moved/best/best.ckpt").exists()
 
     shutil.rmtree("second/best")
     with pytest.warns(UserWarning, match="best checkpoint .* is gone"):
-        ltb("train", "ckpt_path=second/last.ckpt", "trainer.max_epochs=3", "hydra.run.dir=second")
+        ltb("train", "ckpt_path=second/last.ckpt", TRUSTED, "trainer.max_epochs=3", "hydra.run.dir=second")
     assert best("second")[1] > expected[1]

@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from lightning_text_buckets.callbacks.prediction_files import write_predictions
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.cluster import WATCH, in_job, steps_taken
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb, metrics_in
+from tests.cli.commands import QUICK, TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 
@@ -97,9 +97,21 @@ def test_two_runs_at_once_are_refused_and_a_killed_one_leaves_no_lock():
     assert checkpoint_in("run")["global_step"] == 1
 
 
+def test_only_a_bare_resume_of_an_interrupted_run_goes_on_in_its_folder():
+    assert in_job("train", *classification(), *QUICK, WATCH, RUN, SEND="SIGTERM train 1 0") == 143
+    before = contents("run")
+    ltb("train", LAST, TRUSTED, "trainer.max_steps=3")
+    Path("run/lr_finder.json").symlink_to("../test.csv")
+    ltb("train", LAST, TRUSTED)
+    Path("run/lr_finder.json").unlink()
+    assert (contents("run"), len(list(Path("runs").iterdir()))) == (before, 2)
+    ltb("train", LAST, TRUSTED)
+    assert ("test/loss" in metrics_in("run"), len(list(Path("runs").iterdir()))) == (True, 2)
+
+
 def _resume_and_export(folder, line):
     os.chdir(folder)
-    return in_job(*line, SEND="SIGTERM train 1 0"), in_job("train", LAST, "trust_checkpoint=true", job=8)
+    return in_job(*line, SEND="SIGTERM train 1 0"), in_job("train", LAST, TRUSTED, job=8)
 
 
 def test_ranks_resume_an_interrupted_run_in_its_folder_and_export_there():
@@ -114,7 +126,7 @@ def test_ranks_resume_an_interrupted_run_in_its_folder_and_export_there():
 
 def test_a_requeued_job_takes_its_folders_again_even_without_a_checkpoint():
     train = "train", *classification(), *QUICK, "trainer.max_steps=1", WATCH
-    lines = (*train, RUN), ("test", LAST, "hydra.run.dir=scored", "trust_checkpoint=true")
+    lines = (*train, RUN), ("test", LAST, "hydra.run.dir=scored", TRUSTED)
     lines += ((*train, "callbacks.checkpoint.enabled=false", "hydra.run.dir=bare"),)
     assert [in_job(*line, requeues=requeues) for requeues in (0, 1) for line in lines] == 6 * [0]
     assert steps_taken() == [0, 0, 0]

@@ -9,7 +9,7 @@ from pytorch_lightning.strategies import FSDPStrategy
 
 from lightning_text_buckets.cli.sharded import joined_weights
 from tests.cli.cluster import WATCH, in_job, steps_taken
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb
+from tests.cli.commands import QUICK, TRUSTED, checkpoint_in, classification, ltb
 from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 
@@ -34,7 +34,7 @@ def _run_sharded(folder, arguments):
         *statuses,
         in_job(*sharded, "hydra.run.dir=run", requeues=1),
         in_job(*sharded, *by_value, "hydra.run.dir=by_value"),
-        in_job("train", "ckpt_path=run/last.ckpt", "trainer.max_epochs=3", "hydra.run.dir=longer"),
+        in_job("train", "ckpt_path=run/last.ckpt", TRUSTED, "trainer.max_epochs=3", "hydra.run.dir=longer"),
         in_job(*sharded, "model.parts=[head]", "hydra.run.dir=partly"),
     ]
 
@@ -58,12 +58,10 @@ def test_a_sharded_run_clips_resumes_and_predicts_as_ddp_does():
     assert Path("longer/best/best.ckpt/meta.pt").exists()
 
     for folder in "ddp", "run":
-        ltb("predict", f"ckpt_path={folder}/last.ckpt", "data.predict=test.csv", f"output={folder}.txt")
+        ltb("predict", f"ckpt_path={folder}/last.ckpt", TRUSTED, "data.predict=test.csv", f"output={folder}.txt")
     assert Path("run.txt").read_text() == Path("ddp.txt").read_text()
-    with pytest.raises(SystemExit, match="index is a pickle"):
-        ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", "trust_checkpoint=false")
     with pytest.raises(SystemExit, match="Resume it with the strategy that saved it"):
-        ltb("train", "ckpt_path=run/last.ckpt", "trainer=cpu")
+        ltb("train", "ckpt_path=run/last.ckpt", TRUSTED, "trainer=cpu")
 
 
 def test_an_export_that_fsdp_would_prevent_is_refused_before_training():

@@ -8,7 +8,7 @@ import torch
 from omegaconf import OmegaConf
 
 from lightning_text_buckets import ClassificationDataModule
-from tests.cli.commands import QUICK, SMALL, checkpoint_in, classification, ltb, metrics_in
+from tests.cli.commands import QUICK, SMALL, TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.toys import labelled, pairs, write_csv
 
@@ -112,7 +112,7 @@ def test_a_crashed_run_resumes_to_the_same_weights_from_anywhere(own_code, monke
 
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    ltb("train", "ckpt_path=../broken/last.ckpt")
+    ltb("train", "ckpt_path=../broken/last.ckpt", TRUSTED)
     (resumed,) = Path("runs").iterdir()
     whole = checkpoint_in("../whole")["state_dict"]
     assert all(torch.equal(weight, whole[name]) for name, weight in checkpoint_in(resumed)["state_dict"].items())
@@ -146,7 +146,7 @@ def test_a_users_own_model_and_configs(own_code):
     )
     ltb("train", "callbacks.lr_finder.enabled=false", "hydra.run.dir=run", "-cd", "conf", "-cn", "experiment")
     shutil.rmtree("conf")
-    ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", "output=out.txt")
+    ltb("predict", "ckpt_path=run/last.ckpt", TRUSTED, "data.predict=test.csv", "output=out.txt")
     assert Path("out.txt").read_text().split() == [row["label"] for row in labelled(20)]
 
 
