@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 
 MODEL = "google-t5/t5-small"
+SAVED_TOKENIZER = "t5.json"  # a name needs transformers, which does not run on tokenizers 1.0
 MAX_LENGTH = 512
 NEW_WORD_SHARE = 0.05
 LINES_PER_WRITE = 20_000
@@ -52,13 +53,15 @@ def generate(path: Path, lines: int, data: Path) -> None:
 def ours(path: str, cache: str, check: bool) -> dict:
     import tokenizers
 
+    tokenizer = MODEL
     if hasattr(tokenizers.Tokenizer, "compile"):
+        tokenizer = Path(path).with_name(SAVED_TOKENIZER)
         # torchmetrics imports transformers wherever it is installed, and that refuses to load beside 1.0.
         sys.modules["transformers"] = mock.Mock(__spec__=ModuleSpec("transformers", None))
     from lightning_text_buckets import Seq2SeqDataModule
 
     began = time.perf_counter()
-    data = Seq2SeqDataModule(train=path, tokenizer=MODEL, max_length=MAX_LENGTH, cache_dir=cache)
+    data = Seq2SeqDataModule(train=path, tokenizer=tokenizer, max_length=MAX_LENGTH, cache_dir=cache)
     data.setup("fit")
     setup = time.perf_counter() - began
     loader = data.train_dataloader()
@@ -142,10 +145,10 @@ def main() -> None:
 
     from lightning_text_buckets.tokens import resolve_tokenizer
 
-    resolve_tokenizer(MODEL)  # so that neither side is timed downloading it
     libraries = [None, options.tokenizers1] if options.tokenizers1 else [None]
     with tempfile.TemporaryDirectory() as scratch:
         folder, results = Path(scratch), []
+        resolve_tokenizer(MODEL).save(folder / SAVED_TOKENIZER)  # and so neither side is timed downloading it
         path = folder / "pairs.tsv"
         generate(path, options.lines, options.data)
         print(f"{options.lines:,} lines, {path.stat().st_size / 1e6:.0f} MB, {os.cpu_count()} cores\n")

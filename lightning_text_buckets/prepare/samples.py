@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from lightning_text_buckets.tokens.base import holds_ids
 
 _MOST_ROWS = 1_000
-_MOST_WORDS = 200_000
+_MOST_WORDS = 100_000
 _LONGEST_WORD = 40  # a longer run is a whole sentence in a script without spaces
 _WORDS_PER_LINE = 20
 

@@ -23,7 +23,7 @@ from lightning_text_buckets.tokens.base import (
     probed_items,
     training_text,
 )
-from lightning_text_buckets.tokens.processes import map_texts
+from lightning_text_buckets.tokens.processes import map_rows
 from lightning_text_buckets.tokens.splitters import Splitter
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
@@ -208,12 +208,21 @@ def _as_list(function: Function, text: str) -> list[Any]:
 
 
 def _run(function: Function, texts: pa.Array, item: pa.DataType) -> pa.ListArray:
-    rows = map_texts(partial(_as_list, function), texts.to_pylist())
+    return map_rows(partial(_tokenize_rows, function, texts.to_pylist(), item), len(texts))
+
+
+def _tokenize_rows(function: Function, texts: list[str], item: pa.DataType, rows: range) -> pa.ListArray:
+    results = []
+    for row in rows:
+        try:
+            results.append(_as_list(function, texts[row]))
+        except Exception as error:
+            raise BadRow(f"the tokenizer raised {type(error).__name__}: {error}", row) from error
     wanted, noun = (str, "strings") if item == pa.string() else (int | np.integer, "integer ids")
-    if not all(issubclass(kind, wanted) for kind in set(map(type, chain.from_iterable(rows)))):
-        row = next(at for at, tokens in enumerate(rows) if not all(isinstance(token, wanted) for token in tokens))
-        raise BadRow(f"the tokenizer must return only {noun}, but gave {rows[row]!r:.80}", row)
-    return pa.array(rows, pa.list_(item))
+    if not all(issubclass(kind, wanted) for kind in set(map(type, chain.from_iterable(results)))):
+        at = next(at for at, tokens in enumerate(results) if not all(isinstance(token, wanted) for token in tokens))
+        raise BadRow(f"the tokenizer must return only {noun}, but gave {results[at]!r:.80}", rows[at])
+    return pa.array(results, pa.list_(item))
 
 
 class PythonHuggingFace(Tokenizer):

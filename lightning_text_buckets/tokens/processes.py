@@ -12,35 +12,31 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import chain
 from typing import Any
 
-from lightning_text_buckets.tokens.base import BadRow
+import pyarrow as pa
 
-_TRIAL_SECONDS = 0.02
+Job = Callable[[range], pa.Array]
+
+_SHARES = 32
 _WORTH_A_PROCESS_SECONDS = 0.15
-_SHARES_PER_WORKER = 8  # an error or Ctrl-C waits for the shares that have begun
 
-_job: tuple[Callable[[str], Any], list[str]]  # set in each worker
+_job: Job  # set in each worker
 
 
-def map_texts(function: Callable[[str], Any], texts: list[str]) -> list[Any]:
-    """`function` of each text. The first rows are timed, to see how many processes the rest are worth."""
-    results: list[Any] = []
+def map_rows(job: Job, count: int) -> pa.Array:
+    """`job` of all rows, in shares. The first is timed, to see how many processes the rest are worth."""
+    size = count // _SHARES + 1
+    first, *rest = (range(count)[at : at + size] for at in range(0, count or 1, size))
     began = time.perf_counter()
-    while len(results) < len(texts) and time.perf_counter() - began < _TRIAL_SECONDS:
-        results += _apply(function, texts, range(len(results), len(results) + 1))
-    rest = range(len(results), len(texts))
-    seconds = (time.perf_counter() - began) / max(len(results), 1) * len(rest)
-    workers = min(_usable_cores(), int(seconds / _WORTH_A_PROCESS_SECONDS), len(rest))
+    done = job(first)
+    workers = min(_usable_cores(), len(rest), int((time.perf_counter() - began) * len(rest) / _WORTH_A_PROCESS_SECONDS))
     if workers < 2:
-        return results + _apply(function, texts, rest)
-    size = -(-len(rest) // (_SHARES_PER_WORKER * workers))
-    shares = [rest[at : at + size] for at in range(0, len(rest), size)]
-    forks = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, forks, _start_worker, (function, texts)) as pool, warnings.catch_warnings():
+        return pa.concat_arrays([done, *map(job, rest)])
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
+    with pool, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-        return [*results, *chain.from_iterable(pool.map(_apply_in_worker, shares))]
+        return pa.concat_arrays([done, *pool.map(_run_in_worker, rest)])
 
 
 def _usable_cores() -> int:
@@ -49,23 +45,13 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" and may_fork else 1
 
 
-def _apply(function: Callable[[str], Any], texts: list[str], rows: range) -> list[Any]:
-    results = []
-    for row in rows:
-        try:
-            results.append(function(texts[row]))
-        except Exception as error:
-            raise BadRow(f"the tokenizer raised {type(error).__name__}: {error}", row) from error
-    return results
-
-
-def _start_worker(function: Callable[[str], Any], texts: list[str]) -> None:
+def _start_worker(job: Job) -> None:
     global _job
-    _job = function, texts
+    _job = job
     parent: Any = multiprocessing.parent_process()
     # A worker would wait for tasks for ever if its parent were killed.
     threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
 
 
-def _apply_in_worker(rows: range) -> list[Any]:
-    return _apply(*_job, rows)
+def _run_in_worker(rows: range) -> pa.Array:
+    return _job(rows)

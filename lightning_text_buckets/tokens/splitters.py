@@ -76,8 +76,10 @@ class Words(Splitter):
         return pieces.to_pylist(), cut.keep(is_token[cut.values]).take(rows.values).merge(rows.lengths)
 
     def spaced(self, tokens: Sequence[str]) -> list[bool]:
-        is_word = pc.match_substring_regex(pa.array(tokens, pa.string()), f"^{_WORD}$")
-        return is_word.to_pylist()
+        array = pa.array(tokens, pa.string())
+        # A Thai vowel sign with no letter before it fits both patterns, and was cut as a character.
+        is_word, is_character = (pc.match_substring_regex(array, f"^{each}$") for each in (_WORD, _CHARACTER))
+        return pc.and_not(is_word, is_character).to_pylist()
 
     def tidy(self, text: str) -> str:
         return re.sub(f"[ {_KEPT_SPACE}]+", " ", text).strip(" ")
@@ -99,7 +101,9 @@ class WordsAndGaps(Words):
         in_gap = _gap_bytes(data, bounds)
         if not in_gap.any():
             return super().split(texts)
-        cuts = np.union1d(bounds, np.flatnonzero(in_gap[1:] != in_gap[:-1]) + 1).astype(np.int64)
+        is_cut = np.diff(in_gap, prepend=False, append=False)
+        is_cut[bounds] = True
+        cuts = np.flatnonzero(is_cut).astype(np.int64, copy=False)
         pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
         pieces, counts = pieces.cast(pa.string()), np.diff(np.searchsorted(cuts, bounds))
         is_text = ~in_gap[cuts[:-1]]

@@ -61,7 +61,7 @@ class SentencePiece(Trainable):
     def fingerprint(self) -> str:
         if self.model_file is not None:
             return Subwords.load(Path(self.model_file)).fingerprint
-        return digest(["sentencepiece", asdict(self)])
+        return digest(["sentencepiece with every space", asdict(self)])
 
     def fit(self, texts: Iterable[pa.Array]) -> Tokenizer:
         if self.model_file is not None:
@@ -73,7 +73,8 @@ class SentencePiece(Trainable):
         model = io.BytesIO()
         try:
             trainer.train(
-                sentence_iterator=iter(sentences),
+                # The trainer drops the line breaks that end a sentence, which would leave them unknown.
+                sentence_iterator=(text + " " * text.endswith(("\r", "\n")) for text in sentences),
                 model_writer=model,
                 vocab_size=self.vocab_size or _DEFAULT_SIZE,
                 hard_vocab_limit=False,
@@ -81,6 +82,7 @@ class SentencePiece(Trainable):
                 character_coverage=self.character_coverage,
                 byte_fallback=self.byte_fallback,
                 normalization_rule_name=self.normalization,
+                remove_extra_whitespaces=self.normalization != "identity",
                 max_sentence_length=1 << 30,  # longer rows would be skipped in silence
                 pad_id=PAD,
                 unk_id=UNK,

@@ -1,6 +1,5 @@
 """Vocabularies that are counted from the training text."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -36,10 +35,11 @@ class Vocabulary(Tokenizer):
         cls, splitter: Splitter, texts: Iterable[pa.Array], min_count: int = 1, max_size: int | None = None
     ) -> "Vocabulary":
         """The commonest tokens first, with ties in alphabetical order whatever the order of the rows."""
-        counts: Counter[str] = Counter()
+        counts: dict[str, int] = {}
         for block in training_text(texts):
             tokens, rows = splitter.split(block)
-            counts.update(dict(zip(tokens, np.bincount(rows.values, minlength=len(tokens)).tolist(), strict=True)))
+            before = np.fromiter(map(counts.get, tokens, repeat(0)), np.int64, len(tokens))
+            counts.update(zip(tokens, (before + np.bincount(rows.values, minlength=len(tokens))).tolist(), strict=True))
         kept = sorted(token for token, count in counts.items() if count >= min_count)
         kept.sort(key=counts.__getitem__, reverse=True)
         return cls(splitter, kept if max_size is None else kept[: max_size - len(SPECIALS)])

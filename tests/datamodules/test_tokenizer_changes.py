@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, TokenIds, WordVocab
+from lightning_text_buckets.models import TransformerClassifier
+from lightning_text_buckets.tokens.splitters import Words
 from tests.ranks import make_trainer
 from tests.releases import cases
 from tests.tokens.helpers import tiny_definition, write_json
@@ -89,6 +92,27 @@ def test_a_resume_keeps_the_ids_of_a_model_whose_files_now_give_others(tmp_path)
         assert data.tokenizers["text"].encode("A") == [2, 8, 3]
         assert resume(data).encode("A") == [2, 4, 3]
         assert next(iter(data.train_dataloader()))["input_ids"][0, 1] == 4
+
+
+def test_a_model_made_for_todays_vocabulary_resumes_with_one_that_had_no_white_space(monkeypatch):
+    rows = [row | {"text": row["text"] + "\nw1  w2 "} for row in labelled(30)]
+
+    def train(steps, checkpoint=None):
+        torch.manual_seed(0)
+        data = module(rows, None)
+        model = TransformerClassifier.from_data(data, width=8, layers=1, heads=1, dropout=0)
+        trainer = make_trainer(max_steps=steps)
+        trainer.fit(model, data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(f"{steps}.ckpt")
+        return data.tokenizers["text"]
+
+    with monkeypatch.context() as first_rule:
+        first_rule.setattr("lightning_text_buckets.tokens.vocabulary.WordsAndGaps", Words)
+        first_rule.setenv("LTB_CACHE_DIR", "first")
+        saved = train(1)
+    assert module(rows, None).vocab_size == saved.vocab_size + 3
+    assert train(2, "1.ckpt").state() == saved.state()
+    assert TransformerClassifier.load_from_checkpoint("2.ckpt").hparams.vocab_size == saved.vocab_size
 
 
 def test_a_resume_refuses_a_vocabulary_with_other_options():

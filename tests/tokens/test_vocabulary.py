@@ -25,6 +25,11 @@ class TestEveryTrainedKind:
         tokenizer = trained(spec)
         assert [tokenizer.decode(ids) for ids in rows(encode(tokenizer, SENTENCES))] == SENTENCES
 
+    def test_keeps_white_space(self, spec):
+        texts = ["def f(x):\n    return  X\n", " a\tb\r\n", "\u0e31a"]
+        tokenizer = trained(spec, texts)
+        assert [tokenizer.decode(ids) for ids in rows(encode(tokenizer, texts))] == texts
+
     def test_ends_each_text_with_eos_and_starts_decoding_from_bos(self, spec):
         tokenizer = trained(spec)
         first, second = map(tokenizer.encode, SENTENCES[:2])
