@@ -1,8 +1,6 @@
 """A mistake in the settings or the data ends a command with a short message, and a bug with its traceback."""
 
-import builtins
 import os
-import re
 import sys
 import sysconfig
 import traceback
@@ -10,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hydra.errors import HydraException, InstantiationException
+from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -21,8 +19,8 @@ FULL_ERROR = "HYDRA_FULL_ERROR"
 
 _USER_ERRORS = (ValueError, OSError, ImportError, HydraException, OmegaConfBaseException, YAMLError)
 # By name, so that --help imports no torch.
-_USER_ERROR_NAMES = ("CorpusError", "MisconfigurationException", "OtherRankFailed")
-_TRACEBACK = "Traceback (most recent call last):\n"
+_USER_ERROR_NAMES = ("MisconfigurationException", "OtherRankFailed")
+_STDLIB = sysconfig.get_path("stdlib")
 
 
 @contextmanager
@@ -35,52 +33,30 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if wants_traceback or (message := _explain(error)) is None:
-            raise
-        if _raised_by_user(error, model_target.partition(".")[0]):
-            if isinstance(error, InstantiationException) and error.__cause__:
-                raise error.__cause__ from None  # Hydra shows no traceback for an error of its own
+        if wants_traceback or (message := _explain(error)) is None or _raised_by_user(error, model_target):
             raise
         where = f" (rank {launched_rank()})" if launched_rank() else ""
         sys.exit(f"{command}{where}: error: {redact_text(message)}\nSet {FULL_ERROR}=1 to see where it was raised.")
 
 
 def _explain(error: BaseException) -> str | None:
-    kind, cause, text = type(error), error.__cause__, str(error).strip()
-    if isinstance(error, InstantiationException) and cause is not None:
-        key = text.rpartition("full_key: ")[2] if "full_key: " in text else "the config"
-        return f"in {key}: {str(cause).strip()}"
+    text = str(error).strip()
     if isinstance(error, HydraException):
-        text = text.partition("\nConfig search path:")[0].strip()
-        return text or str(cause)
-    name = kind.__name__
-    if name == "ProcessRaisedException":  # under ddp_spawn, it holds a rank's traceback
-        if not (found := re.search(r"(?ms)^([\w.]+): (.*)", text.rpartition(_TRACEBACK)[2])):
-            return None
-        name, text = found[1].rpartition(".")[2], found[2]
-        kind = getattr(builtins, name, Exception)
-    if issubclass(kind, _USER_ERRORS) or name in _USER_ERROR_NAMES:
+        return text.partition("\nConfig search path:")[0].strip() or str(error.__cause__)
+    if isinstance(error, _USER_ERRORS) or type(error).__name__ in _USER_ERROR_NAMES:
         return text
     if text.startswith("Error(s) in loading state_dict"):  # which has no class of its own
         return f"the checkpoint's weights are those of another model: {text.splitlines()[1].strip():.300}"
     return None
 
 
-def _raised_by_user(error: BaseException, model_package: str) -> bool:
-    """Whether, libraries aside, the user's code ran last before the error, or before one that led to it.
-
-    It reads the traceback as text, since a spawned rank sends nothing else.
-    """
-    for part in "".join(traceback.format_exception(error)).split(_TRACEBACK):
-        for file in map(Path, reversed(re.findall(r'(?m)^  File "(.+)", line \d+, in ', part))):
-            if file.is_relative_to(Path(__file__).parents[1]):
-                break
-            if _is_users(file, model_package):
-                return True
-    return False
-
-
-def _is_users(file: Path, model_package: str) -> bool:
-    if installed := re.search(r".*/(?:site|dist)-packages/([^/.]+)", file.as_posix()):
-        return installed[1] == model_package
-    return file.is_absolute() and not file.is_relative_to(sysconfig.get_path("stdlib"))
+def _raised_by_user(error: BaseException, model_target: str) -> bool:
+    """Whether, libraries aside, the user's code ran last before the error, or before its cause."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package, file = frame.f_globals.get("__name__", "?").partition(".")[0], Path(frame.f_code.co_filename)
+        if file.is_relative_to(Path(__file__).parents[1]):
+            break
+        is_library = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(_STDLIB)
+        if package == model_target.partition(".")[0] or (file.is_absolute() and not is_library):
+            return True
+    return error.__cause__ is not None and _raised_by_user(error.__cause__, model_target)

@@ -1,7 +1,6 @@
 """Reading one version of a file over HTTP, through dropped connections and a busy server."""
 
 import io
-import os
 import re
 import ssl
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 import requests
 import xxhash
+from fsspec.spec import AbstractBufferedFile
 from urllib3 import Retry
 from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError
 
@@ -181,36 +181,22 @@ class HttpStream(_HttpFile):
 
 
 class HttpRanges(_HttpFile):
-    """Reads any part with a request of its own. It is of use only if it is ``seekable()``."""
+    """Fetches any part with a request of its own, where the server `sends_ranges`."""
 
     def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
         super().__init__(url, headers, name)
-        self._sends_ranges = self._retrying(self._probe)
+        self.sends_ranges = self._retrying(self._probe)
 
-    def seekable(self) -> bool:
-        return self._sends_ranges
+    def fetch(self, start: int, end: int) -> bytes:
+        data, end = b"", min(end, self._size or 0)
+        while start + len(data) < end:  # a server may send less than was asked for
+            data += self._retrying(partial(self._read, start + len(data), end))
+        return data
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size or 0}[whence]
-        if position < 0:
-            raise OSError("the file is too short for its format.")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), (self._size or 0) - self._position)
-        data = self._retrying(partial(self._read, count)) if count > 0 else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return b"".join(iter(partial(self.read, BLOCK_BYTES), b""))  # the default would make a request for each 8 KB
-
-    def _read(self, count: int) -> bytes:
-        if self._request(f"{self._position}-{self._position + count - 1}") != self._position:
+    def _read(self, start: int, end: int) -> bytes:
+        if self._request(f"{start}-{end - 1}") != start:
             raise OSError("the server sent another part of the file than was asked for.")
-        if not (data := self._response.raw.read(count)):
+        if not (data := self._response.raw.read(end - start)):
             raise ProtocolError("the connection was closed before the end of the file")
         return data
 
@@ -221,3 +207,18 @@ class HttpRanges(_HttpFile):
             if self._response.status_code != 416:  # an empty file has no range
                 raise
         return self._response.status_code == 206 and self._size is not None and not self.is_gzipped
+
+
+class SeekableFile(AbstractBufferedFile):  # type: ignore[misc]
+    """fsspec seeks and buffers. Its own file for HTTP would neither retry nor notice a change between two ranges."""
+
+    def __init__(self, ranges: HttpRanges) -> None:
+        super().__init__(None, ranges._name, block_size=BLOCK_BYTES, size=ranges._size)
+        self._ranges = ranges
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._ranges.fetch(start, end)
+
+    def close(self) -> None:
+        self._ranges.close()
+        super().close()

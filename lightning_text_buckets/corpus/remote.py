@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from .block import BLOCK_BYTES
 from .compression import GZIP_MAGIC
 from .spec import CorpusError
 from .urls import is_http, is_redacted, is_url, links, without_secrets
@@ -78,11 +77,11 @@ def names_commit(url: str) -> bool:
 def open_by_ranges(url: str) -> BinaryIO | None:
     """Open a file so that any part of it can be read, if the server allows that."""
     if is_http(url) or is_hub(url):
-        from .http_file import HttpRanges
+        from .http_file import HttpRanges, SeekableFile
 
         ranges = HttpRanges(*_request(url), without_secrets(url))
-        if ranges.seekable():
-            return io.BufferedReader(ranges, BLOCK_BYTES)
+        if ranges.sends_ranges:
+            return SeekableFile(ranges)
         ranges.close()
         return None
     remote = _open(url)

@@ -9,7 +9,7 @@ import pytest
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from tests import ranks  # noqa: F401 - for the modules that it preloads
-from tests.cli.commands import QUICK, checkpoint_in, classification, ltb
+from tests.cli.commands import QUICK, classification, ltb
 
 FAULTY_CODE = """
 import pytorch_lightning as pl
@@ -112,23 +112,18 @@ def test_an_error_in_the_users_code_keeps_its_traceback(fault, folder, capsys, m
     assert "# the faulty line" in capsys.readouterr().err
 
 
-def test_under_ddp_spawn_the_users_error_is_long_and_ours_is_short(capfd):
+def test_under_ddp_spawn_an_error_comes_with_the_ranks_traceback(capfd):
     strategy = "{_target_: pytorch_lightning.strategies.DDPStrategy, start_method: forkserver}"
     arguments, spawn = (*faulty(), "data.test=null"), (f"trainer.strategy={strategy}", "trainer.accelerator=cpu")
     with pytest.raises(SystemExit) as stop:
         ltb("train", *arguments, *spawn, "model.fault=step")
     assert stop.value.code == 1
     assert re.search("(?s)ProcessRaisedException.*# the faulty line", capfd.readouterr().err)
-    ltb("train", *arguments)
-    with pytest.raises(SystemExit, match=r"^ltb-predict: error: predict_step returned class 7") as stop:
-        ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", *spawn)
-    assert "Traceback" not in stop.value.code + capfd.readouterr().err
 
 
-def test_a_test_split_that_cannot_be_run_is_reported(capsys):
-    with pytest.warns(UserWarning, match=r"data\.test .* Faulty has no test_step"):
+def test_a_test_split_that_cannot_be_run_is_refused():
+    with pytest.raises(SystemExit, match=r"Faulty has no test_step.*data.test=null"):
         ltb("train", *faulty())
-    assert "has no test_step" in capsys.readouterr().out
 
 
 def test_a_checkpoint_that_was_cut_short_is_named_with_a_remedy():
@@ -147,14 +142,14 @@ def test_a_checkpoint_that_cannot_be_saved_is_named_with_a_remedy(callback, file
     arguments = *classification(), *QUICK, "data.val=test.csv", "hydra.run.dir=run"
     ltb("train", *arguments)
     chosen = "callbacks.checkpoint.enabled=false", f"callbacks.{callback}.enabled=true"
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    limits, saved = resource.getrlimit(resource.RLIMIT_FSIZE), Path("run/last.ckpt").read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
     try:
         with pytest.raises(SystemExit, match=f"Cannot save the checkpoint .*run/.*{file}.*hydra.run.dir="):
-            ltb("train", *arguments, *chosen, "model.width=128")
+            ltb("train", *arguments, *chosen, "ckpt_path=run/last.ckpt", "trainer.max_epochs=3")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert checkpoint_in("run")["hyper_parameters"]["width"] == 8
+    assert Path("run/last.ckpt").read_bytes() == saved
     assert not list(Path("run").glob("*.part"))
 
 
