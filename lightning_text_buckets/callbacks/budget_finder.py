@@ -12,11 +12,12 @@ from pytorch_lightning.utilities.memory import garbage_collection_cuda, is_oom_e
 
 from lightning_text_buckets.arguments import flag, fraction, whole_number
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
-from lightning_text_buckets.callbacks.trial import Trial, kept_generators, trial_run, why_unsupported
+from lightning_text_buckets.callbacks.trial import Trial, trial_run, why_unsupported
 from lightning_text_buckets.callbacks.trial_batches import transformed
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.hooks import FeedDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
+from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.loader import TextLoader
 
 # Lightning's own test misses these. The second is what MPS says of one tensor that is too large.
@@ -71,7 +72,7 @@ class BudgetFinder(Callback):
             lightning_state.forget_loaders(trainer)
         if searching:
             # The schedule may have been sized by the number of steps, which is now another.
-            with kept_generators(trainer):
+            with kept_generators(trainer.strategy.root_device):
                 lightning_state.renew_optimizers(trainer)
 
     def _find(self, trainer: pl.Trainer, trial: Trial) -> None:

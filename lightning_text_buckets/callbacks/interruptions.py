@@ -88,7 +88,7 @@ class _Deferred(SignalHandler):
 
     def stop(self, trainer: pl.Trainer, number: int) -> NoReturn:
         self._is_stopping, connector = True, trainer._signal_connector
-        handler = self._replaced.get(number)
+        handler: Any = self._replaced.get(number)
         if number == signal.SIGTERM:
             connector.received_sigterm = True
             handler = connector._original_handlers.get(number, handler)  # the program's own, without Lightning's

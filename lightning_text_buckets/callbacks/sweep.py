@@ -15,7 +15,8 @@ from lightning_text_buckets.callbacks.curve import Curve, NoSuggestion
 from lightning_text_buckets.callbacks.rates import Rates
 from lightning_text_buckets.callbacks.trial import Trial, trial_run
 from lightning_text_buckets.callbacks.trial_batches import TrialBatch, training_batches, transformed, validation_batches
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.datamodules.stepping.watcher import StepWatcher
+from lightning_text_buckets.loading.batch import Batch, unnoticed_scale
 
 _PROBE_SCALE = 256.0
 
@@ -36,6 +37,7 @@ def sweep(
         first = next(source)
         batches = itertools.chain([first], source)
         scaled = first.original is not None and _loss_is_scaled(trainer, trial, rates, first.original)
+        summed = first.original is not None and not scaled and StepWatcher.of(trainer).loss_is_sum
         held_out = validation_batches(trainer, val_batches) if val_batches else []
         trial.start()
         for rate in schedule:
@@ -47,7 +49,7 @@ def sweep(
                 break
             if held_out:
                 used, losses = held_out, trial.evaluate([each.batch for each in held_out])
-            total, targets = _add_over_ranks(trainer, _totals(used, losses, scaled))
+            total, targets = _add_over_ranks(trainer, _totals(used, losses, scaled=scaled, summed=summed))
             if not math.isfinite(total):
                 break
             if targets:
@@ -78,13 +80,14 @@ def _loss_is_scaled(trainer: pl.Trainer, trial: Trial, rates: Rates, batch: Batc
     return magnified > math.sqrt(_PROBE_SCALE) * plain
 
 
-def _totals(used: Sequence[TrialBatch], losses: Sequence[Tensor | None], scaled: bool) -> list[float]:
+def _totals(used: Sequence[TrialBatch], losses: Sequence[Tensor | None], *, scaled: bool, summed: bool) -> list[float]:
     """The loss summed over all targets, and their number. A plain loader's batch counts once, as in training."""
     total = targets = 0.0
     for (_, batch), loss in zip(used, losses, strict=True):
         count = 1 if batch is None else batch.num_targets
         if loss is not None and count:
-            total += count * loss.item() / (batch.loss_scale if scaled and batch is not None else 1)
+            scale = unnoticed_scale(batch) if scaled and batch is not None else 1
+            total += loss.item() if summed else count * loss.item() / scale
             targets += count
     return [total, targets]
 

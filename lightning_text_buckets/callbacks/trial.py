@@ -8,13 +8,13 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers.logger import DummyLogger, Logger
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_text_buckets.callbacks.interruptions import Signals, stopping_cleanly
 from lightning_text_buckets.callbacks.snapshot import Snapshot
 from lightning_text_buckets.datamodules import lightning_state
+from lightning_text_buckets.loading.generators import kept_generators
 
 
 def why_unsupported(trainer: pl.Trainer) -> str | None:
@@ -126,7 +126,7 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
 
     Without ``shared_gradients`` each rank trains alone, so one may fail while the others go on.
     """
-    with stopping_cleanly(trainer) as signals, kept_generators(trainer):
+    with stopping_cleanly(trainer) as signals, kept_generators(trainer.strategy.root_device):
         loggers = [_Muted(logger) for logger in trainer.loggers]
         with torch.enable_grad(), lightning_state.hidden_from_run(trainer, loggers, unwrapped=not shared_gradients):
             trial = Trial(trainer, signals)
@@ -138,17 +138,6 @@ def trial_run(trainer: pl.Trainer, *, shared_gradients: bool) -> Iterator[Trial]
         # Not after an error: this needs every rank.
         if isinstance(trainer.model, DistributedDataParallel):
             lightning_state.renew_ddp(trainer)
-
-
-@contextmanager
-def kept_generators(trainer: pl.Trainer) -> Iterator[None]:
-    """Leave the global random generators as they were. A run on the CPU does not start CUDA for that."""
-    device = trainer.strategy.root_device.type
-    mps_state = torch.mps.get_rng_state() if device == "mps" else None  # Lightning leaves this one out
-    with isolate_rng(include_cuda=device == "cuda"):
-        yield
-    if mps_state is not None:
-        torch.mps.set_rng_state(mps_state)
 
 
 class _Muted(DummyLogger):

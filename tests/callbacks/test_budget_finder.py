@@ -1,5 +1,4 @@
 import os
-from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -9,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_text_buckets import BudgetFinder, FixedSize, LRFinder, Seq2SeqDataModule
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
-from lightning_text_buckets.callbacks.trial import kept_generators
+from lightning_text_buckets.loading.generators import kept_generators
 from tests.callbacks.learners import Learner, learnable, make_data, saved_curve, train
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import Toy, pairs
@@ -161,9 +160,9 @@ def test_memory_errors_that_lightning_misses_are_known(message):
 
 def test_the_generator_of_mps_is_put_back(monkeypatch):
     generator = torch.Generator()  # stands in for the device's
-    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
-    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
-    with kept_generators(SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("mps")))):
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda *_: generator.get_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, *_: generator.set_state(state))
+    with kept_generators(torch.device("mps")):
         drawn = torch.rand(3, generator=generator)
     assert torch.equal(torch.rand(3, generator=generator), drawn)
 

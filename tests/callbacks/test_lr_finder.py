@@ -85,7 +85,7 @@ def test_several_loaders_are_combined_as_in_training():
         def training_step(self, batch):
             return {"loss": sum(Learner.training_step(self, part, 0) for part in batch.values())}
 
-    check_exact(Joint, lambda: {"ours": make_data().train_dataloader(), "plain": tensors()})
+    check_exact(Joint, lambda: {"ours": make_data(scale_loss=False).train_dataloader(), "plain": tensors()})
 
 
 SCHEDULES = {

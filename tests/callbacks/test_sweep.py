@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from hypothesis import given, strategies as st
+from torch.nn import functional as F
 
 from lightning_text_buckets import LRFinder, MaxTokens, Seq2SeqDataModule
 from lightning_text_buckets.callbacks.curve import RULES, Curve, NoSuggestion
@@ -53,6 +54,20 @@ def test_the_curve_is_the_loss_per_target_whether_or_not_the_step_scales_it(scal
     sums, targets = sweep_known_loss(tmp_path, scaled=scaled).T
     assert saved_curve()["targets"] == targets.tolist()
     assert saved_curve()["loss"] == pytest.approx(sums / targets)
+
+
+def test_the_curve_is_the_same_for_each_way_of_writing_the_loss():
+    class Summing(Learner):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch["input_ids"]), batch["labels"], reduction="sum")
+
+    def curve(model):
+        train(model, make_data(), LRFinder(start_lr=1e-3, end_lr=0.1, num_steps=12), max_steps=1)
+        return saved_curve()["loss"]
+
+    scaled = curve(Learner(noisy=False))
+    assert curve(Learner(noisy=False, scaled=False)) == pytest.approx(scaled, rel=1e-5)
+    assert curve(Summing(noisy=False)) == pytest.approx(scaled, rel=1e-3)  # Adam all but ignores a constant factor
 
 
 def sweep_to_a_nan(folder):

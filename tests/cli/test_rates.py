@@ -47,7 +47,7 @@ def easy():
 )
 def test_a_rate_under_any_key_wins_over_the_finder_and_over_a_checkpoint(easy, given, key, factor):
     assert run("first", *easy, OWN, *given, f"{key}=0.01") == (factor * 0.01, None)
-    resumed = "ckpt_path=first/last.ckpt", "trainer.max_epochs=2"
+    resumed = "ckpt_path=first/last.ckpt", "trainer.max_epochs=2", "trust_checkpoint=true"
     assert run("second", *resumed, f"{key}=0.03") == (pytest.approx(factor * 0.03), None)
 
 
