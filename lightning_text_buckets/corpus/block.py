@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 BLOCK_BYTES = 1 << 20
 
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Block:
         corpus: The position of its corpus in a `Mix`.
         row_numbers: Each row's number in its split. Only a stream, which reorders rows, sets them.
         class_names: What the labels 0, 1, ... stand for, where the corpus says so.
+        possible_header_line: The line of the file's first row, if its columns are read by position and nobody has
+            said whether it has a header.
     """
 
     fields: dict[str, list[pa.Array]]
@@ -53,6 +56,7 @@ class Block:
     corpus: int = 0
     row_numbers: Indices | None = None
     class_names: tuple[str, ...] | None = None
+    possible_header_line: int | None = None
 
     def __len__(self) -> int:
         return len(self.locate.numbers)

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from .block import BLOCK_BYTES, Block, Places
 from .class_labels import class_names, features_of
-from .columns import ColumnPositions, KeyPath, dotted, select_named, select_unnamed
+from .columns import KeyPath, dotted, select_named, select_unnamed, with_inner_paths
 from .files import StoredFile
+from .objects import values_at
 from .spec import LARGEST_LIMIT, WantedColumns
 from .values import Values, typed_blocks
 
@@ -33,7 +34,9 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
             columns=sorted({path[0] for group in paths.values() for path in group}),
             use_threads=False,
         )
-        yield from read_batches(batches, paths, names, wanted, file.name, file.options.max_record_bytes)
+        yield from read_batches(
+            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
+        )
 
 
 def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
@@ -45,20 +48,19 @@ def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         paths = select_paths(reader.schema, wanted, file.name)
         names = class_names(features_of(reader.schema), paths, wanted)
-        yield from read_batches(batches, paths, names, wanted, file.name, file.options.max_record_bytes)
+        yield from read_batches(
+            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
+        )
 
 
-def select_columns(wanted: WantedColumns, names: list[str], where: str) -> ColumnPositions:
-    """Find the fields among a table's columns. Those that pandas numbered for want of names have none."""
+def select_paths(columns: pa.Schema | list[KeyPath], wanted: WantedColumns, where: str) -> dict[str, list[KeyPath]]:
+    """The way to each wanted column, through structs and lists. Columns that pandas numbered have no names."""
+    paths = with_inner_paths(columns if isinstance(columns, list) else list(_leaves(columns, ())), wanted)
+    names = [dotted(path) for path in paths]
     if names and names == [str(index) for index in range(len(names))]:
-        return select_unnamed(wanted, len(names), where)
-    return select_named(wanted, names, where)
-
-
-def select_paths(schema: pa.Schema, wanted: WantedColumns, where: str) -> dict[str, list[KeyPath]]:
-    """The way to each wanted column, through any structs."""
-    paths = list(_leaves(schema, ()))
-    positions = select_columns(wanted, [dotted(path) for path in paths], where)
+        positions = select_unnamed(wanted, len(names), where)
+    else:
+        positions = select_named(wanted, names, where)
     return {field: [paths[index] for index in indices] for field, indices in positions.items()}
 
 
@@ -69,19 +71,25 @@ def read_batches(
     wanted: WantedColumns,
     name: str,
     limit: int = LARGEST_LIMIT,
+    errors: str = "strict",
 ) -> Iterator[Block]:
     """Blocks from record batches of any size. `names` are those of the class numbers, if they have any."""
     done = 0
     for batch in batches:
         for start in range(0, len(batch), BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS)
-            columns: dict[str, list[Values]] = {
-                field: [pc.struct_field(rows[top], deeper) if deeper else rows[top] for top, *deeper in group]
-                for field, group in paths.items()
-            }
-            for block in typed_blocks(columns, wanted, Places(name, "row", range(done, done + len(rows))), limit):
+            places = Places(name, "row", range(done, done + len(rows)))
+            columns = {field: [_column(rows, path, places) for path in group] for field, group in paths.items()}
+            for block in typed_blocks(columns, wanted, places, limit, errors):
                 yield replace(block, class_names=names)
             done += len(rows)
+
+
+def _column(rows: pa.RecordBatch, path: KeyPath, places: Places) -> Values:
+    top, *deeper = path
+    if any(isinstance(key, int) for key in deeper):
+        return values_at(rows.select([top]).to_pylist(), path, places)
+    return pc.struct_field(rows[top], deeper) if deeper else rows[top]
 
 
 def _leaves(fields: Iterable[pa.Field], prefix: KeyPath) -> Iterator[KeyPath]:

@@ -45,6 +45,19 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
+def with_inner_paths(paths: Sequence[KeyPath], wanted: WantedColumns) -> list[KeyPath]:
+    """These paths, and then those of the wanted names that go on into a list, such as `instances.0.output`."""
+    by_name = {fold(dotted(path)): path for path in paths}
+    inner = []
+    for name in sorted(named_columns(wanted) - by_name.keys()):
+        keys = name.split(".")
+        for at, key in enumerate(keys):
+            if key.isdecimal() and (path := by_name.get(".".join(keys[:at]))):
+                inner.append((*path, *(int(key) if key.isdecimal() else key for key in keys[at:])))
+                break
+    return [*paths, *inner]
+
+
 def listing(names: Sequence[str]) -> str:
     """Names or values for a message, cut short where they are long or many."""
     shown = ", ".join(map(reprlib.repr, names[:_MAX_LISTED])) or "none"

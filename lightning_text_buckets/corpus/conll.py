@@ -2,13 +2,15 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from .block import BLOCK_BYTES, Block, Places
 from .columns import fold, listing, named_columns, required_columns, select_named
 from .files import StoredFile
-from .spec import CorpusError, Wanted, WantedColumns, too_large, warn
+from .spec import CorpusError, Request, Wanted, WantedColumns, too_large
 from .text import first_lines, split_lines
 from .values import Values, typed_blocks
 
@@ -19,10 +21,13 @@ _LINES_OF_A_TITLE = 20
 _DOCUMENT_START = "-DOCSTART-"
 _METADATA = re.compile(r"#\s*[\w.:-]+( [\w.:-]+)? = |# (id|\w+_id|newdoc|newpar)\b")
 _NO_WORD_OF_ITS_OWN = re.compile(r"\d+[-.]\d+\t")  # CoNLL-U's multi-word tokens and empty nodes
-_CONLL_U_COLUMNS = {"words": 1, "label": 3}
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
-_NAME_OF_WORDS = re.compile(r"(word|token|form|text)s?")
-_NAME_OF_TAGS = re.compile(r"(\w*[-_])?(tag|label|ner?|u?pos|chunk|entity|bio|iob)s?")
+_FIRST_ID = re.compile(r"(1(-\d+)?|0\.\d+)\t")
+_DECLARED_COLUMNS = re.compile(r"#\s*global\.columns\s*=")  # CoNLL-U Plus
+_CONLL_U = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
+_ENTITY_TAG = re.compile(r"O|[BIESLUM][-_]\S+")
+_PHRASE_TAG = re.compile(r".-(NP|VP|PP)")
+_NAME_OF_WORDS = re.compile(r"(word|token|form)s?")
+_WORDS_FOR_TAGS_TO_REPEAT = 100
 _SEVERAL_WORDS = re.compile(r"[^\s,;] +[^\s,;]")
 _QUOTED_CELL = re.compile(r'"[^"]+"')
 _BLANK_LINE = re.compile(rb"\n[ \t\r,;]*\n")
@@ -53,7 +58,7 @@ def format_of_sentences(head: bytes, file: StoredFile, wanted: WantedColumns) ->
     return "conll" if widths == {1} else "lines"
 
 
-def read_conll(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, header: bool | None) -> Iterator[Block]:
+def read_conll(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Each sentence as a row, in which each column is a list. Its place is the line of its first word."""
     groups = _groups_of_lines(text, file)
     head = []
@@ -65,7 +70,8 @@ def read_conll(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, h
         if not head:
             return
         sample = head[-1][-1]
-    table = _Table(sample, file, wanted, header)
+    declared = _DECLARED_COLUMNS.match(head[0][0][1])
+    table = _Table(sample, head[0][0][1][declared.end() :].split() if declared else [], file, request)
     sentences, numbers, size = list[_Sentence](), list[int](), 0
     for lines in chain(head, groups):
         if words := table.words_of(lines):
@@ -99,24 +105,33 @@ def _groups_of_lines(text: Iterator[bytes], file: StoredFile) -> Iterator[list[_
 
 
 class _Table:
-    """The columns of a file, as its first line that is no comment shows them."""
+    """The columns of a file, as its first line that is no comment shows them, or as a comment declares them."""
 
-    def __init__(self, sample: _Line, file: StoredFile, wanted: WantedColumns, header: bool | None) -> None:
-        self._file, self._wanted = file, wanted
+    def __init__(self, sample: _Line, declared: list[str], file: StoredFile, request: Request) -> None:
+        wanted, header = request.wanted, request.header
+        self._file, self._request, self._wanted = file, request, wanted
         self._names = set() if header is False else named_columns(wanted, required_only=True)
         number, line = sample
         is_csv = file.extension == ".csv"
         usual = "\t;," if is_csv else "\t"  # a word may be a comma, so that is tried last
         self._delimiter = file.options.delimiter or next((each for each in usual if each in line), " ")
         is_all_quoted = all(map(_QUOTED_CELL.fullmatch, line.split(self._delimiter)))  # as R writes a table
-        self._quoting = (is_csv or is_all_quoted) if file.options.quoting is None else file.options.quoting
+        quoting = (is_csv or is_all_quoted) if file.options.quoting is None else file.options.quoting
+        self._quote = file.options.quote or ('"' if quoting else None)
         cells = self._cells(number, line)
         self._width = len(cells)
         self._header = cells if header or (header is None and self._is_header(number, cells)) else None
-        self._is_conll_u = self._width == 10 and re.match(r"1(-\d+)?\t", line) is not None
+        if request.strict:
+            is_numbered = self._width >= len(_CONLL_U) and _FIRST_ID.match(line) is not None
+            standard = _CONLL_U if is_numbered and self._width == len(_CONLL_U) else []
+            self._conll_u = declared if len(declared) == self._width else standard
+        else:
+            is_numbered = self._width == len(_CONLL_U) and line.startswith(("1\t", "1-"))
+            self._conll_u = _CONLL_U if is_numbered else []
+        self._has_ids = is_numbered or self._conll_u[:1] == ["ID"]
         found = {field: self._position(field, want) for field, want in wanted.items()}
         self._positions = {field: position for field, position in found.items() if position is not None}
-        self._has_checked_defaults = False
+        self._has_checked_columns = False
 
     def words_of(self, lines: list[_Line]) -> list[tuple[int, list[str]]]:
         """The number and the cells of each line that is a word."""
@@ -125,7 +140,7 @@ class _Table:
             cells = self._cells(number, line)
             if not words and (cells == self._header or self._is_comment(line, cells)):
                 continue
-            if self._is_conll_u and _NO_WORD_OF_ITS_OWN.match(line):
+            if self._has_ids and _NO_WORD_OF_ITS_OWN.match(line):
                 continue
             if len(cells) != self._width:
                 raise CorpusError(
@@ -144,10 +159,11 @@ class _Table:
 
     def blocks(self, sentences: list[_Sentence], numbers: list[int]) -> Iterator[Block]:
         places = Places(self._file.name, "line", numbers)
-        if not self._has_checked_defaults:
-            self._has_checked_defaults = True
+        if not self._has_checked_columns:
+            self._has_checked_columns = True
             self._check_default_columns(sentences, places(0))
-        self._warn_of_possible_comment(sentences, places)
+            self._check_first_word(sentences, places(0))
+        self._check_comments(sentences, places)
         columns: dict[str, list[Values]] = {
             field: [[[cells[at] for cells in sentence] for sentence in sentences]]
             for field, at in self._positions.items()
@@ -155,12 +171,13 @@ class _Table:
         return typed_blocks(columns, self._wanted, places)
 
     def _cells(self, number: int, line: str) -> list[str]:
-        if not (self._quoting and '"' in line):
+        if not (self._quote and self._quote in line):
             if self._delimiter == " ":
                 return re.split("[ \t]+", line)
             return [cell.strip(" ") for cell in line.split(self._delimiter)]
         try:
-            return [cell.strip(" ") for cell in next(csv.reader([line], delimiter=self._delimiter, strict=True))]
+            (cells,) = csv.reader([line], delimiter=self._delimiter, quotechar=self._quote, strict=True)
+            return [cell.strip(" ") for cell in cells]
         except csv.Error:
             raise CorpusError(
                 f"{self._file.name}, line {number}: the quotes are not as in CSV. If they are part of the words, "
@@ -168,16 +185,10 @@ class _Table:
             ) from None
 
     def _is_header(self, number: int, cells: list[str]) -> bool:
-        folded = set(map(fold, cells))
-        has_names = bool(self._names) and self._names <= folded
-        if has_names and len(cells) > 1:
-            return True
-        if has_names or (any(map(_NAME_OF_WORDS.fullmatch, folded)) and any(map(_NAME_OF_TAGS.fullmatch, folded))):
-            raise CorpusError(
-                f"{self._file.name}, line {number}: {listing(cells)} may be a header or the first word. "
-                "Say which with header=True or header=False."
-            )
-        return False
+        has_names = bool(self._names) and self._names <= set(map(fold, cells))
+        if has_names and len(cells) == 1:
+            raise CorpusError(f"{self._file.name}, line {number}: {_may_be_header(cells)}")
+        return has_names
 
     def _is_comment(self, line: str, cells: list[str]) -> bool:
         """A word may begin with # too, but then its line has the shape of the others."""
@@ -192,10 +203,17 @@ class _Table:
         (column,), is_default = want.columns, want.position is not None
         if self._header and isinstance(column, str) and (not is_default or column in map(fold, self._header)):
             return select_named({field: want}, self._header, self._file.name).get(field, [None])[0]
-        if want.kind == "words" and (self._width == 1 or (is_default and not self._is_conll_u)):
+        if self._conll_u and is_default:
+            usual = "FORM" if want.kind == "words" else "UPOS" if self._conll_u[-1] in _CONLL_U else self._conll_u[-1]
+            column = usual if usual in self._conll_u else column
+        if self._conll_u and isinstance(column, str):
+            return select_named({field: replace(want, columns=(column,))}, self._conll_u, self._file.name).get(
+                field, [None]
+            )[0]
+        if want.kind == "words" and (self._width == 1 or is_default):
             return 0  # a file to predict may have the words alone, wherever they stood in training
         if is_default:
-            column = _CONLL_U_COLUMNS[want.kind] if self._is_conll_u else max(self._width - 1, 1)
+            column = max(self._width - 1, 1)
         if isinstance(column, int) and column < self._width:
             return column
         if not want.required:
@@ -214,32 +232,62 @@ class _Table:
         defaults = {field: self._positions[field] for field in unnamed}
         if defaults.get("words") == 0 and self._width > 1:
             if 0 in with_tags:
-                raise CorpusError(f"{where}: the first column has the tags. Pass words=1 and tags=0.")
-            if len(columns[0]) > 3 and all(_counts_up([cells[0] for cells in each]) for each in sentences):
-                raise CorpusError(f"{where}: the first column numbers the words. Pass words=1.")
-        if with_tags and defaults.get("tags") == self._width - 1 and self._width - 1 not in with_tags:
-            warn(
-                f"{self._file.name}: the last column is read as the tags, though column {with_tags[0]} has tags such "
-                f"as O. Say which you mean with tags={with_tags[0]} or tags={self._width - 1}."
+                self._request.doubt(f"{where}: the first column has the tags. Pass words=1 and tags=0.")
+            if len(columns[0]) > (3 if self._width == 2 else 1) and all(map(_counts_up, sentences)):
+                self._request.doubt(f"{where}: the first column numbers the words. Pass words=1.")
+        last = self._width - 1
+        if defaults.get("tags") != last or (self._header and fold(self._header[last]) == "tags"):
+            return
+        for at in with_tags:
+            # CoNLL-2003 has its phrase chunks before its entities.
+            is_chunks = any(map(_PHRASE_TAG.fullmatch, set(columns[at]))) and (
+                last in with_tags or "O" in columns[last]
             )
+            if at not in (last, self._positions.get("words")) and not is_chunks:
+                self._request.doubt(
+                    f"{where}: the tags may be in the last column or in column {at}, which has "
+                    f"{listing(sorted(set(columns[at]))[:3])}. Say which with tags={at} or tags={last}."
+                )
 
-    def _warn_of_possible_comment(self, sentences: list[_Sentence], places: Places) -> None:
+    def _check_first_word(self, sentences: list[_Sentence], where: str) -> None:
+        """A header with other names than those that are wanted would be a word, with a tag of its own."""
+        if self._request.header is not None or self._header or self._has_ids or "tags" not in self._positions:
+            return
+        first, at = sentences[0][0], self._positions["tags"]
+        tag, *others = (cells[at] for sentence in sentences for cells in sentence)
+        if tag in others or _ENTITY_TAG.fullmatch(tag):
+            return
+        is_named = any(_NAME_OF_WORDS.fullmatch(fold(cell)) for cell in first)
+        has_scheme = set(others) - {"O"} and all(map(_ENTITY_TAG.fullmatch, set(others)))
+        if is_named or has_scheme or len(others) >= _WORDS_FOR_TAGS_TO_REPEAT:
+            self._request.doubt(f"{where}: {_may_be_header(first)}")
+
+    def _check_comments(self, sentences: list[_Sentence], places: Places) -> None:
         """Between spaces, a comment such as `# part two` can have as many columns as a word."""
         at = self._positions.get("tags")
         doubtful = [row for row, sentence in enumerate(sentences) if sentence[0][0] == "#"]
-        if at is None or self._delimiter != " " or not doubtful:
+        if at is None or self._delimiter != " " or self._file.options.delimiter or not doubtful:
             return
-        tags = {"#"} | {cells[at] for sentence in sentences for cells in sentence if cells[0] != "#"}
+        tags = {"#", "O"} | {cells[at] for sentence in sentences for cells in sentence if cells[0] != "#"}
         if unusual := [row for row in doubtful if sentences[row][0][at] not in tags]:
-            warn(
+            self._request.doubt(
                 f"{places(unusual[0])}: this is read as the word # with the tag {sentences[unusual[0]][0][at]!r}, "
-                "which no other word has. If it is a comment, remove it or write it as '# name = value'."
+                "which no other word has. If it is a comment, remove it or write it as '# name = value'. If it is "
+                "a word, pass CorpusFile(..., delimiter=' ')."
             )
 
 
+def _may_be_header(cells: list[str]) -> str:
+    return f"{listing(cells)} may be a header or the first word. Say which with header=True or header=False."
+
+
 def _has_entity_tags(cells: Sequence[str]) -> bool:
-    return "O" in cells and all(map(_ENTITY_TAG.fullmatch, set(cells)))
+    """Whether at least half of a column is `O` and tags such as `B-PER`, and it is not all `O`."""
+    counts = Counter(cells)
+    tags = sum(count for cell, count in counts.items() if _ENTITY_TAG.fullmatch(cell))
+    return 2 * tags >= len(cells) > counts["O"]
 
 
-def _counts_up(cells: list[str]) -> bool:
+def _counts_up(sentence: _Sentence) -> bool:
+    cells = [cells[0] for cells in sentence if not _NO_WORD_OF_ITS_OWN.match(f"{cells[0]}\t")]
     return any(cells == [str(first + count) for count in range(len(cells))] for first in (0, 1))

@@ -44,24 +44,24 @@ def read_utf8(file: StoredFile) -> Iterator[bytes]:
 
 def _decode(file: StoredFile) -> Iterator[tuple[int, bytes]]:
     """Each chunk, with the line on which it begins."""
-    encoding, line, warned = file.options.encoding, 1, False
+    encoding, line = file.options.encoding, 1
     try:
-        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding)):
-            if nuls := "\0" in text and text.count("\0"):
-                nul_line = line + text.count("\n", 0, text.index("\0"))
-                fault = f"{file.name}, line {nul_line}: read as {encoding}, the text has NUL characters in it"
-                if nuls > 1 and (20 * nuls > len(text) or _TWO_BYTE_CHARACTERS.search(text)):
-                    raise CorpusError(f"{fault}, so it has another encoding or is damaged. {_ENCODING_ADVICE}")
-                if not warned:
-                    warn(f"{fault}, which are kept. They may be a sign of another encoding. {_ENCODING_ADVICE}")
-                warned = True
+        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding, file.options.errors)):
+            nuls = "\0" in text and text.count("\0")
+            if nuls > 1 and (20 * nuls > len(text) or _TWO_BYTE_CHARACTERS.search(text)):
+                line += text.count("\n", 0, text.index("\0"))
+                raise CorpusError(
+                    f"{file.name}, line {line}: read as {encoding}, the text has NUL characters in it, so it has "
+                    f"another encoding or is damaged. {_ENCODING_ADVICE}"
+                )
             yield line, (text if number else text.removeprefix("\ufeff")).encode()
             line += text.count("\n")
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
         raise CorpusError(
-            f"{file.name}, line {line}: the bytes are not valid {encoding}. {_ENCODING_ADVICE}"
+            f"{file.name}, line {line}: the bytes are not valid {encoding}. {_ENCODING_ADVICE} "
+            "If only a few characters are damaged, pass errors='replace'."
         ) from error
 
 

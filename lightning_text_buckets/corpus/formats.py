@@ -1,8 +1,9 @@
 """Choosing the reader for a file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .block import Block
 from .columnar import read_arrow, read_parquet
@@ -16,7 +17,7 @@ from .layout import DELIMITERS
 from .lines import LABEL_PREFIX, read_fasttext, read_label_text, read_lines
 from .markup import refuse_markup
 from .row_filter import RowFilter
-from .spec import CorpusError, WantedColumns, warn
+from .spec import CorpusError, Request, text_identity
 from .text import first_lines, peek
 from .workbooks import read_workbook
 
@@ -34,25 +35,33 @@ _BY_EXTENSION = {
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
 }
+_TEXT_READERS: dict[str, Callable[[Iterator[bytes], StoredFile, Request], Iterator[Block]]] = {
+    "csv": partial(read_delimited, usual=","),
+    "tsv": partial(read_delimited, usual="\t"),
+    "table": read_delimited,
+    "json": partial(read_json, lines_expected=False),
+    "jsonl": partial(read_json, lines_expected=True),
+    "conll": read_conll,
+    "fasttext": read_fasttext,
+    "label_text": read_label_text,
+    "lines": read_lines,
+}
 _UNREADABLE = {
     ".zip": "an archive: name the file in it, as in zip://train.csv::data.zip",
     **dict.fromkeys([".tar", ".tgz"], "an archive: name the file in it, as in tar://train.csv::data.tgz"),
     **dict.fromkeys([".7z", ".rar"], "an archive: unpack it first"),
     **dict.fromkeys([".xls", ".xlsb", ".ods"], "a spreadsheet of another kind: save it as CSV or .xlsx first"),
 }
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_JSON_START_BYTES = 1 << 16
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _LABEL_FIRST = re.compile(r"[-+]?\d{1,2} +[^\d\s][^\t]*$")
 
 
 @dataclass(frozen=True)
 class FilePart:
-    """One file that holds all the fields. With `keep_blank`, a blank row is a row of empty texts."""
+    """One file that holds all the fields."""
 
     file: StoredFile
-    wanted: WantedColumns
-    default_header: bool | None
-    keep_blank: bool = False
+    request: Request
 
     def __post_init__(self) -> None:
         options = self.file.options
@@ -86,14 +95,16 @@ class FilePart:
         newer: dict[str, object] = {
             "records": options.records,
             "sheet": options.sheet,
-            "keep_blank": self.keep_blank or None,
+            "keep_blank": self.request.keep_blank or None,
         }
         newer["where"] = self._filter and self._filter.identity()
         used = [(option, value) for option, value in newer.items() if value is not None]
-        return self.file.identity(), self._format, self._header, *used
+        return self.file.identity(), self._format, self.request.header, *used, *text_identity(options)
 
     def blocks(self) -> Iterator[Block]:
-        return self._filter.apply(self._unfiltered_blocks(self._filter)) if self._filter else self._all_blocks()
+        if self._filter:
+            return self._filter.apply(self._unfiltered_blocks(self._filter), self.request)
+        return self._read(self.request)
 
     def describe_lack_of_rows(self) -> str:
         """Why the file gives no row, if that is not plain."""
@@ -106,37 +117,18 @@ class FilePart:
         return RowFilter.of(self.file.options.where) if self.file.options.where else None
 
     def _unfiltered_blocks(self, row_filter: RowFilter) -> Iterator[Block]:
-        return replace(self, wanted=row_filter.wanted(self.wanted))._all_blocks()
+        return self._read(replace(self.request, wanted=row_filter.wanted(self.request.wanted)))
 
-    def _all_blocks(self) -> Iterator[Block]:
-        file, wanted = self.file, self.wanted
-        if self._format == "parquet":
-            yield from read_parquet(file, wanted)
-        elif self._format == "arrow":
-            yield from read_arrow(file, wanted)
+    def _read(self, request: Request) -> Iterator[Block]:
+        file = self.file
+        if self.in_columns:
+            yield from (read_parquet if self._format == "parquet" else read_arrow)(file, request.wanted)
         elif self._format == "xlsx":
-            yield from read_workbook(file, wanted, self._header, keep_blank=self.keep_blank)
+            yield from read_workbook(file, request)
         else:
             head, text = peek(read_utf8(file))
             if head:
-                yield from self._read_text(
-                    text, self._format_for_tagging(head) or self._format or self._format_of(head)
-                )
-
-    def _read_text(self, text: Iterator[bytes], found: str) -> Iterator[Block]:
-        file, wanted, keep_blank = self.file, self.wanted, self.keep_blank
-        if found in ("json", "jsonl"):
-            return read_json(text, file, wanted, lines_expected=found == "jsonl", keep_blank=keep_blank)
-        if found == "conll":
-            return read_conll(text, file, wanted, self._header)
-        if found == "fasttext":
-            return read_fasttext(text, file, wanted, keep_blank=keep_blank)
-        if found == "label_text":
-            return read_label_text(text, file, wanted, self._header, keep_blank=keep_blank)
-        if found == "lines":
-            return read_lines(text, file, wanted, self._header)
-        usual = {"csv": ",", "tsv": "\t"}.get(found, "")
-        return read_delimited(text, file, usual, wanted, self._header, keep_blank=keep_blank)
+                yield from _TEXT_READERS[_text_format(head, file, self._format, request)](text, file, request)
 
     @property
     def _format(self) -> str | None:
@@ -144,56 +136,47 @@ class FilePart:
         by_option = "json" if options.records else "xlsx" if options.sheet is not None else None
         return options.format or _BY_EXTENSION.get(self.file.extension) or by_option
 
-    @property
-    def _header(self) -> bool | None:
-        return self.default_header if self.file.options.header is None else self.file.options.header
 
-    def _format_for_tagging(self, head: bytes) -> str | None:
-        """Words and their tags are often in CoNLL, whatever the file is called."""
-        wants_words = any(want.kind == "words" for want in self.wanted.values())
-        if self.file.options.format == "conll" and not wants_words:
-            raise CorpusError(f"{self.name}: format='conll' is for TokenClassificationDataModule.")
-        if self.file.options.format or not wants_words or self._format in ("json", "jsonl") or _starts_json(head):
-            return None
-        return format_of_sentences(head, self.file, self.wanted)
+def _text_format(head: bytes, file: StoredFile, named: str | None, request: Request) -> str:
+    """The reader for a text that begins with `head`. `named` is the format that its options or extension give."""
+    kinds = [want.kind for want in request.wanted.values()]
+    if file.options.format == "conll" and "words" not in kinds:
+        raise CorpusError(f"{file.name}: format='conll' is for TokenClassificationDataModule.")
+    is_json = named in ("json", "jsonl") or _JSON_START.match(head) is not None
+    # Words and their tags are often in CoNLL, whatever the file is called.
+    if "words" in kinds and not (file.options.format or is_json):
+        named = format_of_sentences(head, file, request.wanted) or named
+    if named or file.options.delimiter or file.options.quote or is_json:
+        return named or ("table" if file.options.delimiter or file.options.quote else "json")
 
-    def _format_of(self, head: bytes) -> str:
-        """The format of a file whose extension does not tell."""
-        if self.file.options.delimiter:
-            return "table"
-        if _starts_json(head):
-            return "json"
-        lines = first_lines(head)
-        refuse_markup(lines, self.file)
-        labels = [column for want in self.wanted.values() if want.kind == "label" for column in want.columns]
-        if labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
-            return "fasttext"
-        columns = required_columns(self.wanted)
-        one_column = len(columns) == 1 and not (isinstance(columns[0], int) and columns[0] > 0)
-        found = "lines" if one_column and not (lines and self._has_columns(lines)) else "table"
-        if labels and (found == "lines" or labels == [0]) and len(lines) > 2 and all(map(_LABEL_FIRST.match, lines)):
-            warn(
-                f"{self.name}: each line begins with a number. If that is its label, pass CorpusFile(..., "
-                "format='label_text'). If not, pass format='lines' or delimiter=."
-            )
-        return found
-
-    def _has_columns(self, lines: list[str]) -> bool:
-        """Whether lines that could each be a text are more likely the rows of a table."""
-        names = named_columns(self.wanted)
-        if self._header is None and fold(lines[0]) in names:
-            raise CorpusError(
-                f"{self.name}, line 1: {lines[0].strip()!r} may be a header or the first text. "
-                "Say which with header=True or header=False."
-            )
-        cells = re.split(f"[{DELIMITERS}]", lines[0])
-        if len(cells) > 1 and names & set(map(fold, cells)):
-            return True
-        if 2 * sum("\t" in line.strip() for line in lines) > len(lines):
-            return True
-        # In prose, a space follows a comma or a semicolon.
-        return len(lines) > 2 and any(all(re.search(rf"[{mark}]\S", line) for line in lines) for mark in ",;|")
+    lines = first_lines(head)
+    refuse_markup(lines, file)
+    labels = [column for want in request.wanted.values() if want.kind == "label" for column in want.columns]
+    if labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
+        return "fasttext"
+    columns = required_columns(request.wanted)
+    one_column = len(columns) == 1 and not (isinstance(columns[0], int) and columns[0] > 0)
+    found = "lines" if one_column and not (lines and _has_columns(lines, file, request)) else "table"
+    if labels and (found == "lines" or labels == [0]) and len(lines) > 2 and all(map(_LABEL_FIRST.match, lines)):
+        request.doubt(
+            f"{file.name}: each line begins with a number. If that is its label, pass CorpusFile(..., "
+            "format='label_text'). If not, pass format='lines' or delimiter=."
+        )
+    return found
 
 
-def _starts_json(head: bytes) -> bool:
-    return _JSON_START.match(head[:_JSON_START_BYTES].decode(errors="ignore")) is not None
+def _has_columns(lines: list[str], file: StoredFile, request: Request) -> bool:
+    """Whether lines that could each be a text are more likely the rows of a table."""
+    names = named_columns(request.wanted)
+    if request.header is None and fold(lines[0]) in names:
+        raise CorpusError(
+            f"{file.name}, line 1: {lines[0].strip()!r} may be a header or the first text. "
+            "Say which with header=True or header=False."
+        )
+    cells = re.split(f"[{DELIMITERS}]", lines[0])
+    if (len(cells) > 1 and names & set(map(fold, cells))) or 2 * sum("\t" in line.strip() for line in lines) > len(
+        lines
+    ):
+        return True
+    # In prose, a space follows a comma or a semicolon.
+    return len(lines) > 2 and any(all(re.search(rf"[{mark}]\S", line) for line in lines) for mark in ",;|")

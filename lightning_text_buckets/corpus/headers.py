@@ -1,33 +1,22 @@
-"""Telling a header from data, so that neither is taken for the other."""
+"""Telling a header from data by its shape and by the names of the columns, in any language."""
 
 import re
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .block import Indices
+from .block import Places
 from .columns import ColumnPositions, fold, listing, named_columns
-from .records import Mask, Records
-from .spec import CorpusError, WantedColumns, warn
+from .spec import Request, WantedColumns
+from .text import matches
 
-_USUAL_WORDS = (
-    "text|label|sentence|source|target|src|tgt|trg|input|output|question|answer|category|class|reference|ref|summary|"
-    "translation|id"
-)
-_USUAL_NAME = re.compile(rf"(^|_)({_USUAL_WORDS})s?\d*($|_)|^(en|eng|english)$")
-# A weaker sign, which counts only as a whole cell and only for a warning.
-_LIKELY_NAME = re.compile(
-    rf"({_USUAL_WORDS}|review|tweet|comment|message|utterance|premise|hypothesis|prompt|completion|response|"
-    r"sentiment|polarity|emotion|intent|topic)s?\d*|en|eng|english"
-)
+SAMPLE_ROWS = 50
+
 _WORD = r"[^\W\d]([\w./-]{0,30}\w)?"
-_TSV_NAME = re.compile(rf"{_WORD}( {_WORD})?")
-_CSV_NAME = re.compile(rf"{_WORD}( {_WORD}){{0,3}}")  # a CSV has a header more often than not
+_MISSING = ("na", "n/a", "nan", "null", "none")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
-_INDEX_NAMES = ("", "unnamed:_0")  # what pandas and R write above their row numbers
-_MISSING = ("", "na", "n/a", "nan", "null", "none")
-_ROOM_FOR_OTHER_NAMES = 64  # bytes
 
 
 def is_numbered(row: list[str]) -> bool:
@@ -38,130 +27,109 @@ def is_numbered(row: list[str]) -> bool:
     return names == ["0"] or (len(names) > 1 and names in counts)
 
 
-class FirstRow:
-    """Compares the first row of a table with the rows below it."""
+def may_be_header(
+    rows: list[list[str]],
+    positions: ColumnPositions,
+    wanted: WantedColumns,
+    *,
+    by_default: bool = False,
+    takes_long_names: bool = False,
+) -> bool:
+    """Whether the first of a table's top rows is shaped like a header. docs/formats.md lists the rules.
 
-    def __init__(self, rows: list[list[str]], delimiter: str, positions: ColumnPositions) -> None:
-        self._first, *self._others = rows
-        self._positions = positions
-        self._columns = range(len(self._first))
-        self._used = [index for indices in positions.values() for index in indices if index in self._columns]
-        self._name = _TSV_NAME if delimiter == "\t" else _CSV_NAME
-
-    def is_header(self, wanted: WantedColumns, *, by_default: bool) -> bool:
-        """Whether the row plainly names the columns. It takes stronger signs where the user gave positions."""
-        if self._was_made_up():
-            return True
-        if not self._has_names(self._first):
-            return by_default and bool(named_columns(wanted) & set(map(fold, self._first)))
-        usual = list(filter(self._has_usual_name, self._columns))
-        if by_default:
-            return self._is_unlike_the_rest() or any(i in usual or self._heads_numbers(i) for i in self._used)
-        if self._used and set(self._used) <= set(usual):
-            return True
-        names = [index for index in self._columns if fold(self._first[index]) not in _MISSING]
-        if not all(self._name.fullmatch(self._first[index].strip()) for index in names):
-            return False
-        return len(usual) > 1 or (len(self._others) > 1 and any(map(self._heads_numbers, names)))
-
-    def may_be_header(self, wanted: WantedColumns) -> bool:
-        """Whether the row has a likely name, or is names above texts, with a label that no other row has."""
-        if not self._has_names(self._first):
-            return False
-        labels = [i for field, found in self._positions.items() if wanted[field].kind == "label" for i in found]
-        return any(map(self._has_likely_name, self._used)) or (
-            self._is_unlike_the_rest() and any(map(self._heads_classes, labels))
-        )
-
-    def _was_made_up(self) -> bool:
-        """Whether a program numbered the columns, or left the column of its row numbers without a name."""
-        numbers = self._below(0)
-        if fold(self._first[0]) in _INDEX_NAMES and self._heads_numbers(0) and len(set(numbers)) == len(numbers):
-            return all(cell.strip() for cell in self._first[1:])
-
-        def without_digits(row: list[str]) -> list[str]:
-            return [re.sub(r"[-+\d.,\s]", "", cell) for cell in row]
-
-        return is_numbered(self._first) and any(without_digits(r) != without_digits(self._first) for r in self._others)
-
-    def _below(self, index: int) -> list[str]:
-        return [row[index] for row in self._others if index < len(row)]
-
-    def _has_names(self, row: list[str]) -> bool:
-        return all(index < len(row) and self._name.fullmatch(row[index].strip()) for index in self._used)
-
-    def _is_unlike_the_rest(self) -> bool:
-        return 2 * sum(map(self._has_names, self._others)) < len(self._others)
-
-    def _has_usual_name(self, index: int) -> bool:
-        usual = [_USUAL_NAME.search(fold(cell)) for cell in (self._first[index], *self._below(index))]
-        return bool(usual[0]) and not any(usual[1:])
-
-    def _has_likely_name(self, index: int) -> bool:
-        first, *below = map(fold, (self._first[index], *self._below(index)))
-        return bool(_LIKELY_NAME.fullmatch(first)) and not any(map(_LIKELY_NAME.fullmatch, below))
-
-    def _heads_numbers(self, index: int) -> bool:
-        return bool(self._others) and all(map(_NUMBER.fullmatch, self._below(index)))
-
-    def _heads_classes(self, index: int) -> bool:
-        below = self._below(index)
-        return bool(below) and self._first[index] not in below and min(map(below.count, below)) > 1
-
-
-def later_headers(records: Records, rows: Indices, header: list[str] | None, names: list[str], name: str) -> Indices:
-    """Which of these rows repeat the header, as in files that were joined with `cat`.
-
-    Raises for a row that has all of `names` but is another header, since the columns below it may be others too.
-    Warns of one that has only some of them, beside other likely names.
+    It takes weaker signs where the columns are read `by_default` than where the user gave their positions.
     """
-    lowered = records.lines.data.lower()
-    if not any(all(word in lowered for word in re.findall(rb"[a-z0-9]+", each.encode().lower())) for each in names):
-        return rows[:0]  # spares most blocks the search below
-    known = [fold(cell) for cell in header or names]
-    longest = sum(len(f' "{cell}",'.encode()) for cell in header or names)
-    rows = rows[records.sizes[rows] <= longest + _ROOM_FOR_OTHER_NAMES]
-    texts, delimiter = records.strings(rows), rf"\x{ord(records.dialect.delimiter):02x}"
+    first, *below = (row for row in rows if len(row) == len(rows[0]))
+    used = [at for group in positions.values() for at in group if at < len(first)]
+    labels = [at for field, group in positions.items() if wanted[field].kind == "label" for at in group if at in used]
 
-    def doubt(row: int) -> str:
-        above = f"the header is {listing(header)}" if header else "the rows above it have none"
-        return (
-            f"{name}, line {records.line_numbers[row]}: this looks like a header, with the columns "
-            f"{listing(records.cells(row))}, but {above}. If files were joined, pass them as a list instead. If it is "
-            "data, give positions with header=False."
-        )
+    def is_alone(at: int) -> bool:
+        return all(fold(row[at]) != fold(first[at]) for row in below)
 
-    def has_cell(content: str, among: pa.Array) -> Mask:
-        return _matches(among, f"(^|{delimiter}){_cell_pattern(content)}({delimiter}|$)")
+    def heads_numbers(at: int) -> bool:
+        return len(below) > 1 and fold(first[at]) not in _MISSING and all(_NUMBER.fullmatch(row[at]) for row in below)
 
-    patterns = list(map(_name_pattern, names))
-    has_some = has_cell("|".join(patterns), texts)
-    rows, texts = rows[has_some], texts.filter(has_some)
-    has_all = np.all([has_cell(pattern, texts) for pattern in patterns], axis=0)
-    likely = _cell_pattern("|".join([_LIKELY_NAME.pattern, *patterns]))
-    if header and (doubtful := rows[~has_all & _matches(texts, f"^{likely}({delimiter}{likely})+$")]).size:
-        warn(f"{doubt(doubtful[0])} For now it is read as data.")
+    def has_names(row: list[str], words: int) -> bool:
+        return all(_is_name(row[at], words) for at in used)
 
-    rows, spellings = rows[has_all], texts.filter(has_all).dictionary_encode().indices.to_numpy()
-    repeated = []
-    for spelling, first in zip(*np.unique(spellings, return_index=True), strict=True):
-        folded = [fold(cell.removeprefix("\ufeff")) for cell in records.cells(rows[first])]
-        if header and folded == known:
-            repeated.append(spelling)
-        elif len(set(folded) & set(known) - {""}) > 1:
-            raise CorpusError(doubt(rows[first]))
-    return rows[np.isin(spellings, repeated)]
+    if is_numbered(first):
+        return any(_without_digits(row) != _without_digits(first) for row in below)
+    names = named_columns(wanted) | set(map(fold, wanted))
+    if any(fold(first[at]).rstrip("s0123456789") in names or fold(first[at]) in names for at in used if is_alone(at)):
+        return True
+    if not all(is_alone(at) and fold(first[at]) not in _MISSING for at in labels):
+        return False
+    if heads_numbers(0) and fold(first[0]) in ("", "unnamed:_0"):  # what pandas and R write above row numbers
+        return all(cell.strip() for cell in first[1:])
+    if all(_is_name(cell, 4) for cell in first if cell.strip()) and any(
+        heads_numbers(at) and first[at].strip() for at in range(len(first))
+    ):
+        return True
+    words = max((len(first[at].split()) for at in used), default=1)
+    if words > (4 if takes_long_names else 2) or not has_names(first, max(words, 1)):
+        return False
+    stands_out = 2 * sum(has_names(row, words) for row in below) < len(below)
+    return (stands_out or words == 1) if by_default else (stands_out and len(below) > 1)
 
 
-def _name_pattern(name: str) -> str:
-    """Matches a column's name however it is spaced, and with its quotes doubled or not."""
-    words = re.split(r"[\s_]+", name.strip(" \t"), flags=re.ASCII)
-    return r"[\s_]+".join(map(re.escape, words)).replace('"', '"+')
+def repeated_headers(
+    cells_of: Callable[[int], list[str]],
+    columns: Mapping[int, pa.Array],
+    places: Places,
+    header: list[str] | None,
+    positions: ColumnPositions,
+    request: Request,
+) -> list[int]:
+    """Which rows repeat the header, as in files that were joined with `cat`. Another header among them is an error.
+
+    `columns` holds the cells that are read. In a table without a header, the fields' own names stand for one.
+    """
+    if len(header or positions) < 2 or request.header is False:
+        return []
+    known = [fold(name) for name in header or positions]
+    names = set(known) - {""}
+    spellings = "|".join(
+        r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", name.strip())))
+        for name in header or positions
+        if name.strip()
+    )
+    suspects = np.zeros(len(places.numbers), bool)
+    for column in columns.values():
+        suspects |= matches(column, rf'(?i)^[\s"\x{{feff}}]*({spellings})[\s"]*$')
+
+    labels = [at for field, group in positions.items() if request.wanted[field].kind == "label" for at in group]
+    repeats = []
+    for row in np.flatnonzero(suspects).tolist():
+        written = cells_of(row)
+        cells = list(map(_fold, written))
+        if header and cells == known:
+            repeats.append(row)
+            continue
+        is_header = len(names.intersection(cells)) > 1
+        if header and not is_header and all(_is_name(cell, 4) for cell in written if cell.strip()):
+            # A header has no label of the rows around it.
+            is_header = any(cells[at] == known[at] for at in labels) or not (
+                (request.header and named_columns(request.wanted, required_only=True))
+                or any(pc.sum(pc.equal(columns[at], written[at])).as_py() > 1 for at in labels)
+            )
+        if is_header:
+            above = f"the header is {listing(header)}" if header else "the rows above it have none"
+            request.doubt(
+                f"{places(row)}: this looks like a header, with the columns {listing(written)}, but {above}. If "
+                "files were joined, pass them as a list instead. If it is data, name the columns with header=True "
+                "or, if that is refused too, give positions with header=False."
+            )
+    return repeats
 
 
-def _cell_pattern(content: str) -> str:
-    return rf'[\s"\x{{feff}}]*({content})[\s"]*'
+def _fold(cell: str) -> str:
+    return fold(cell.removeprefix("\ufeff"))
 
 
-def _matches(texts: pa.Array, pattern: str) -> Mask:
-    return pc.match_substring_regex(texts, pattern, ignore_case=True).to_numpy(zero_copy_only=False)
+def _is_name(cell: str, words: int) -> bool:
+    """Whether a cell is so many words at most, with no punctuation of a sentence."""
+    return re.fullmatch(rf"{_WORD}( {_WORD}){{0,{words - 1}}}", cell.removeprefix("\ufeff").strip()) is not None
+
+
+def _without_digits(row: list[str]) -> list[str]:
+    return [re.sub(r"[-+\d.,\s]", "", cell) for cell in row]

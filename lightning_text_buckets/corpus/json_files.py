@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import reduce
-from operator import getitem
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,67 +12,122 @@ import pyarrow.json
 from .block import BLOCK_BYTES, Block, Places
 from .columns import listing, named_columns
 from .files import StoredFile
-from .headers import FirstRow
+from .headers import SAMPLE_ROWS, may_be_header
 from .json_document import DECODER, RECORDS_ADVICE, DocumentReader, invalid_json
-from .objects import ObjectReader
-from .spec import CorpusError, WantedColumns, warn
-from .text import Lines, peek, split_lines, without_final_empty_lines
+from .objects import ObjectReader, values_at
+from .spec import CorpusError, Request
+from .text import Lines, peek, split_lines
 from .values import Values, typed_blocks
 
 _MAX_BRACKETS_FOR_ARROW = 500  # Arrow parses any depth; Python's parser refuses what is absurd
 _DOCUMENT = re.compile(rb"\[\s*[\[{\]]|[\[{]\s*$")  # an array of records, or indented JSON
-_BLANK_LINE = re.compile(rb"^[ \t\r]*\n", re.MULTILINE)
 _COLUMNS_ADVICE = "If each key holds a column, pass pandas.read_json(path, dtype=False) as the split."
 
 
-def read_json(
-    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, lines_expected: bool, keep_blank: bool
-) -> Iterator[Block]:
+def read_json(text: Iterator[bytes], file: StoredFile, request: Request, *, lines_expected: bool) -> Iterator[Block]:
     """The records of a JSON file. Its extension does not say which kind it is, so its start does."""
     head, text = peek(text)
     first, _, others = (head or b"").strip().partition(b"\n")
     one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
     if not file.options.records and (one_a_line or (lines_expected and not _DOCUMENT.match(first))):
-        return _read_lines(_warn_of_blank_lines(text, file) if keep_blank else text, file, wanted)
-    return _read_document(text, file, wanted)
+        return _read_lines(text, _Records(file, request))
+    return _read_document(text, _Records(file, request))
 
 
-def _warn_of_blank_lines(text: Iterator[bytes], file: StoredFile) -> Iterator[bytes]:
-    """A blank line is no record, so the predictions after it will not stand beside their lines."""
-    warned = False
-    for lines in split_lines(without_final_empty_lines(text), file):
-        if not warned and (blank := _BLANK_LINE.search(lines.data)):
-            line, warned = lines.first + lines.data.count(b"\n", 0, blank.start()), True
-            warn(
-                f"{file.name}, line {line}: a blank line is no JSON record, so it gets no prediction. "
-                "Delete such lines if predictions are to be matched to the file by line."
+class _Records:
+    """Makes blocks of the parsed records of one file, and checks that the first ones are what they seem."""
+
+    def __init__(self, file: StoredFile, request: Request) -> None:
+        self.file, self.request = file, request
+        self.reader: ObjectReader | None = None
+        self._possible_header_line: int | None = None
+
+    def blocks(self, rows: list[Any], numbers: list[int], *, is_lone: bool) -> Iterator[Block]:
+        """`is_lone` says that the file is nothing but the first of these rows."""
+        places = Places(self.file.name, "line", numbers)
+        if self.reader is None:
+            self.reader = self._reader_for(rows[0], places(0))
+            if is_lone and isinstance(rows[0], dict) and self.file.options.format != "jsonl":
+                self._check_lone_object(rows[0], self.reader, places)
+            if isinstance(rows[0], list) and self.request.header is not False:
+                self._check_first_row(rows, self.reader, places)
+        for block in self.reader.blocks(rows, places):
+            # The rows of an array may share a line, which then does not tell the first.
+            shares_line = self._possible_header_line in numbers[1:2]
+            yield block if shares_line else replace(block, possible_header_line=self._possible_header_line)
+
+    def _reader_for(self, first: Any, where: str) -> ObjectReader:
+        try:
+            return ObjectReader(first, self.request, where, self.file.options.errors)
+        except CorpusError as error:
+            if isinstance(first, dict) and any(isinstance(value, list | dict) for value in first.values()):
+                raise CorpusError(f"{error} {RECORDS_ADVICE} {_COLUMNS_ADVICE}") from None
+            raise
+
+    def _check_first_row(self, rows: list[Any], reader: ObjectReader, places: Places) -> None:
+        if not all(isinstance(cell, str) for cell in rows[0]):
+            return
+        self._possible_header_line = places.numbers[0]
+        top = [[str(cell) for cell in row] for row in rows[:SAMPLE_ROWS] if isinstance(row, list)]
+        positions = {field: [index for (index,) in paths] for field, paths in reader.paths.items()}
+        if may_be_header(top, positions, self.request.wanted):
+            self.request.doubt(
+                f"{places(0)}: {listing(rows[0])} looks like a header, but JSON has none. Delete it or, if it is "
+                "data, pass header=False."
             )
-        yield lines.data
+
+    def _check_lone_object(self, record: dict[str, Any], reader: ObjectReader, places: Places) -> None:
+        """A file that is one object may be one row, but is more often a whole table, or a wrapper around its rows."""
+        kinds = {field: want.kind for field, want in self.request.wanted.items()}
+        paths = [path for field, group in reader.paths.items() if kinds[field] != "value" for path in group]
+        values = [values_at([record], path, places)[0] for path in paths]
+        lists = [value for value in values if isinstance(value, list) and value]
+        holds_rows = any(isinstance(value[0], list | dict) for value in lists)
+        # Lists of one length are columns, unless they are a row's words or its token ids.
+        holds_columns = len(lists) == len(values) and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
+        holds_columns = holds_columns and isinstance(lists[0][0], str) and "words" not in kinds.values()
+        # pandas writes an object for each column, or for each row, and positions would count through those.
+        by_position = not named_columns(self.request.wanted, required_only=True) and len(record) > 1
+        if holds_rows or holds_columns or (by_position and all(isinstance(each, dict) for each in record.values())):
+            self.request.doubt(
+                f"{self.file.name} is one object, with the keys {listing(list(record))}, and not a list of rows. "
+                f"{RECORDS_ADVICE} {_COLUMNS_ADVICE} If it is a single row, pass CorpusFile(..., format='jsonl')."
+            )
 
 
-def _read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
-    reader, schema, runs = None, None, split_lines(text, file)
+def _read_document(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
+    document, flushed_at = DocumentReader(text, records.file), 0
+    is_lone = document.next_character() == "{" and not records.file.options.records
+    rows, numbers = [], []
+    for line, end, row in document.records():
+        rows.append(row)
+        numbers.append(line)
+        is_lone = is_lone and not document.next_character() and len(rows) == 1 and not flushed_at
+        if end - flushed_at >= BLOCK_BYTES:
+            yield from records.blocks(rows, numbers, is_lone=is_lone)
+            rows, numbers, flushed_at = [], [], end
+    if rows:
+        yield from records.blocks(rows, numbers, is_lone=is_lone)
+
+
+def _read_lines(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
+    name, schema, runs = records.file.name, None, split_lines(text, records.file)
     while lines := next(runs, None):
-        if reader is None:
-            for number, first in _parse_lines(lines, file.name):
-                reader = _reader_for(first, wanted, file, number)
-                schema = _arrow_schema(first, reader)
-                if b"\n" not in lines.data.strip():
-                    more, runs = peek(runs)
-                    if not more:
-                        _check_lone_object(first, reader, file, wanted, lines_expected=True)
-                break
-        if reader is None:
-            continue
-        if schema and (table := _parse_with_arrow(lines, schema)):
+        reader = records.reader
+        if reader and schema and (table := _parse_with_arrow(lines, schema, reader)):
             columns: dict[str, list[Values]] = {
                 field: [table[key].combine_chunks() for (key,) in paths] for field, paths in reader.paths.items()
             }
-            places = Places(file.name, "line", range(lines.first, lines.first + len(lines)))
-            yield from typed_blocks(columns, wanted, places)
-        elif parsed := list(_parse_lines(lines, file.name)):
-            numbers, rows = zip(*parsed, strict=True)
-            yield from reader.blocks(list(rows), Places(file.name, "line", numbers))
+            places = Places(name, "line", range(lines.first, lines.first + len(lines)))
+            yield from typed_blocks(columns, records.request.wanted, places)
+        elif parsed := list(_parse_lines(lines, name)):
+            numbers, rows = map(list, zip(*parsed, strict=True))
+            more = None
+            if not reader and len(rows) == 1:
+                more, runs = peek(runs)
+            yield from records.blocks(rows, numbers, is_lone=len(rows) == 1 and not more)
+            if not reader and records.reader:
+                schema = _arrow_schema(rows[0], records.reader)
 
 
 def _parse_lines(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:
@@ -100,8 +154,11 @@ def _arrow_schema(first: Any, reader: ObjectReader) -> pa.Schema | None:
     return pa.schema(types)
 
 
-def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.Table | None:
+def _parse_with_arrow(lines: Lines, schema: pa.Schema, reader: ObjectReader) -> pa.Table | None:
     """Several times faster than Python, for lines with nothing unusual in them. Otherwise None."""
+    endings = [re.split("[._]", name)[-1].encode() for name in reader.absent]
+    if any(not ending.isascii() or ending + b'"' in lines.data.lower() for ending in endings):
+        return None  # Arrow would pass over a key that the first record lacks
     raw, starts = lines.raw, lines.starts
     brackets = np.flatnonzero((raw == ord("[")) | (raw == ord("{")))
     most_brackets = np.diff(np.searchsorted(brackets, lines.ends), prepend=0).max()
@@ -118,63 +175,3 @@ def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.Table | None:
         return None
     # To Arrow, a missing key is a null.
     return table if len(table) == len(lines) and not any(column.null_count for column in table.columns) else None
-
-
-def _read_document(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
-    cursor, flushed_at = DocumentReader(text, file), 0
-    reader, rows, numbers = None, [], []
-    for number, row in cursor.records():
-        consumed = cursor.consumed
-        if reader is None:
-            reader = _reader_for(row, wanted, file, number)
-            if cursor.is_at_end():
-                _check_lone_object(row, reader, file, wanted, lines_expected=False)
-        rows.append(row)
-        numbers.append(number)
-        if consumed - flushed_at >= BLOCK_BYTES:
-            yield from reader.blocks(rows, Places(file.name, "line", numbers))
-            rows, numbers, flushed_at = [], [], consumed
-    if reader and rows:
-        yield from reader.blocks(rows, Places(file.name, "line", numbers))
-
-
-def _reader_for(first: Any, wanted: WantedColumns, file: StoredFile, line: int) -> ObjectReader:
-    where = f"{file.name}, line {line}"
-    try:
-        reader = ObjectReader(first, wanted, where)
-    except CorpusError as error:
-        if isinstance(first, dict) and any(isinstance(value, list | dict) for value in first.values()):
-            raise CorpusError(f"{error} {RECORDS_ADVICE} {_COLUMNS_ADVICE}") from None
-        raise
-    if file.options.header is None and isinstance(first, list) and all(isinstance(cell, str) for cell in first):
-        positions = {field: [index for (index,) in paths] for field, paths in reader.paths.items()}
-        if FirstRow([first], ",", positions).is_header(wanted, by_default=False):
-            warn(
-                f"{where}: {listing(first)} looks like a header, but JSON has none, so it is read as a row. Delete it "
-                "or, if it is data, pass CorpusFile(..., header=False)."
-            )
-    return reader
-
-
-def _check_lone_object(
-    record: Any, reader: ObjectReader, file: StoredFile, wanted: WantedColumns, *, lines_expected: bool
-) -> None:
-    """A file that is one object may be one row, but is more often a whole table, or a wrapper around its rows."""
-    if not isinstance(record, dict) or file.options.format == "jsonl":
-        return
-    paths = [path for field, group in reader.paths.items() if wanted[field].kind != "value" for path in group]
-    values = [reduce(getitem, path, record) for path in paths]
-    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
-    holds_rows = any(isinstance(value, list) and value and isinstance(value[0], list | dict) for value in values)
-    holds_columns = min(lengths, default=0) > 0 and max(lengths) > 1
-    # pandas writes an object for each column, or for each row, and positions would count through those.
-    by_position = not named_columns(wanted, required_only=True) and len(record) > 1
-    holds_objects = by_position and all(isinstance(value, dict) for value in record.values())
-    doubt = (
-        f"{file.name} is one object, with the keys {listing(list(record))}, and not a list of rows. {RECORDS_ADVICE} "
-        f"{_COLUMNS_ADVICE} If it is a single row, pass CorpusFile(..., format='jsonl')."
-    )
-    if holds_rows or holds_objects or (holds_columns and len(lengths) == 1 and not lines_expected):
-        raise CorpusError(doubt)
-    if holds_columns:
-        warn(f"{doubt} For now it is read as a single row.")

@@ -1,7 +1,8 @@
 """Working out from its first lines how a table is laid out: its delimiter, its header and its columns."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,16 +19,16 @@ from .columns import (
     select_unnamed,
 )
 from .files import StoredFile
-from .headers import FirstRow, is_numbered
+from .headers import SAMPLE_ROWS, is_numbered, may_be_header
 from .records import Dialect, Records
-from .spec import CorpusError, WantedColumns, warn
+from .spec import CorpusError, CorpusFile, Request
 from .text import Lines
 
 DELIMITERS = "\t,;|"
 
-_SAMPLE_ROWS = 50
 _HEADER_WITHIN_ROWS = 20
 _NEARLY_ALL = 0.9
+_QUOTE_ADVICE = """ If apostrophes wrap the fields, pass CorpusFile(..., quote="'")."""
 _SHEET_ADVICE = " To read another sheet, pass CorpusFile(..., sheet=)."
 _FORMAT_ADVICE = (
     " If the file is cut wrongly, pass CorpusFile(..., delimiter=), or format='lines' for one text a line, or "
@@ -37,43 +38,35 @@ _FORMAT_ADVICE = (
 
 @dataclass(frozen=True)
 class Layout:
-    """All that is needed to read a table's rows, which begin after `skipped_lines`.
-
-    A later row that holds all the `header_signs` may be a header.
-    """
+    """All that is needed to read a table's rows, which begin after `skipped_lines`."""
 
     dialect: Dialect
     width: int
     positions: ColumnPositions
-    header: list[str] | None
-    header_signs: list[str]
-    skipped_lines: int
+    header: list[str] | None = None
+    skipped_lines: int = 0
+    possible_header_line: int | None = None
+
+    @property
+    def used(self) -> list[int]:
+        return [at for group in self.positions.values() for at in group]
 
 
 class _Sample:
     """The first rows that are not blank, as one delimiter cuts them."""
 
-    def __init__(self, head: Lines, delimiter: str, quoting: bool | None) -> None:
-        self._head, self.delimiter, self._quoting = head, delimiter, quoting
-
-    @cached_property
-    def records(self) -> Records:
-        dialect = Dialect(self.delimiter, self._quoting is not False)
-        records = Records(self._head, dialect)
-        if self._quoting is None and (self.delimiter == "\t" or records.blank.all()):
-            plain = Records(self._head, replace(dialect, quoting=False))
-            even = len(set(plain.widths[~plain.blank][:_SAMPLE_ROWS])) == 1
-            if even or records.blank.all() or records.malformed[:_SAMPLE_ROWS].any():
-                return plain
-        return records
-
-    @cached_property
-    def indices(self) -> list[int]:
-        return np.flatnonzero(~self.records.blank)[:_SAMPLE_ROWS].tolist()
-
-    @cached_property
-    def rows(self) -> list[list[str]]:
-        return [self.records.cells(index) for index in self.indices]
+    def __init__(self, head: Lines, delimiter: str, options: CorpusFile) -> None:
+        self.delimiter = delimiter
+        most = int(np.flatnonzero(~head.blank(delimiter))[:SAMPLE_ROWS].max(initial=0)) + SAMPLE_ROWS
+        self.dialect = Dialect(delimiter, None if options.quoting is False else options.quote or '"')
+        self.records = records = Records(head, self.dialect, most=most)
+        if options.quoting is options.quote is None and (delimiter == "\t" or records.blank.all()):
+            plain = Records(head, Dialect(delimiter, None), most=most)
+            even = len(set(plain.widths[~plain.blank][:SAMPLE_ROWS])) == 1
+            if even or records.blank.all() or records.malformed[:SAMPLE_ROWS].any():
+                self.records = plain
+        self.indices: list[int] = np.flatnonzero(~self.records.blank)[:SAMPLE_ROWS].tolist()
+        self.rows = [self.records.cells(index) for index in self.indices]
 
     @cached_property
     def width(self) -> int:
@@ -97,21 +90,22 @@ class _Sample:
         return int(self.records.line_numbers[self.indices[row]])
 
 
-def find_layout(head: Lines, file: StoredFile, usual: str, wanted: WantedColumns, header: bool | None) -> Layout | None:
+def find_layout(head: Lines, file: StoredFile, usual: str, request: Request) -> Layout | None:
     """The layout of a table that begins with `head`, or None if that is blank.
 
     `usual` is the delimiter that the file's format stands for, if it has one.
     """
-    delimiters = file.options.delimiter or dict.fromkeys(usual + DELIMITERS)
-    samples = [_Sample(head, delimiter, file.options.quoting) for delimiter in delimiters]
+    options, wanted, header = file.options, request.wanted, request.header
+    delimiters = options.delimiter or [each for each in dict.fromkeys(usual + DELIMITERS) if each != options.quote]
+    samples = [_Sample(head, delimiter, options) for delimiter in delimiters]
     if not samples[0].indices:
         return None
     names = named_columns(wanted, required_only=True)
     if names and header is not False:
         for sample, row in _headers(samples, names):
-            layout = _with_header(sample, row, wanted, file)
+            layout = _with_header(sample, row, request, file)
             if not header:
-                _check_rows_above(sample, row, layout, file.name)
+                _check_rows_above(sample, row, layout, request, file.name)
             return layout
 
     if usual == "\t" and len(required_columns(wanted)) < 2 and not samples[0].evenness:
@@ -122,34 +116,44 @@ def find_layout(head: Lines, file: StoredFile, usual: str, wanted: WantedColumns
     used_width = min(sample.width, max(filled, default=1))  # some exports end each row with a delimiter
     defaults = default_positions(wanted, sample.width) or default_positions(wanted, used_width)
     if header or (header is None and names and not defaults):
-        return _with_header(sample, _likeliest_header(sample, names), wanted, file)
+        return _with_header(sample, _likeliest_header(sample, names), request, file)
     positions = select_unnamed(wanted, len(defaults) or sample.width, where, format_advice(file))
-    if header is None:
-        _check_first_row(sample, positions, wanted, where, by_default=bool(defaults))
-    fields = list(positions) if header is None and len(positions) > 1 else []
-    return Layout(sample.records.dialect, sample.width, positions, None, fields, 0)
-
-
-def format_advice(file: StoredFile) -> str:
-    """The end of a message about columns that are not as they were expected."""
-    return _SHEET_ADVICE if file.options.format == "xlsx" else _FORMAT_ADVICE
-
-
-def _check_first_row(
-    sample: _Sample, positions: ColumnPositions, wanted: WantedColumns, where: str, *, by_default: bool
-) -> None:
+    layout = Layout(sample.dialect, sample.width, positions)
+    _check_apostrophes(sample, 0, layout, request, file)
+    if header is False:
+        return layout
     if sample.is_title(0) and len(sample.rows[0]) == sample.width:
         raise CorpusError(f"{where}: this looks like a title. Delete it or, if it is data, pass header=False.")
-    first = FirstRow(sample.rows, sample.delimiter, positions)
-    doubt = (
-        f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
-        f"name the columns to read with {', '.join(f'{field}=' for field in positions)}, or give "
-        "positions with header=True. If it is data, pass header=False."
-    )
-    if first.is_header(wanted, by_default=by_default):
-        raise CorpusError(doubt)
-    if first.may_be_header(wanted):
-        warn(f"{doubt} For now it is read as data.")
+    is_csv = sample.delimiter != "\t"  # which has a header more often than not
+    if may_be_header(
+        sample.rows, positions, wanted, by_default=bool(defaults), takes_long_names=bool(defaults) and is_csv
+    ):
+        request.doubt(
+            f"{where}: this looks like a header, with the columns {listing(sample.rows[0])}. If it is one, "
+            f"name the columns to read with {', '.join(f'{field}=' for field in positions)}, or give "
+            "positions with header=True. If it is data, pass header=False."
+        )
+    return replace(layout, possible_header_line=sample.line(0))
+
+
+def format_advice(file: StoredFile, cells: Sequence[str] = (), *, has_header: bool = False) -> str:
+    """The end of a message about cells that are not as they were expected."""
+    if file.options.format == "xlsx":
+        return _SHEET_ADVICE
+    if not file.options.quote and any(cell.lstrip().startswith("'") for cell in cells):
+        return _QUOTE_ADVICE
+    return "" if has_header else _FORMAT_ADVICE
+
+
+def _check_apostrophes(sample: _Sample, first: int, layout: Layout, request: Request, file: StoredFile) -> None:
+    rows = [row for row in sample.rows[first:] if len(row) == layout.width]
+    if len(rows) > 1 and file.options.quote is file.options.quoting is None:
+        for at in layout.used:
+            if all(re.fullmatch(r"(?s) ?'.*'", row[at]) for row in rows):
+                request.doubt(
+                    f"{file.name}, line {sample.line(first)}: each cell of column {at} is between apostrophes."
+                    f"""{_QUOTE_ADVICE} If they are text, pass quote='"' or quoting=False."""
+                )
 
 
 def _headers(samples: list[_Sample], names: set[str]) -> Iterator[tuple[_Sample, int]]:
@@ -169,9 +173,8 @@ def _likeliest_header(sample: _Sample, names: set[str]) -> int:
     return max(range(min(len(sample.rows), _HEADER_WITHIN_ROWS)), key=rank)
 
 
-def _with_header(sample: _Sample, row: int, wanted: WantedColumns, file: StoredFile) -> Layout:
-    records, index, cells = sample.records, sample.indices[row], sample.rows[row]
-    dialect = records.dialect
+def _with_header(sample: _Sample, row: int, request: Request, file: StoredFile) -> Layout:
+    cells, dialect, wanted = sample.rows[row], sample.dialect, request.wanted
     if dialect.delimiter != "\t" and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         dialect = replace(dialect, padded=True)
         cells = [cells[0], *(cell[1:] for cell in cells[1:])]
@@ -179,45 +182,33 @@ def _with_header(sample: _Sample, row: int, wanted: WantedColumns, file: StoredF
     if is_numbered(cells) and default_positions(wanted, len(cells)):
         positions = select_unnamed(wanted, len(cells), where)
     else:
-        advice = f" If the file has no header, give positions.{format_advice(file)}"
+        advice = f" If the file has no header, give positions.{format_advice(file, cells)}"
         positions = select_named(wanted, cells, where, advice)
-    signs = [cells[index] for indices in positions.values() for index in indices] if len(cells) > 1 else []
-    header_lines = 1 + sum(cell.count("\n") for cell in cells)
-    return Layout(dialect, int(records.widths[index]), positions, cells, signs, sample.line(row) - 1 + header_lines)
+    last_line = sample.line(row) + sum(cell.count("\n") for cell in cells)
+    layout = Layout(dialect, len(cells), positions, cells, last_line)
+    _check_apostrophes(sample, row + 1, layout, request, file)
+    return layout
 
 
-def _check_rows_above(sample: _Sample, row: int, layout: Layout, name: str) -> None:
+def _check_rows_above(sample: _Sample, row: int, layout: Layout, request: Request, name: str) -> None:
     """A title is skipped. Something shaped like a row may be data, with the header shuffled or pasted into it."""
     rows, header = sample.rows, sample.rows[row]
-    used = [index for indices in layout.positions.values() for index in indices]
 
     def fills(above: int, columns: list[int]) -> bool:
         return len(rows[above]) == len(header) and all(rows[above][column].strip() for column in columns)
 
-    def has_a_value_from_below(above: int) -> bool:
-        return any(rows[above][i] == below[i] for below in rows[row + 1 :] for i in used if i < len(below))
-
-    def doubt(above: int) -> str:
-        return (
-            f"{name}, line {sample.line(above)}: this looks like a row, but the header is below it, on line "
-            f"{sample.line(row)}. Move the header up, or pass header=True to skip all that is above it."
-        )
-
-    # A cell alone is a title, and a cell such as "Author:" begins a detail about the file.
-    like_rows = [
-        above
-        for above in range(row)
-        if fills(above, used)
-        and sum(bool(cell.strip()) for cell in rows[above]) >= min(2, len(header))
-        and not rows[above][0].rstrip().endswith(":")
-    ]
-    if len(like_rows) > 1 or any(map(has_a_value_from_below, like_rows)):
-        raise CorpusError(doubt(like_rows[0]))
-    touches = row > 0 and sample.indices[row] == sample.indices[row - 1] + 1
-    if touches and fills(row - 1, [column for column, cell in enumerate(header) if cell.strip()]):
-        raise CorpusError(doubt(row - 1))
-    if like_rows:
-        warn(f"{doubt(like_rows[0])} For now it is skipped as a title.")
+    for above in range(row):
+        # A cell alone is a title, and a cell such as "Author:" begins a detail about the file.
+        is_title = sum(bool(cell.strip()) for cell in rows[above]) < min(2, len(header))
+        is_title |= rows[above][0].rstrip().endswith(":")
+        touches = sample.indices[above] + 1 == sample.indices[row]
+        if (fills(above, layout.used) and not is_title) or (
+            touches and fills(above, [at for at, cell in enumerate(header) if cell.strip()])
+        ):
+            request.doubt(
+                f"{name}, line {sample.line(above)}: this looks like a row, but the header is below it, on line "
+                f"{sample.line(row)}. Move the header up, or pass header=True to skip all that is above it."
+            )
 
 
 def _most_even(samples: list[_Sample], usual: str, name: str) -> _Sample:

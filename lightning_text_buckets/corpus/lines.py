@@ -12,16 +12,16 @@ from .columns import select_unnamed
 from .decoding import read_utf8
 from .files import StoredFile
 from .markup import refuse_markup
-from .spec import CorpusError, WantedColumns
+from .spec import CorpusError, Request, WantedColumns, text_identity
 from .text import first_lines, peek, split_lines, without_final_empty_lines
 from .values import trim_labels
 
 LABEL_PREFIX = "__label__"
 
 
-def read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, header: bool | None) -> Iterator[Block]:
+def read_lines(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Each line as the one column that is required. A blank line is a row."""
-    required = {field: want for field, want in wanted.items() if want.required}
+    required = {field: want for field, want in request.wanted.items() if want.required}
     if [len(want.columns) for want in required.values()] != [1]:
         raise CorpusError(
             f"{file.name}: plain lines give one column, but {' and '.join(required)} need more. "
@@ -30,33 +30,32 @@ def read_lines(text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, h
     ((field, want),) = required.items()
     if isinstance(want.columns[0], int):
         select_unnamed(required, 1, file.name)
-    line = 2 if header else 1
-    for strings in _strings(text, file, header):
+    line = 2 if request.header else 1
+    for strings in _strings(text, file, request.header):
         places = Places(file.name, "line", range(line, line + len(strings)))
         yield Block({field: [trim_labels(strings, want.kind)]}, places)
         line += len(strings)
 
 
-def read_label_text(
-    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, header: bool | None, *, keep_blank: bool
-) -> Iterator[Block]:
+def read_label_text(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Lines such as `3 some text`, whose first word is the label."""
-    text_field, label_field = _text_and_label(wanted, file.name, "label_text")
-    for strings, places in _rows(text, file, header, keep_blank=keep_blank):
+    text_field, label_field = _text_and_label(request.wanted, file.name, "label_text")
+    first_line = None
+    for strings, places in _rows(text, file, request.header, keep_blank=request.keep_blank):
+        first_line = first_line or int(places.numbers[0])
         parts = pc.extract_regex(strings, r"(?s)^[\s\pZ]*(?P<label>[^\s\pZ]*)[\s\pZ]*(?P<text>.*)")
         labels = {label_field: [parts.field("label")]} if label_field else {}
-        yield Block({text_field: [parts.field("text")]} | labels, places)
+        possible_header = first_line if request.header is None else None
+        yield Block({text_field: [parts.field("text")]} | labels, places, possible_header_line=possible_header)
 
 
-def read_fasttext(
-    text: Iterator[bytes], file: StoredFile, wanted: WantedColumns, *, keep_blank: bool
-) -> Iterator[Block]:
+def read_fasttext(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Lines such as `__label__a __label__b some text`, for a task that wants one text and its labels."""
-    text_field, label_field = _text_and_label(wanted, file.name, "fastText")
-    for strings, places in _rows(text, file, None, keep_blank=keep_blank):
+    text_field, label_field = _text_and_label(request.wanted, file.name, "fastText")
+    for strings, places in _rows(text, file, None, keep_blank=request.keep_blank):
         texts, labels = _split_labels(pc.ascii_trim_whitespace(strings))
         unlabelled = pc.list_value_length(labels).to_numpy() == 0
-        if label_field and wanted[label_field].required and unlabelled.any():
+        if label_field and request.wanted[label_field].required and unlabelled.any():
             raise CorpusError(
                 f"{places(int(unlabelled.argmax()))}: there is no {LABEL_PREFIX} on this line. Mend it, or "
                 "name another format with CorpusFile(..., format=)."
@@ -109,11 +108,11 @@ class AlignedPart:
     def __post_init__(self) -> None:
         for field, file in self.files:
             options = file.options
-            of_tables = options.delimiter or options.quoting or options.records or options.where
+            of_tables = options.delimiter or options.quoting or options.quote or options.records or options.where
             if options.format not in (None, "lines") or of_tables or options.sheet is not None:
                 raise CorpusError(
                     f"{file.name}: the file for `{field}` is read as one value a line, "
-                    "so it takes no format=, delimiter=, quoting=, records=, sheet= or where=."
+                    "so it takes no format=, delimiter=, quoting=, quote=, records=, sheet= or where=."
                 )
 
     @property
@@ -128,7 +127,7 @@ class AlignedPart:
     in_columns = False
 
     def identity(self) -> object:
-        return [(field, file.identity()) for field, file in self.files]
+        return [(field, file.identity(), *text_identity(file.options)) for field, file in self.files]
 
     def blocks(self) -> Iterator[Block]:
         """Read the files side by side."""

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,10 @@ import xxhash
 
 from .block import BLOCK_BYTES, Block, Places
 from .class_labels import class_names, features_of
-from .columnar import BATCH_ROWS, read_batches, select_columns, select_paths
-from .objects import ObjectReader
-from .spec import CorpusError, WantedColumns, changed_in_use
+from .columnar import BATCH_ROWS, read_batches, select_paths
+from .columns import KeyPath
+from .objects import ObjectReader, values_at
+from .spec import CorpusError, Request, changed_in_use
 from .values import Values, typed_blocks
 
 _FIRST_OBJECTS, _MOST_OBJECTS = 64, 4096
@@ -27,7 +28,7 @@ class MemoryPart:
     stored_files = text_files = ()
     in_columns = True
 
-    def __init__(self, rows: Any, wanted: WantedColumns) -> None:
+    def __init__(self, rows: Any, request: Request) -> None:
         if isinstance(rows, Iterator | pa.RecordBatchReader):
             raise CorpusError(
                 f"A split is read more than once, but this {type(rows).__name__} can be read only once. "
@@ -38,7 +39,7 @@ class MemoryPart:
                 "A split must be a path, a CorpusFile, a list of those, a mapping from field to file, "
                 f"or rows in a fixed order, but is {reprlib.repr(rows)}."
             )
-        self.container, self.wanted = rows, wanted
+        self.container, self.wanted, self._request = rows, request.wanted, request
         self._identity: object = None
         self._kept: list[Block] = []
 
@@ -108,20 +109,18 @@ class MemoryPart:
 
     def _from_pandas(self) -> Iterator[Block]:
         frame = self.container
-        positions = select_columns(self.wanted, [str(name) for name in frame.columns], self.name)
+        tops = [_ColumnName(name, position) for position, name in enumerate(frame.columns)]
+        paths = select_paths([(top,) for top in tops], self.wanted, self.name)
         for start in range(0, len(frame), BATCH_ROWS):
             rows = frame.iloc[start : start + BATCH_ROWS]
-            columns = {
-                field: [_series_values(rows.iloc[:, index]) for index in indices]
-                for field, indices in positions.items()
-            }
             places = Places(self.name, "row", range(start, start + len(rows)))
+            columns = {field: [_frame_values(rows, path, places) for path in group] for field, group in paths.items()}
             yield from typed_blocks(columns, self.wanted, places)
 
     def _from_objects(self, rows: Iterator[Any]) -> Iterator[Block]:
         reader, done, count = None, 0, _FIRST_OBJECTS
         while batch := list(islice(rows, count)):
-            reader = reader or ObjectReader(batch[0], self.wanted, f"{self.name}, row 0")
+            reader = reader or ObjectReader(batch[0], self._request, f"{self.name}, row 0")
             size = 1
             for block in reader.blocks(batch, Places(self.name, "row", range(done, done + len(batch)))):
                 size += sum(array.nbytes for arrays in block.fields.values() for array in arrays)
@@ -134,7 +133,21 @@ def _is_indexed(rows: object) -> bool:
     return hasattr(rows, "__getitem__") and hasattr(rows, "__len__")
 
 
-def _series_values(series: Any) -> Values:
+class _ColumnName(NamedTuple):
+    """Several columns of a DataFrame may have one name."""
+
+    name: Any
+    position: int
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+def _frame_values(rows: Any, path: KeyPath, places: Places) -> Values:
+    top, *deeper = path
+    series = rows.iloc[:, top.position]
+    if deeper:
+        return values_at([{top.name: cell} for cell in series], (top.name, *deeper), places)
     if series.dtype == object:  # may hold anything, and Arrow would take a string for a list of letters
         return series.tolist()
     try:

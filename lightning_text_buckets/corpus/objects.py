@@ -2,34 +2,45 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
+from contextlib import suppress
+from operator import itemgetter, length_hint
 from typing import Any
 
 from .block import Block, Places
 from .columns import (
     KeyPath,
     dotted,
+    fold,
     key_paths,
     listing,
     named_columns,
     required_columns,
     select_named,
     select_unnamed,
+    with_inner_paths,
 )
-from .spec import CorpusError, WantedColumns
+from .spec import CorpusError, Request, WantedColumns
 from .values import Values, typed_blocks
+
+_MISSING = object()
 
 
 class ObjectReader:
-    """Takes the wanted columns from mappings, tuples or lone strings. The first row settles which."""
+    """Takes the wanted columns from mappings, tuples or lone strings. The first row settles which.
 
-    def __init__(self, first: Any, wanted: WantedColumns, where: str) -> None:
-        self._wanted = wanted
+    Attributes:
+        paths: The way to each column of each field.
+        absent: The folded names of the optional columns that the first row lacks, and that no other may have.
+    """
+
+    def __init__(self, first: Any, request: Request, where: str, errors: str = "strict") -> None:
+        wanted = self._wanted = request.wanted
+        self._errors = errors
         self._rows_are_sentences = _is_a_sentence(first, wanted)
         first = _as_row((first,) if self._rows_are_sentences else first, where)
         self._width = None if isinstance(first, Mapping) else len(first)
         if self._width is None:
-            paths = list(key_paths(first))
+            paths = with_inner_paths(list(key_paths(first)), wanted)
             positions = select_named(wanted, [dotted(path) for path in paths], where)
         else:
             paths = [(index,) for index in range(self._width)]
@@ -38,16 +49,34 @@ class ObjectReader:
             else:
                 positions = select_unnamed(wanted, self._width, where)
         self.paths = {field: [paths[index] for index in indices] for field, indices in positions.items()}
+        # A label is optional only where nothing reads it.
+        lacking = {field: want for field, want in wanted.items() if field not in positions and want.kind != "label"}
+        self.absent = named_columns(lacking) if request.strict and self._width is None else set()
 
     def blocks(self, rows: list[Any], places: Places) -> Iterator[Block]:
         if self._rows_are_sentences:
             rows = [(row,) for row in rows]
         if self._width is not None or set(map(type, rows)) != {dict}:
             rows = [self._like_the_first(row, index, places) for index, row in enumerate(rows)]
+        if self.absent:
+            self._refuse_late_columns(rows, places)
         columns: dict[str, list[Values]] = {
-            field: [_column(rows, path, places) for path in paths] for field, paths in self.paths.items()
+            field: [values_at(rows, path, places) for path in paths] for field, paths in self.paths.items()
         }
-        return typed_blocks(columns, self._wanted, places)
+        return typed_blocks(columns, self._wanted, places, errors=self._errors)
+
+    def _refuse_late_columns(self, rows: list[Any], places: Places) -> None:
+        keys = {fold(str(key)) for key in set().union(*rows)}
+        for name in sorted(self.absent):
+            if name not in keys and name.partition(".")[0] not in keys:
+                continue
+            for at, row in enumerate(rows):
+                paths = with_inner_paths(list(key_paths(row)), self._wanted)
+                if any(_has_value(row, path) for path in paths if fold(dotted(path)) == name):
+                    raise CorpusError(
+                        f"{places(at)}: this record has the key {name!r}, which the first record lacks. "
+                        "Give that key to every record, or to none."
+                    )
 
     def _like_the_first(self, row: Any, index: int, places: Places) -> Any:
         if type(row) in (tuple, list) and len(row) == self._width:
@@ -80,15 +109,33 @@ def _as_row(row: Any, where: str) -> Any:
     return row
 
 
-def _column(rows: list[Any], path: KeyPath, places: Places) -> list[Any]:
-    values = rows
-    for key in path:
-        try:
-            values = list(map(itemgetter(key), values))
-        except (LookupError, TypeError):
-            row = next(i for i, value in enumerate(values) if not isinstance(value, Mapping) or key not in value)
+def values_at(rows: list[Any], path: KeyPath, places: Places) -> list[Any]:
+    """The value at the end of a path in each row."""
+    if len(path) == 1:
+        with suppress(LookupError):
+            return list(map(itemgetter(*path), rows))
+    values = [_follow(row, path) for row in rows]
+    for at, value in enumerate(values):
+        if value is _MISSING:
             raise CorpusError(
-                f"{places(row)}: the key {dotted(path)!r} is missing. "
-                f"The keys found are {listing([dotted(found) for found in key_paths(rows[row])])}."
-            ) from None
+                f"{places(at)}: the key {dotted(path)!r} is missing. "
+                f"The keys found are {listing([dotted(found) for found in key_paths(rows[at])])}."
+            )
     return values
+
+
+def _follow(value: Any, path: KeyPath) -> Any:
+    for key in path:
+        if isinstance(value, dict | Mapping):
+            if key not in value:
+                key = next((own for own in value if fold(str(own)) == fold(str(key))), key)
+            value = value.get(key, _MISSING)
+        elif isinstance(key, int) and not isinstance(value, str | bytes) and key < length_hint(value):
+            value = value[key]
+        else:
+            return _MISSING
+    return value
+
+
+def _has_value(row: Any, path: KeyPath) -> bool:
+    return (value := _follow(row, path)) is not None and value is not _MISSING

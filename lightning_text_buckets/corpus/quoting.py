@@ -1,104 +1,49 @@
-"""Telling a TSV that was written with CSV quoting from one whose quotes are part of the text."""
+"""Telling quotes that wrap fields, as in CSV, from quotes that are part of the text."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .block import Indices
 from .files import StoredFile
-from .records import Dialect, Mask, Records, RecordSplitter
+from .records import Dialect, Records
 from .spec import CorpusError
-from .text import Lines
+from .text import Lines, matches
 
 # A CSV writer never leaves a stray quote, whereas raw text may look like CSV quoting by chance. So a file is taken
-# as raw text once it has this many stray quotes for each field that looks quoted.
-_STRAYS_PER_QUOTED_FIELD = 5
+# as raw text once it has this many stray quotes for each row that looks quoted.
+_STRAYS_PER_QUOTED_ROW = 5
 # Some writers, such as R's, quote every text.
 _NEARLY_ALL_QUOTED = 0.9
+
+_OPEN = r'"(?:[^"]|"")*'
+_FIELD = rf'(?:{_OPEN}"|[^"\t][^\t]*|)'
+_WRITTEN_FIELD = rf'(?:{_OPEN}"|[^"\t]*)'
+_ENDS_OPEN = rf"^(?:{_FIELD}\t)*{_OPEN}$"
+_WRAPS_A_FIELD = r'(^|\t)"'
 
 QUOTING_ADVICE = (
     "Pass CorpusFile(..., quoting=False) if quotes are part of the text, or quoting=True if they wrap fields as in CSV."
 )
 
 
-@dataclass
-class _Tally:
-    count: int = 0
-    first_line: int = 0
-
-    def add(self, lines: Indices) -> None:
-        if len(lines):
-            self.count, self.first_line = self.count + len(lines), self.first_line or int(lines[0])
-
-
-class _Evidence:
-    """Reads a table as if it had CSV quoting, and counts the rows that speak for and against that."""
-
-    def __init__(self, file: StoredFile, dialect: Dialect, width: int) -> None:
-        self._file, self._dialect, self._width = file, replace(dialect, quoting=True), width
-        self._splitter = RecordSplitter()
-        self._row_count = 0
-        self._needed = False  # some row is ragged without quoting
-        self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
-        self._wrapped, self._proofs, self._broken, self._bare = _Tally(), _Tally(), _Tally(), _Tally()
-
-    def weigh(self, lines: Lines) -> None:
-        if not self._splitter.unfinished and b'"' not in lines.data:
-            self._row_count += len(lines)
-            self._wraps_commas &= b"," not in lines.data
-        elif records := self._splitter.split(lines, self._dialect):
-            encloses = records.encloses_separator
-            broken = records.malformed | records.joins_rows(self._width)
-            broken |= encloses & (records.widths != self._width)
-            self._row_count += int(np.count_nonzero(~records.blank))
-            self._needed |= bool((encloses & ~broken).any())
-            self._wraps_commas = self._wraps_commas and bool((records.commas == records.quoted).all())
-            self._wrapped.add(records.line_numbers[records.quoted & ~broken])
-            self._proofs.add(records.line_numbers[(encloses | records.doubled_quotes) & ~broken])
-            self._broken.add(records.line_numbers[broken])
-            self._bare.add(records.line_numbers[records.bare_quotes & ~broken])
-        unfinished = self._splitter.unfinished
-        if unfinished and len(unfinished.data) > self._file.options.max_record_bytes:
-            self.give_up_on_open_quote()
-
-    def give_up_on_open_quote(self) -> None:
-        if unfinished := self._splitter.unfinished:
-            self._broken.add(np.array([unfinished.first]))
-            self._row_count += len(unfinished)
-            self._splitter = RecordSplitter()
-
-    def verdict(self) -> bool:
-        """Whether the table has CSV quoting. Raises if the rows disagree."""
-        always_quoted = self._wrapped.count >= _NEARLY_ALL_QUOTED * self._row_count
-        proofs = self._wrapped if always_quoted else self._proofs
-        strays = self._broken.count + self._bare.count
-        if not strays:
-            return proofs.count > 0 or (self._wrapped.count > 0 and self._wraps_commas)
-        if self._needed and not self._broken.count:
-            return True
-        if strays >= _STRAYS_PER_QUOTED_FIELD * proofs.count:
-            return False
-        raise CorpusError(
-            f"{self._file.name}, line {self._broken.first_line or self._bare.first_line}: a quote here "
-            f"breaks the rules of CSV quoting, which line {proofs.first_line} follows. {QUOTING_ADVICE}"
-        )
-
-
 def settle_quoting(
-    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], file: StoredFile, dialect: Dialect, width: int
+    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], file: StoredFile, width: int
 ) -> Iterator[tuple[Lines, bool]]:
-    """Say of each run of lines whether to read it with CSV quoting.
+    """Say of each run of a TSV's lines whether to read it with CSV quoting.
 
     Until a field begins with a quote, both readings agree. From there, the whole file decides. A stream
     cannot wait for that: it goes by what it has seen, and stops if the rest proves that wrong.
     """
-    evidence = _Evidence(file, dialect, width)
+    evidence = _Evidence(file, width)
     quoting: bool | None = None
     for lines in body:
         if file.stream:
             evidence.weigh(lines)
-        if quoting is None and b'"' in lines.data and _opens_a_quote(lines, dialect):
+        if quoting is None and b'"' in lines.data and matches(lines.strings(), _WRAPS_A_FIELD).any():
             if not file.stream:
                 for everything in reread():
                     evidence.weigh(everything)
@@ -112,13 +57,98 @@ def settle_quoting(
         yield lines, bool(quoting)
 
 
-def doubtful_joins(records: Records, width: int) -> tuple[Mask, bool]:
-    """The records of a CSV that may be rows joined by two stray quotes, and whether others prove quoting."""
-    encloses = records.encloses_separator
-    doubtful = records.joins_rows(width) & ~records.encloses_prose & (width > 1)
-    return doubtful, bool((records.doubled_quotes | (encloses & ~doubtful)).any())
+def check_joins(records: Records, dialect: Dialect, width: int, name: str) -> bool:
+    """Whether these records of a CSV prove that it uses quoting. If not, raise where two quotes join whole rows."""
+    lines, delimiter, escaped = records.lines, dialect.delimiter, re.escape(dialect.delimiter)
+    if b'"' not in lines.data:
+        return False
+    if matches(lines.strings(), rf'(^|{escaped})"[^"]*(""|{escaped}[^"]*"({escaped}|$))').any():
+        return True
+    joins = np.flatnonzero(records.last_lines > records.first_lines)
+    for at in joins:
+        ends = lines.line(records.first_lines[at]), lines.line(records.last_lines[at])
+        is_prose = any(f"{delimiter} " in cell for cell in records.cells(at))
+        if width == 1 or is_prose or any(line.count(delimiter) != width - 1 for line in ends):
+            return True
+    if len(joins):
+        raise CorpusError(
+            f"{name}, line {records.line_numbers[joins[0]]}: a quote here would join lines that each look like a "
+            f"whole row. {QUOTING_ADVICE}"
+        )
+    return False
 
 
-def _opens_a_quote(lines: Lines, dialect: Dialect) -> bool:
-    data = lines.data
-    return data.startswith(b'"') or b'\n"' in data or f'{dialect.delimiter}"'.encode() in data
+class _Evidence:
+    """Counts the rows of a TSV that speak for and against CSV quoting. Only lines with a quote can do either."""
+
+    def __init__(self, file: StoredFile, width: int) -> None:
+        self._file, self._width, self._rows = file, width, 0
+        self._counts = dict.fromkeys(["wrapped", "enclosing", "proof", "broken", "bare"], 0)
+        self._first_lines: dict[str, int] = {}
+        self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
+        self._open: list[str] = []  # the lines of a record whose quote is not closed yet
+        self._open_line = self._open_size = 0
+
+    def weigh(self, lines: Lines) -> None:
+        strings = lines.strings()
+        self._rows += np.count_nonzero(~lines.blank("\t"))
+        self._wraps_commas = self._wraps_commas and np.array_equal(
+            matches(strings, ","), matches(strings, _WRAPS_A_FIELD)
+        )
+        quoted = np.flatnonzero(np.diff(np.searchsorted(np.flatnonzero(lines.raw == ord('"')), lines.ends), prepend=0))
+        records, numbers = strings.take(quoted), lines.first + quoted
+        if self._open or matches(records, _ENDS_OPEN).any():
+            records, numbers = self._join(records, numbers)
+        self._open_size += len(lines.data) if self._open and self._open_line < lines.first else 0
+        if self._open_size > self._file.options.max_record_bytes:
+            self.give_up_on_open_quote()
+
+        whole_line = r"\t".join([r"[^\t\n]*"] * self._width)
+        fits = matches(records, "^" + r"\t".join([_FIELD] * self._width) + r"\r?$")
+        fits &= ~matches(records, rf"(?s)^{whole_line}\n(.*\n)?{whole_line}$")
+        enclosing = fits & ~matches(records, f"^{whole_line}$")
+        self._count("broken", numbers[~fits])
+        self._count("bare", numbers[fits & ~matches(records, rf"^{_WRITTEN_FIELD}(\t{_WRITTEN_FIELD})*\r?$")])
+        self._count("wrapped", numbers[fits & matches(records, _WRAPS_A_FIELD)])
+        self._count("enclosing", numbers[enclosing])
+        self._count("proof", numbers[enclosing | (fits & matches(records, r'(^|\t)"[^"]*""'))])
+
+    def give_up_on_open_quote(self) -> None:
+        self._count("broken", np.array([self._open_line] if self._open else []))
+        self._open, self._open_size = [], 0
+
+    def verdict(self) -> bool:
+        """Whether the table has CSV quoting. Raises if the rows disagree."""
+        counts, lines = self._counts, self._first_lines
+        proof = "wrapped" if counts["wrapped"] >= _NEARLY_ALL_QUOTED * self._rows else "proof"
+        strays = counts["broken"] + counts["bare"]
+        if not strays:
+            return counts[proof] > 0 or (counts["wrapped"] > 0 and self._wraps_commas)
+        if counts["enclosing"] and not counts["broken"]:
+            return True
+        if strays >= _STRAYS_PER_QUOTED_ROW * counts[proof]:
+            return False
+        raise CorpusError(
+            f"{self._file.name}, line {lines.get('broken') or lines['bare']}: a quote here breaks the rules of "
+            f"CSV quoting, which line {lines[proof]} follows. {QUOTING_ADVICE}"
+        )
+
+    def _join(self, lines: pa.Array, numbers: Indices) -> tuple[pa.Array, Indices]:
+        """Make one record of the lines from an opening quote to its closing one."""
+        opens, stays_open = matches(lines, _ENDS_OPEN), matches(pc.binary_join_element_wise('"', lines, ""), _ENDS_OPEN)
+        records, first_lines = [], []
+        for at, line in enumerate(lines.to_pylist()):
+            goes_on = stays_open[at] if self._open else opens[at]
+            if not self._open:
+                self._open_line, self._open_size = numbers[at], 0
+            self._open.append(line)
+            if not goes_on:
+                records.append("\n".join(self._open))
+                first_lines.append(self._open_line)
+                self._open, self._open_size = [], 0
+        return pa.array(records, pa.string()), np.array(first_lines, np.intp)
+
+    def _count(self, kind: str, lines: Indices) -> None:
+        if len(lines):
+            self._counts[kind] += len(lines)
+            self._first_lines.setdefault(kind, int(lines[0]))

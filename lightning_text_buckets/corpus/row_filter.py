@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .block import Block
 from .columns import listing
-from .spec import Column, Wanted, WantedColumns, allowed_values, warn
+from .spec import Column, Request, Wanted, WantedColumns, allowed_values
 from .values import as_text, value_of
 
 _FIELD = "where"
@@ -22,25 +22,41 @@ class RowFilter:
     """For each column, the values that keep a row. They are compared as text, so `1` finds `1`, `"1"` and `1.0`."""
 
     values: Mapping[Column, frozenset[str]]
+    left_out: Mapping[Column, frozenset[str]]
 
     @classmethod
     def of(cls, where: Mapping[Column, Any]) -> "RowFilter":
-        return cls({column: frozenset(map(_spelling, allowed_values(given))) for column, given in where.items()})
+        values = {column: frozenset(map(_spelling, allowed_values(given))) for column, given in where.items()}
+        listed = {column: given for column, given in where.items() if isinstance(given, Mapping)}
+        return cls(
+            values, {column: frozenset(map(_spelling, each)) - values[column] for column, each in listed.items()}
+        )
 
     def identity(self) -> object:
-        return sorted((repr(column), sorted(values)) for column, values in self.values.items())
+        return sorted(
+            (repr(column), sorted(values), *sorted(self.left_out.get(column, ())))
+            for column, values in self.values.items()
+        )
 
     def wanted(self, others: WantedColumns) -> WantedColumns:
         return {**others, _FIELD: Wanted(tuple(self.values), kind="value")}
 
-    def apply(self, blocks: Iterable[Block]) -> Iterator[Block]:
+    def apply(self, blocks: Iterable[Block], request: Request) -> Iterator[Block]:
         """The rows that match, without the columns that were read for the filter."""
         for block in blocks:
             fields, kept = dict(block.fields), np.ones(len(block), dtype=bool)
-            for allowed, column in zip(self.values.values(), fields.pop(_FIELD), strict=True):
+            for (name, allowed), column in zip(self.values.items(), fields.pop(_FIELD), strict=True):
                 found, codes = _distinct(column)
                 kept &= np.array([value in allowed for value in found])[codes]
-                _warn_of_near_misses(found, allowed, block.locate.name)
+                by_loose_spelling = {_loose(value): value for value in sorted(allowed)}
+                for code, value in enumerate(found):
+                    like = by_loose_spelling.get(_loose(value))
+                    if like and value not in allowed and value not in self.left_out.get(name, ()):
+                        request.doubt(
+                            f"{block.locate(int(np.argmax(codes == code)))}: where= leaves out the rows with "
+                            f"{value!r}, which is not {like!r}. To keep them, pass where={ {name: [like, value]} }, "
+                            f"and to leave them out, where={ {name: {like: True, value: False}} }."
+                        )
             if kept.any():
                 yield replace(block, fields=fields)[np.flatnonzero(kept)]
 
@@ -64,13 +80,6 @@ def _spelling(value: Any) -> str:
         return text.lower()
     whole, _, decimals = text.partition(".")
     return whole if whole.lstrip("-").isdigit() and not decimals.strip("0") else text
-
-
-def _warn_of_near_misses(found: list[str], allowed: frozenset[str], name: str) -> None:
-    by_loose_spelling = {_loose(value): value for value in sorted(allowed)}
-    for value in found:
-        if value not in allowed and (like := by_loose_spelling.get(_loose(value))):
-            warn(f"{name}: where= leaves out the rows with {value!r}, which is not {like!r}. To keep them, list both.")
 
 
 def _loose(value: str) -> str:

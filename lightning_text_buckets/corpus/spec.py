@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 Column = str | int
 Kind = Literal["text", "label", "value", "words"]
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx", "conll", "fasttext", "label_text", "lines"]
+Errors = Literal["strict", "replace", "ignore", "backslashreplace"]
 
 MAX_RECORD_BYTES = 16 << 20
 LARGEST_LIMIT = 1 << 30  # Arrow's strings have 32-bit offsets
@@ -28,13 +29,15 @@ class CorpusFile:
         path: A local path, a glob, or any URL that fsspec opens.
         format: By default taken from the extension or, failing that, from the first lines.
         encoding: Any text encoding that Python knows. It is never guessed.
+        errors: What becomes of text that is not valid Unicode, as ``bytes.decode`` takes it.
         delimiter: The character between the columns of a table.
-        quoting: True if fields may be wrapped in double quotes as in CSV, False if quotes are plain text.
+        quoting: True if fields may be wrapped in quotes as in CSV, False if quotes are plain text.
+        quote: The character that wraps fields, by default the double quote. Naming it implies ``quoting=True``.
         header: Whether the first row names the columns.
-        records: The key that holds the rows of a JSON file. A nested key is named with dots.
+        records: The key that holds the rows of a JSON file. Dots lead through objects and lists.
         sheet: The sheet of a workbook, by its name or its position from 0.
         where: Keeps only the rows that have this value, or one of these values, in each of these columns, as in
-            ``{"split": "train"}``.
+            ``{"split": "train"}``. A mapping from value to True or False also names values to leave out.
         sha256: The digest of the file as it is stored, before any decompression.
         max_record_bytes: The size past which one row is refused.
     """
@@ -43,8 +46,10 @@ class CorpusFile:
     _: KW_ONLY
     format: Format | None = None
     encoding: str = "utf-8"
+    errors: Errors = "strict"
     delimiter: str | None = None
     quoting: bool | None = None
+    quote: str | None = None
     header: bool | None = None
     records: str | None = None
     sheet: str | int | None = None
@@ -58,6 +63,16 @@ class CorpusFile:
             "path": (isinstance(self.path, str | os.PathLike) and self.path != "", "a path, glob or URL"),
             "format": (self.format in (None, *get_args(Format)), f"one of {', '.join(get_args(Format))}"),
             "encoding": (_is_text_encoding(self.encoding), "a text encoding such as 'utf-8' or 'latin-1'"),
+            "errors": (self.errors in get_args(Errors), f"one of {', '.join(get_args(Errors))}"),
+            "quote": (
+                self.quote is None
+                or (
+                    _is_none_or_matches(self.quote, "[!-~]")
+                    and self.quote != self.delimiter
+                    and self.quoting is not False
+                ),
+                "one visible ASCII character other than the delimiter, and not given with quoting=False",
+            ),
             "delimiter": (
                 _is_none_or_matches(self.delimiter, r'(?!["\r\n])[\x01-\x7f]'),
                 "one ASCII character other than a double quote or a line end",
@@ -106,6 +121,21 @@ class Wanted:
 WantedColumns = Mapping[str, Wanted]
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks of a reader. `open_corpus` describes the attributes."""
+
+    wanted: WantedColumns
+    header: bool | None = None
+    keep_blank: bool = False
+    strict: bool = True
+
+    def doubt(self, message: str) -> None:
+        """Refuse a file that can be read in two ways. If this returns, the reader goes on with the plainer way."""
+        if self.strict:
+            raise CorpusError(message)
+
+
 def warn(message: str) -> None:
     """Every warning comes from this line, so that Python shows it once however many passes read the file."""
     warnings.warn(message, stacklevel=1)
@@ -127,8 +157,16 @@ def changed_in_use(name: str) -> CorpusError:
     )
 
 
+def text_identity(options: CorpusFile) -> list[tuple[str, str]]:
+    """`errors` and `quote` for a fingerprint, which holds each only where it is given."""
+    given = {"errors": options.errors != "strict" and options.errors, "quote": options.quote}
+    return [(option, value) for option, value in given.items() if value]
+
+
 def allowed_values(given: Any) -> list[Any]:
-    """The values that `where` gives for one column."""
+    """The values that `where` keeps in one column."""
+    if isinstance(given, Mapping):
+        return [value for value, kept in given.items() if kept]
     return list(given) if isinstance(given, Collection) and not isinstance(given, str | bytes) else [given]
 
 
@@ -138,7 +176,7 @@ def _is_filter(where: object) -> bool:
 
     return isinstance(where, Mapping) and all(
         (isinstance(column, str) or (type(column) is int and column >= 0))
-        and not isinstance(given, Mapping)
+        and (not isinstance(given, Mapping) or all(isinstance(kept, bool) for kept in given.values()))
         and allowed_values(given)
         and all(map(is_plain, allowed_values(given)))
         for column, given in where.items()

@@ -4,7 +4,7 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,15 @@ import xxhash
 from .block import Block
 from .columns import listing
 from .decoding import read_utf8
+from .downloads import Downloads
 from .files import StoredFile, find_files
 from .formats import FilePart
 from .lines import AlignedPart
 from .memory import MemoryPart
-from .spec import CorpusError, CorpusFile, WantedColumns
+from .spec import CorpusError, CorpusFile, Request, WantedColumns
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
-READER_VERSION = 2
+READER_VERSION = 3
 _FINGERPRINT_VERSION = 1
 
 Part = FilePart | AlignedPart | MemoryPart
@@ -37,6 +38,7 @@ class Corpus:
 
     parts: Sequence[Part]
     wanted: WantedColumns
+    strict: bool = True
 
     @property
     def name(self) -> str:
@@ -65,22 +67,34 @@ class Corpus:
 
     def blocks(self) -> Iterator[Block]:
         """All the rows in order. Each block has the same fields, and there is at least one block."""
-        first: tuple[str, list[str]] | None = None
-        for part in self.parts:
-            for block in _blocks_of(part):
-                first = first or (part.name, sorted(block.fields))
-                if sorted(block.fields) != first[1]:
+        block = None
+        for part in range(len(self.parts)):
+            for block in self.blocks_of(part):
+                yield block
+        if block is None:
+            raise self.no_rows()
+
+    def blocks_of(self, index: int) -> Iterator[Block]:
+        """The rows of one part, which must have the same fields as the parts that were read before it."""
+        part = self.parts[index]
+        with naming_copies([part]):
+            for block in part.blocks():
+                self._fields_seen.setdefault(tuple(sorted(block.fields)), part.name)
+                if len(self._fields_seen) > 1 and self.strict:
+                    gives = (f"{name} gives {listing(fields)}" for fields, name in self._fields_seen.items())
                     raise CorpusError(
-                        f"The files of a split must have the same columns, but {first[0]} gives "
-                        f"{listing(first[1])} and {part.name} gives {listing(sorted(block.fields))}."
+                        f"The files of a split must have the same columns, but {' and '.join(gives)}. "
+                        "Give the column to every file, or to none."
                     )
                 yield block
-        if first is None:
-            raise self.no_rows()
+
+    @cached_property
+    def _fields_seen(self) -> dict[tuple[str, ...], str]:
+        return {}
 
     def no_rows(self) -> CorpusError:
         """The error for a corpus that gives no row."""
-        reason = self.parts[0].describe_lack_of_rows() if isinstance(self.parts[0], FilePart) else ""
+        reason = getattr(self.parts[0], "describe_lack_of_rows", str)()
         return CorpusError(f"{self.name} holds no rows.{reason}")
 
     def _report_empty_shards(self) -> None:
@@ -99,19 +113,15 @@ def naming_copies(parts: Iterable[Part]) -> Iterator[None]:
         yield
 
 
-def _blocks_of(part: Part) -> Iterator[Block]:
-    with naming_copies([part]):
-        yield from part.blocks()
-
-
 def open_corpus(
     split: Any,
     wanted: WantedColumns,
     *,
     header: bool | None = None,
-    download_dir: Path,
+    download_dir: Path | Downloads,
     stream: bool = False,
     keep_blank: bool = False,
+    strict: bool = True,
 ) -> Corpus:
     """Find the files of a split. Nothing is read or downloaded until it is needed.
 
@@ -123,6 +133,8 @@ def open_corpus(
         download_dir: Where URLs are kept once they are downloaded.
         stream: Read URLs as they arrive, and make no pass over a file before its first block.
         keep_blank: Read a blank row as a row of empty texts, so that each row of a file gets its prediction.
+        strict: Refuse a file that can be read in two ways. False is for a checkpoint that was trained on the plainer
+            reading. It is no part of the fingerprint.
     """
     if not isinstance(header, bool | None):
         raise CorpusError(f"`header` must be True, False or None, but is {header!r}.")
@@ -130,15 +142,20 @@ def open_corpus(
     def find(file: Any) -> list[StoredFile]:
         return find_files(file if isinstance(file, CorpusFile) else CorpusFile(file), download_dir, stream)
 
+    def part_of(file: StoredFile) -> FilePart:
+        own = file.options.header
+        return FilePart(file, request if own is None else replace(request, header=own))
+
     wanted = dict(wanted)
+    request = Request(wanted, header, keep_blank, strict)
     parts: Sequence[Part]
     if isinstance(split, Mapping):
         parts = _aligned_parts(split, wanted, find)
     elif files := _as_files(split):
-        parts = [FilePart(file, wanted, header, keep_blank) for pattern in files for file in find(pattern)]
+        parts = [part_of(file) for pattern in files for file in find(pattern)]
     else:
-        parts = [MemoryPart(split, wanted)]
-    return Corpus(parts, wanted)
+        parts = [MemoryPart(split, request)]
+    return Corpus(parts, wanted, strict)
 
 
 def _is_file(value: object) -> bool:

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .block import Indices
+from .block import Indices, Mask
 from .files import StoredFile
 from .spec import CorpusError, too_large
 
@@ -41,7 +42,7 @@ class Lines:
 
     @property
     def starts(self) -> Indices:
-        return starts_after(self.ends)
+        return np.concatenate([[0], self.ends + 1])[:-1]
 
     def skip(self, count: int) -> "Lines":
         """All but the first `count` lines."""
@@ -50,20 +51,29 @@ class Lines:
 
     def strings(self) -> pa.Array:
         """The lines without their LF or CRLF."""
-        return cut(self.data, self.starts, self.ends - (self.raw[self.ends - 1] == CR))
+        return self._cut(self.starts, self.ends - (self.raw[self.ends - 1] == CR))
+
+    def line(self, index: int) -> str:
+        return self.data[self.ends[index - 1] + 1 if index else 0 : self.ends[index]].decode()
+
+    def blank(self, delimiter: str) -> Mask:
+        """Which lines hold nothing but spaces and this delimiter."""
+        starts, filler = self.starts, f" \t\r\n{delimiter}"
+        blank = np.isin(self.raw[starts], list(filler.encode()))
+        content = pc.ascii_trim(self._cut(starts[blank], self.ends[blank]), filler)
+        blank[blank.copy()] = pc.binary_length(content).to_numpy() == 0
+        return blank
+
+    def _cut(self, starts: Indices, ends: Indices) -> pa.Array:
+        offsets = np.zeros(2 * len(starts) + 1, np.int32)
+        offsets[1::2], offsets[2::2] = starts, ends
+        with_gaps = pa.StringArray.from_buffers(2 * len(starts), pa.py_buffer(offsets), pa.py_buffer(self.data))
+        return with_gaps.take(np.arange(1, len(with_gaps), 2))
 
 
-def starts_after(separators: Indices) -> Indices:
-    """The start of each stretch that ends at one of the separators."""
-    return np.concatenate([[0], separators + 1])[:-1]
-
-
-def cut(data: bytes, starts: Indices, ends: Indices) -> pa.Array:
-    """The strings `data[start:end]`, which must be in order and must not overlap."""
-    offsets = np.zeros(2 * len(starts) + 1, np.int32)
-    offsets[1::2], offsets[2::2] = starts, ends
-    with_gaps = pa.StringArray.from_buffers(2 * len(starts), pa.py_buffer(offsets), pa.py_buffer(data))
-    return with_gaps.take(np.arange(1, len(with_gaps), 2))
+def matches(strings: pa.Array, pattern: str) -> Mask:
+    """Which strings have the regular expression in them."""
+    return pc.match_substring_regex(strings, pattern).to_numpy(zero_copy_only=False)
 
 
 def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:

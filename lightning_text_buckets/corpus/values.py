@@ -16,6 +16,9 @@ from .spec import LARGEST_LIMIT, CorpusError, Kind, WantedColumns, too_large
 
 Values: TypeAlias = pa.Array | Sequence[Any]
 
+MAX_DEPTH = 100
+TOO_DEEP = f"the JSON is nested too deeply: the limit is {MAX_DEPTH} levels"
+
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -28,21 +31,67 @@ def value_of(cell: str | bytes) -> Any:
     return cell if isinstance(cell, str) else json.loads(cell)
 
 
+def parse_json(text: str) -> Any:
+    """The JSON that a user wrote in a cell. Raises `ValueError` if it is invalid, or deeper than `MAX_DEPTH`."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, list | dict)]):
+            return value
+        level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(TOO_DEEP)
+
+
 def trim_labels(strings: pa.Array, kind: Kind) -> pa.Array:
     """Spaces around a label would make a class of their own. A text is kept as it is."""
     return pc.utf8_trim_whitespace(strings) if kind == "label" else strings
 
 
 def typed_blocks(
-    columns: dict[str, list[Values]], wanted: WantedColumns, places: Places, limit: int = LARGEST_LIMIT
+    columns: dict[str, list[Values]],
+    wanted: WantedColumns,
+    places: Places,
+    limit: int = LARGEST_LIMIT,
+    errors: str = "strict",
 ) -> Iterator[Block]:
     """Blocks of a bounded size, from Arrow arrays or Python lists that hold the same rows."""
+
+    def conform(values: Values, field: str) -> pa.Array:
+        try:
+            return _conform(values, field, wanted[field].kind, places)
+        except CorpusError as error:
+            if errors == "strict" or not isinstance(error.__cause__, UnicodeError):
+                raise
+        mended = _valid_unicode(values.to_pylist() if isinstance(values, pa.Array) else values, errors)
+        return _conform(mended, field, wanted[field].kind, places)
+
     if len(places.numbers):
-        fields = {
-            field: [_conform(values, field, wanted[field].kind, places) for values in group]
-            for field, group in columns.items()
-        }
+        fields = {field: [conform(values, field) for values in group] for field, group in columns.items()}
         yield from _bounded(Block(fields, places), limit)
+
+
+def _valid_unicode(value: Any, errors: str, depth: int = MAX_DEPTH + 1) -> Any:
+    """JSON can spell half of a surrogate pair, and a binary column can hold any bytes."""
+    if type(value) is str:
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", errors)
+    if isinstance(value, list) and depth:
+        return [_valid_unicode(item, errors, depth - 1) for item in value]
+    if isinstance(value, dict) and depth:
+        return {_valid_unicode(key, errors): _valid_unicode(item, errors, depth - 1) for key, item in value.items()}
+    return value.decode(errors=errors) if isinstance(value, bytes) else value
+
+
+def _misfit(where: str, field: str, allowed: str, value: Any, error: Exception) -> CorpusError:
+    if isinstance(error, RecursionError):
+        return CorpusError(f"{where}: in `{field}`, {TOO_DEEP}.")
+    advice = " To read a file with such text, pass CorpusFile(..., errors='replace')."
+    return CorpusError(
+        f"{where}: `{field}` must be valid Unicode text, a number, {allowed}, but is {reprlib.repr(value)}."
+        f"{advice if isinstance(error, UnicodeError) else ''}"
+    )
 
 
 def _bounded(block: Block, limit: int) -> Iterator[Block]:
@@ -80,10 +129,7 @@ def _conform(values: Values, field: str, kind: Kind, places: Places) -> pa.Array
     except (TypeError, ValueError, OverflowError) as error:
         row = _first_misfit(values, kind)
         allowed = "a list of those" if kind == "label" else "a list of strings, or token ids in every row"
-        raise CorpusError(
-            f"{places(row)}: `{field}` must be valid Unicode text, a number, {allowed}, "
-            f"but is {reprlib.repr(values[row])}."
-        ) from error
+        raise _misfit(places(row), field, allowed, values[row], error) from error
 
 
 def _as_json(values: Values, field: str, places: Places) -> pa.Array:
@@ -96,22 +142,21 @@ def _as_json(values: Values, field: str, places: Places) -> pa.Array:
         try:
             cells.append(json.dumps(_json_value(value), ensure_ascii=False).encode())
         except (TypeError, ValueError, RecursionError) as error:
-            raise CorpusError(
-                f"{places(row)}: `{field}` must be Unicode text, a number, a date, or lists and dicts of those, "
-                f"but is {reprlib.repr(value)}."
-            ) from error
+            raise _misfit(places(row), field, "a date, or lists and dicts of those", value, error) from error
     return pa.array(cells, pa.large_binary())
 
 
-def _json_value(value: Any) -> Any:
+def _json_value(value: Any, depth: int = 0) -> Any:
     if hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     if isinstance(value, WrittenNumber | Decimal):
         return float(value)
+    if depth >= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
+        raise RecursionError
     if isinstance(value, Mapping):
-        return {as_text(key): _json_value(item) for key, item in value.items()}
+        return {as_text(key): _json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [item if isinstance(item, float) else _json_value(item) for item in value]
+        return [item if isinstance(item, float) else _json_value(item, depth + 1) for item in value]
     if isinstance(value, str | int | float):
         return value if value == value else None  # NaN is how pandas spells a missing value
     return as_text(value) or None

@@ -5,6 +5,8 @@ exactly as those of a CSV. XML cannot hold the control characters that this uses
 """
 
 import datetime
+import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -17,18 +19,21 @@ from .block import BLOCK_BYTES, Block, Places
 from .columns import listing
 from .delimited import read_delimited
 from .files import StoredFile
-from .spec import CorpusError, WantedColumns, warn
+from .spec import MAX_RECORD_BYTES, CorpusError, Request, too_large
 from .values import trim_labels
 
 _NO_VALUE, _CR, _LF, _DELIMITER = "\x1c\x1d\x1e\x1f"
 _MAX_ROWS = 1_048_576  # Excel's own limit
+_PARTS_WITH_CELLS = re.compile(r"(?i)(worksheets/[^/]*|sharedStrings[^/]*)\.xml$")
+_ROW_OR_STRING = re.compile(rb"<(\w+:)?(row|si)[\s>/]")
 
 
-def read_workbook(file: StoredFile, wanted: WantedColumns, header: bool | None, *, keep_blank: bool) -> Iterator[Block]:
+def read_workbook(file: StoredFile, request: Request) -> Iterator[Block]:
     """The rows of one sheet, which is held in memory as text."""
     with file.seekable() as stored:
         try:
-            title, lines = _read_sheet(stored, file)
+            _refuse_huge_rows(stored, file)
+            title, lines = _read_sheet(stored, file, request)
         except CorpusError:
             raise
         except Exception as error:  # openpyxl passes on whatever its ZIP and XML parsers raise
@@ -36,17 +41,34 @@ def read_workbook(file: StoredFile, wanted: WantedColumns, header: bool | None, 
                 f"{file.name} cannot be read as an .xlsx workbook ({error}). If a spreadsheet program opens it, "
                 "save it as CSV, or as .xlsx without a password."
             ) from error
-    options = replace(file.options, path=f"{file.name}, sheet {title!r}", delimiter=_DELIMITER, quoting=False)
+    options = replace(
+        file.options, path=f"{file.name}, sheet {title!r}", delimiter=_DELIMITER, quoting=False, quote=None
+    )
     table = replace(file, options=replace(options, format="xlsx"))
-    for block in read_delimited(_chunks(lines), table, "", wanted, header, keep_blank=keep_blank):
+    for block in read_delimited(_chunks(lines), table, request):
         fields = {
-            field: [trim_labels(_restore(array, block.locate), wanted[field].kind) for array in arrays]
+            field: [trim_labels(_restore(array, block.locate), request.wanted[field].kind) for array in arrays]
             for field, arrays in block.fields.items()
         }
         yield replace(block, fields=fields)
 
 
-def _read_sheet(stored: BinaryIO, file: StoredFile) -> tuple[str, list[str]]:
+def _refuse_huge_rows(stored: BinaryIO, file: StoredFile) -> None:
+    """openpyxl holds a cell several times over before its size can be asked, so the XML is measured first."""
+    limit = max(file.options.max_record_bytes, MAX_RECORD_BYTES)
+    with zipfile.ZipFile(stored) as archive:
+        for part in archive.infolist():
+            if part.file_size <= limit or not _PARTS_WITH_CELLS.search(part.filename):
+                continue
+            with archive.open(part) as xml:
+                size = 0
+                while (chunk := xml.read(BLOCK_BYTES)) and not re.search(rb"</(\w+:)?sheetData>", chunk):
+                    size = 0 if _ROW_OR_STRING.search(chunk) else size + len(chunk)
+                    if size > limit:
+                        raise too_large(f"{file.name}, in {part.filename}", file.options.max_record_bytes)
+
+
+def _read_sheet(stored: BinaryIO, file: StoredFile, request: Request) -> tuple[str, list[str]]:
     try:
         from openpyxl import load_workbook
     except ImportError as error:
@@ -56,7 +78,7 @@ def _read_sheet(stored: BinaryIO, file: StoredFile) -> tuple[str, list[str]]:
 
     lines, formulas = [], {}
     with closing(load_workbook(stored, read_only=True, keep_links=False)) as book:
-        sheet = _choose_sheet(book.worksheets, file)
+        sheet = _choose_sheet(book.worksheets, file, request)
         for number, row in enumerate(_rows(sheet, file)):
             lines.append(_line(row, []))
             if columns := [column for column, cell in enumerate(row) if cell.data_type == "f"]:
@@ -69,7 +91,7 @@ def _read_sheet(stored: BinaryIO, file: StoredFile) -> tuple[str, list[str]]:
     return sheet.title, lines
 
 
-def _choose_sheet(sheets: list[Any], file: StoredFile) -> Any:
+def _choose_sheet(sheets: list[Any], file: StoredFile, request: Request) -> Any:
     chosen, titles = file.options.sheet, [sheet.title for sheet in sheets]
     if chosen is not None:
         for position, sheet in enumerate(sheets):
@@ -79,9 +101,9 @@ def _choose_sheet(sheets: list[Any], file: StoredFile) -> Any:
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
     filled = [sheet for sheet in visible if any(_line(row, []) for row in _rows(sheet, file))] or sheets[:1]
     if len(filled) > 1:
-        warn(
-            f"{file.name} has the sheets {listing([sheet.title for sheet in filled])}, and only the first is read. "
-            "Choose one with CorpusFile(..., sheet=)."
+        request.doubt(
+            f"{file.name} has the sheets {listing([sheet.title for sheet in filled])}. Choose one with "
+            "CorpusFile(..., sheet=), or pass a list with a CorpusFile for each."
         )
     return filled[0]
 
@@ -91,6 +113,8 @@ def _rows(sheet: Any, file: StoredFile) -> Iterator[tuple[Any, ...]]:
     for number, row in enumerate(sheet.iter_rows()):
         if number == _MAX_ROWS:
             raise CorpusError(f"{file.name}: a sheet has at most {_MAX_ROWS:,} rows, so this file is damaged.")
+        if sum(len(cell.value) for cell in row if isinstance(cell.value, str)) > file.options.max_record_bytes:
+            raise too_large(f"{file.name}, sheet {sheet.title!r}, line {number + 1}", file.options.max_record_bytes)
         yield row
 
 

@@ -58,9 +58,8 @@ def test_blank_rows_are_kept_without_a_header_and_across_blocks():
     assert read(name, labelled(0, 1, required=False), keep_blank=True) == [(text,) for text in texts]
 
 
-def test_a_blank_line_among_json_records_is_reported_in_predict():
-    with pytest.warns(UserWarning, match="a.jsonl, line 2: a blank line"):
-        assert len(read(write("a.jsonl", f"{RECORD}\n\n{RECORD}\n"), keep_blank=True)) == 2
+def test_a_blank_line_among_json_records_is_no_row_in_predict():
+    assert len(read(write("a.jsonl", f"{RECORD}\n\n{RECORD}\n"), keep_blank=True)) == 2
     assert len(read(write("b.jsonl", f"{RECORD}\n{RECORD}\n\n"), keep_blank=True)) == 2
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_text_buckets.corpus import CorpusFile
-from tests.corpus.reading import PAIRS, TEXT_ONLY, labelled, read, refusal, write
+from tests.corpus.reading import PAIRS, TEXT_ONLY, corpus, labelled, read, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -43,10 +43,10 @@ def test_a_header_is_seen_in_columns_that_are_not_read(content, positions):
 
 
 @pytest.mark.parametrize("header", ["text,mood", "review,mood"])
-def test_a_first_row_that_may_be_a_header_is_read_with_a_warning(header):
+def test_a_first_row_that_may_be_a_header_is_refused(header):
     name = write("a.csv", f"{header}\n" + "Very good!,pos\nVery bad!,neg\n" * 2)
-    with pytest.warns(UserWarning, match="a.csv, line 1.*header=True"):
-        assert len(read(name, BY_POSITION)) == 5
+    assert refusal(name, BY_POSITION).startswith("a.csv, line 1: this looks like a header")
+    assert len(read(name, BY_POSITION, strict=False)) == 5
     assert len(read(name, BY_POSITION, header=False)) == 5
 
 
@@ -74,9 +74,10 @@ def test_rows_above_the_header_do_not_vanish(content):
     assert read(name, header=True) == [("fine", "pos")]
 
 
-def test_one_line_that_may_be_a_row_is_skipped_with_a_warning():
-    with pytest.warns(UserWarning, match="a.csv, line 1.*header=True"):
-        assert read(write("a.csv", "good film,a\n\ntext,label\nfine,pos\n")) == [("fine", "pos")]
+def test_one_line_that_may_be_a_row_is_refused():
+    name = write("a.csv", "good film,a\n\ntext,label\nfine,pos\n")
+    assert refusal(name).startswith("a.csv, line 1: this looks like a row")
+    assert read(name, header=True) == read(name, strict=False) == [("fine", "pos")]
     assert read(write("b.csv", "Reviews,\nAuthor:,me\nYear:,2024\n\ntext,label\nfine,pos\n")) == [("fine", "pos")]
 
 
@@ -101,18 +102,30 @@ def test_a_second_header_is_refused_in_predict_and_below_rows_without_one():
 
 
 def test_a_second_header_that_is_only_spelled_otherwise_is_skipped():
-    name = write("a.csv", 'my_text,label\nlabel,pos\n\ufeff"My Text", LABEL\nmy_text,neg\n')
-    assert read(name, labelled("my_text")) == [("label", "pos"), ("my_text", "neg")]
+    name = write("a.csv", 'my_text,label\nlabel,pos\n\ufeff"My Text", LABEL\nmy_text,pos\n')
+    assert read(name, labelled("my_text")) == [("label", "pos"), ("my_text", "pos")]
 
 
 @pytest.mark.parametrize("second", ["sentence,label", "Label,Review", '"text","sentiment"'])
-def test_a_second_header_with_another_name_is_pointed_out(second):
+def test_a_second_header_with_another_name_is_refused(second):
     name = write("a.csv", f"text,label\ngood film,pos\nreview,question\n{second}\nbad film,neg\n")
-    with pytest.warns(UserWarning, match="a.csv, line 4: this looks like a header.*read as data"):
-        assert len(read(name)) == 4
+    assert refusal(name).startswith("a.csv, line 4: this looks like a header")
+    assert len(read(name, strict=False)) == 4
 
 
-def test_a_header_above_many_classes_is_pointed_out():
-    name = write("a.csv", "utterance,intent\nbook a table,booking\nwhat time is it,time\n")
-    with pytest.warns(UserWarning, match="a.csv, line 1.*header=True"):
-        assert len(read(name, BY_POSITION)) == 3
+def test_a_text_that_is_a_column_name_needs_header():
+    name = write("a.csv", "source,target\nwater,Wasser\nsource,Quelle\n")
+    assert "header=True" in refusal(name, PAIRS)
+    assert read(name, PAIRS, header=True)[1] == ("source", "Quelle")
+
+
+@pytest.mark.parametrize("header", ["utterance,intent", "Äußerung,Absicht", "文本,意图"])
+def test_a_header_above_many_classes_is_refused_in_any_language(header):
+    name = write("a.csv", f"{header}\nbook a table,booking\nwhat time is it,time\n")
+    assert refusal(name, BY_POSITION).startswith("a.csv, line 1: this looks like a header")
+
+
+def test_blocks_say_which_line_may_be_a_header():
+    name = write("a.csv", "\nGood!,pos\nBad!,neg\n")
+    found = [next(corpus(name, BY_POSITION, header=header).blocks()) for header in (None, False, True)]
+    assert [block[1:].possible_header_line for block in found] == [2, None, None]

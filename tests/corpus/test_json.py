@@ -1,8 +1,11 @@
 import json
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from lightning_text_buckets.corpus import CorpusFile, Wanted
+from lightning_text_buckets.corpus.values import parse_json, value_of
 from tests.corpus.reading import LABELLED, PAIRS, TEXT_ONLY, corpus, labelled, places, read, refusal, write
 
 RECORDS = [{"text": "a\u2028é 😀", "label": 1, "other": {"x": [1]}}, {"label": 0, "text": "2024-01-01"}]
@@ -126,8 +129,8 @@ def test_one_row_of_lists_can_still_be_read(recwarn):
     assert read(write("b.json", json.dumps([COLUMNS])), PAIRS) == row
     assert read(write("c.jsonl", as_lines([COLUMNS] * 2)), PAIRS) == row * 2
     assert not recwarn
-    with pytest.warns(UserWarning, match="read as a single row"):
-        assert read(write("d.jsonl", as_lines([COLUMNS])), PAIRS) == row
+    assert "format='jsonl'" in refusal(write("d.jsonl", as_lines([COLUMNS])), PAIRS)
+    assert read(write("e.jsonl", '{"text": [1, 2]}'), TEXT_ONLY) == [([1, 2],)]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt"])
@@ -163,7 +166,8 @@ def test_records_are_read_a_few_at_a_time_from_each_object():
         (f'{{"rows": [{GOOD}], "other": [1, ', "not valid JSON"),
         (f'{{"rows": [{GOOD}]', "not valid JSON"),
         (f'{{"rows": [{GOOD}], 1: 2}}', "not valid JSON"),
-        (f"[{GOOD}]", "no object"),
+        (f"[{GOOD}]", "no list under 'rows'"),
+        ("[1]", "no object"),
     ],
 )
 def test_records_that_cannot_be_found_or_trusted(content, words):
@@ -173,3 +177,96 @@ def test_records_that_cannot_be_found_or_trusted(content, words):
 def test_records_is_refused_for_other_formats():
     assert "records= is for JSON" in refusal(CorpusFile(write("a.csv", "text,label\n"), records="rows"))
     assert "records=" in refusal({"text": CorpusFile("a.csv", records="rows")}, TEXT_ONLY)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_records_enters_lists_and_gives_each_row_the_keys_of_its_parents(indent):
+    passages = [{"qas": [{"q": "a"}, {"q": "b", "title": "own"}], "context": "one"}, {"context": "none", "qas": []}]
+    articles = [
+        {"passages": passages, "title": "A"},
+        {"title": "B", "passages": [{"context": "two", "qas": [{"q": "c"}]}]},
+    ]
+    name = write("a.json", json.dumps({"data": articles, "version": 2}, indent=indent))
+    wanted = {"text": Wanted(("q", "context", "title", "version"))}
+    rows = [("a", "one", "A", "2"), ("b", "one", "own", "2"), ("c", "two", "B", "2")]
+    assert read(CorpusFile(name, records="data.passages.qas"), wanted) == rows
+    write(name, as_lines(passages))
+    assert read(CorpusFile(name, records="qas"), {"text": Wanted(("q", "context"))}) == [("a", "one"), ("b", "one")]
+
+
+def test_xquad(corpora):
+    file = CorpusFile(corpora / "xquad/xquad.en.json", records="data.paragraphs.qas")
+    rows = read(file, {"text": Wanted(("context", "answers.0.text"))})
+    assert (len(rows), len({context for context, _ in rows})) == (1190, 240)
+    assert all(answer in context for context, answer in rows)
+
+
+def in_a_file(records):
+    return write("a.jsonl", as_lines(records))
+
+
+@pytest.mark.parametrize("container", [in_a_file, list, pa.Table.from_pylist, pd.DataFrame])
+def test_dots_enter_lists(container):
+    records = [{"Items": [{"Out": "a"}, {"Out": "b"}], "word": "xy"}, {"Items": [{"Out": "c"}], "word": "z"}]
+    assert read(container(records), {"text": Wanted(("Items.0.Out",))}) == [("a",), ("c",)]
+    assert "'Items.1.out' is missing" in refusal(container(records), {"text": Wanted(("items.1.out",))})
+    assert "is missing" in refusal(container(records), {"text": Wanted(("word.0",))})
+
+
+@pytest.mark.parametrize("key", ["references", "References"])
+@pytest.mark.parametrize("before", [1, 3000], ids=["the same block", "a later block"])
+@pytest.mark.parametrize("container", [in_a_file, list, lambda records: write("a.json", json.dumps(records))])
+def test_an_optional_key_that_the_first_record_lacks_is_refused(container, before, key):
+    plain = {"source": "a" * 400, "target": "b"}
+    split = container([plain] * before + [plain | {key: "c"}])
+    assert "'references', which the first record lacks" in refusal(split, PAIRS)
+    assert len(read(split, PAIRS, strict=False)) == before + 1
+
+
+def test_a_null_or_an_unread_label_may_come_late():
+    assert len(read([{"source": "a", "target": "b"}, {"source": "a", "target": "b", "references": None}], PAIRS)) == 2
+    assert read([{"text": "a"}, {"text": "b", "label": 1}], TEXT_ONLY) == [("a",), ("b",)]
+
+
+def test_an_optional_column_in_one_file_of_several_is_refused_in_any_order():
+    files = [write("1.csv", "source,target\na,b\n"), write("2.csv", "source,target,references\na,b,c\n")]
+    shards = corpus(files, PAIRS, stream=True)
+    list(shards.blocks_of(1))
+    with pytest.raises(ValueError, match=r"2.csv gives 'references'.* 1.csv gives 'source'"):
+        list(shards.blocks_of(0))
+
+
+def test_half_an_emoji():
+    name = in_a_file([{"text": "cut \ud83d", "label": "😀", "chat": [{"content": "\ude00!"}]}] * 2)
+    assert "errors='replace'" in refusal(name)
+    assert read(CorpusFile(name, errors="replace"))[0] == ("cut \ufffd", "😀")
+    block = next(corpus(CorpusFile(name, errors="ignore"), {"chat": Wanted(("chat",), "value")}).blocks())
+    assert value_of(block.fields["chat"][0][0].as_py()) == [{"content": "!"}]
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+def test_the_limit_on_depth(depth):
+    deep, wanted = "[" * depth + "]" * depth, {"chat": Wanted(("chat",), "value")}
+    assert "the limit is 100 levels" in refusal(write("a.jsonl", f'{{"chat": {deep}}}'), wanted)
+    with pytest.raises(ValueError, match="the limit is 100 levels"):
+        parse_json(deep)
+    allowed = "[" * 100 + "]" * 100
+    assert json.dumps(parse_json(allowed)) == allowed
+    assert next(corpus(write("a.jsonl", f'{{"chat": {allowed}}}'), wanted).blocks())
+
+
+def test_a_header_among_arrays_is_refused():
+    name = write("a.json", '[["source", "target"], ["a", "b"]]')
+    assert "'source', 'target' looks like a header" in refusal(name, PAIRS)
+    assert len(read(name, PAIRS, header=False)) == 2
+
+
+def test_where_refuses_a_value_that_misses_by_case():
+    name = in_a_file([{"text": part, "part": part} for part in ("dev", "test", "Dev")])
+
+    def kept(values, **options):
+        return [text for (text,) in read(CorpusFile(name, where={"part": values}), TEXT_ONLY, **options)]
+
+    assert refusal(CorpusFile(name, where={"part": "dev"}), TEXT_ONLY).startswith("a.jsonl, line 3: where= leaves out")
+    assert kept(["dev", "Dev"]) == ["dev", "Dev"]
+    assert kept({"dev": True, "Dev": False}) == kept("dev", strict=False) == ["dev"]

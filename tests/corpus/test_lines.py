@@ -117,7 +117,6 @@ def test_label_text():
     assert "one text" in refusal(file, PAIRS)
 
 
-@pytest.mark.filterwarnings("ignore:.*label_text")
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a"])
 @pytest.mark.parametrize("wanted", [labelled(), labelled(1, 0)], ids=["names", "positions"])
 @pytest.mark.parametrize("content", [LABEL_FIRST, "pos warm , funny\nneg dull , long\npos the best\n"])
@@ -125,9 +124,9 @@ def test_a_label_before_each_text_names_its_format(content, wanted, name):
     assert "format='label_text'" in refusal(write(name, content), wanted)
 
 
-def test_a_number_before_each_text_to_predict_is_reported():
-    with pytest.warns(UserWarning, match="format='label_text'"):
-        assert read(write("a.txt", LABEL_FIRST), TEXT_ONLY)[0] == ("3 a warm , funny film",)
+def test_a_number_before_each_text_to_predict_is_refused():
+    assert "format='label_text'" in refusal(write("a.txt", LABEL_FIRST), TEXT_ONLY)
+    assert read(CorpusFile("a.txt", format="lines"), TEXT_ONLY)[0] == ("3 a warm , funny film",)
 
 
 @pytest.mark.parametrize(
@@ -170,8 +169,7 @@ def test_text_full_of_nuls_names_the_encoding(name, content, encoding):
     assert read(CorpusFile(name, encoding=encoding), TEXT_ONLY)[-1][0] in ("good day", "нет", "hi")
 
 
-def test_utf16_that_was_appended_is_refused_and_a_stray_nul_is_reported():
+def test_utf16_that_was_appended_is_refused_and_a_stray_nul_is_kept():
     start = b"good day\n" * 1000
     assert "line 1001" in refusal(write("a.txt", start + "see you\n".encode("utf-16-le")), TEXT_ONLY)
-    with pytest.warns(UserWarning, match="b.txt, line 1001.*encoding="):
-        assert read(write("b.txt", start + b"see\0you\n"), TEXT_ONLY)[-1] == ("see\0you",)
+    assert read(write("b.txt", start + b"see\0you\n"), TEXT_ONLY)[-1] == ("see\0you",)

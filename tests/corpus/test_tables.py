@@ -1,11 +1,14 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from lightning_text_buckets.corpus import CorpusFile, Wanted
-from tests.corpus.reading import LABELLED, PAIRS, TEXT_ONLY, labelled, places, read, refusal, write
+from lightning_text_buckets.corpus.records import Dialect, Records
+from lightning_text_buckets.corpus.text import Lines
+from tests.corpus.reading import LABELLED, PAIRS, TEXT_ONLY, corpus, labelled, places, read, refusal, write
 
 CLEAN = 'text,label\n"Hello, wörld",a\nplain,b\n"say ""hi""",a\n'
 ROWS = [("Hello, wörld", "a"), ("plain", "b"), ('say "hi"', "a")]
@@ -31,7 +34,7 @@ def written(rows, **dialect):
         pytest.param("\n" + CLEAN.replace("\n", "\n\n  \n,\n"), id="blank rows"),
         pytest.param("My reviews\n" + CLEAN, id="title"),
         pytest.param("My reviews,\n,\n" + CLEAN, id="title from a spreadsheet"),
-        pytest.param("Exported,today\n\n" + CLEAN, id="details above"),
+        pytest.param("Exported:,today\n\n" + CLEAN, id="details above"),
         pytest.param("sep=,\n" + CLEAN, id="sep line"),
         pytest.param(CLEAN.replace("text,label", "TEXT , Label "), id="header case and spaces"),
         pytest.param(CLEAN.replace("\n", ",\n"), id="trailing delimiter"),
@@ -224,7 +227,7 @@ def test_the_delimiter_of_a_file_without_a_header():
     "rows",
     [
         [("Go.", "Va !"), ("Yes, I see.", "Oui, je vois.")],
-        [("cat", "chat"), ("dog", "chien"), ("bird", "oiseau")],
+        [("a cat", "un chat"), ("dog", "chien"), ("a bird", "un oiseau")],
         [("a b c", "c b a"), ("1 2", "2 1")],
     ],
 )
@@ -243,6 +246,61 @@ def test_a_header_with_other_names_is_not_taken_for_data(header):
     message = refusal(name, PAIRS)
     assert repr(header.split(mark)[0]) in message
     assert "header=False" in message
+
+
+@pytest.mark.parametrize("first", [("cat", "chat"), ("en", "fr")])
+def test_single_words_above_single_words_need_header(first):
+    rows = [first, ("dog", "chien"), ("bird", "oiseau")]
+    name = write("a.tsv", written(rows, delimiter="\t"))
+    assert "header=False" in refusal(name, PAIRS)
+    assert read(name, PAIRS, header=False) == read(name, BOTH) == rows
+
+
+@pytest.mark.parametrize("mark", ";,\t")
+def test_fields_that_apostrophes_wrap(mark):
+    rows = [(f"A draw{mark} it's over", "sport"), ('say "hi"', "talk")]
+    name = write("a.csv", written([("text", "label"), *rows], delimiter=mark, quotechar="'"))
+    assert """quote="'\"""" in refusal(name)
+    assert read(CorpusFile(name, quote="'")) == rows
+    assert corpus(name).fingerprint() != corpus(CorpusFile(name, quote="'")).fingerprint()
+
+
+@pytest.mark.parametrize("header", ["text,label", "'text','label'"])
+def test_apostrophes_around_every_text_do_not_become_text(header):
+    name = write("a.csv", f"{header}\n'one',a\n'two',b\n")
+    assert """quote="'\"""" in refusal(name)
+    assert read(CorpusFile(name, quote="'")) == [("one", "a"), ("two", "b")]
+
+
+def test_errors_says_what_becomes_of_bad_bytes():
+    name = write("a.csv", b"text,label\ncut \xe2\x82,a\n")
+    assert "errors='replace'" in refusal(name)
+    assert read(CorpusFile(name, errors="replace")) == [("cut \ufffd", "a")]
+    assert read(CorpusFile(name, errors="ignore")) == [("cut ", "a")]
+    for split in (lambda file: file), (lambda file: {"text": file, "label": file}):
+        assert len({corpus(split(CorpusFile(name, errors=how))).fingerprint() for how in ("strict", "ignore")}) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("inch", ["", '"'], ids=["parsed by Arrow", "parsed by csv"])
+def test_a_row_is_in_the_block_in_which_it_ends(encoding, inch):
+    rows = [f'"é {n}\n{"." * (n % 900)}\nend",5{inch}\n' for n in range(3000)]
+    name = write("a.csv", "".join(["text,label\n", *rows]).encode(encoding))
+    ends = [len(text.encode(encoding)) - len("".encode(encoding)) for text in rows]
+    ends = np.cumsum(ends) + len("text,label\n".encode(encoding)) - 1
+    found = [len(block) for block in corpus(CorpusFile(name, encoding=encoding), stream=True).blocks()]
+    assert found == np.bincount(ends >> 20).tolist()
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@given(st.text('a",\r\n\0 ', max_size=14), st.sampled_from(['"', None]), st.integers(1, 2))
+def test_both_parsers_give_the_same_records(text, quote, width):
+    data = f"{text}\n".encode()
+    lines = Lines(data, np.flatnonzero(np.frombuffer(data, np.uint8) == 10), 1)
+    fast, strict = (Records(lines, Dialect(",", quote), width=each) for each in (width, 0))
+    assert fast.line_numbers.tolist() == strict.line_numbers.tolist()
+    assert fast.malformed.tolist() == strict.malformed.tolist()
+    assert all(fast.cells(at) == strict.cells(at) for at in range(len(fast.widths)))
 
 
 def test_default_positions_need_the_exact_number_of_columns():

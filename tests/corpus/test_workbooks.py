@@ -75,12 +75,11 @@ def test_blank_rows_are_kept_for_prediction():
 
 def test_a_sheet_is_chosen_by_name_or_position():
     name = workbook(empty=[], train=[HEADER, ROWS[0]], test=[HEADER, ROWS[1]])
-    with pytest.warns(UserWarning, match="'train', 'test'.*sheet="):
-        assert read(name) == ROWS[:1]
+    assert "'train', 'test'. Choose one with CorpusFile(..., sheet=)" in refusal(name)
+    assert read(name, strict=False) == ROWS[:1]
     assert read(CorpusFile(name, sheet="test")) == read(CorpusFile(name, sheet=2)) == ROWS[1:]
     assert "'empty', 'train', 'test'" in refusal(CorpusFile(name, sheet="val"))
-    with pytest.warns(UserWarning, match="sheet="):
-        assert "sheet=" in refusal(workbook("b.xlsx", notes=[["Read me"]], data=[HEADER, *ROWS]))
+    assert "sheet=" in refusal(workbook("b.xlsx", notes=[["Read me"]], data=[HEADER, *ROWS]))
     assert len({corpus(CorpusFile(name, sheet=sheet)).fingerprint() for sheet in (None, 0, "train", "test")}) == 4
 
 
@@ -97,6 +96,14 @@ def test_the_declared_size_of_a_sheet_is_not_trusted():
     assert read(name) == ROWS
     edit_sheet(name, '<row r="3"', '<row r="2000000000"')
     assert "at most 1,048,576 rows" in refusal(name)
+
+
+def test_a_huge_cell_is_refused_before_openpyxl_reads_it(monkeypatch):
+    name = workbook(data=[HEADER, *ROWS])
+    assert "line 2: the record is longer than 12 bytes" in refusal(CorpusFile(name, max_record_bytes=12))
+    edit_sheet(name, "</sheetData>", f'<row><c t="inlineStr"><is><t>{"a" * 20_000_000}</t></is></c></row></sheetData>')
+    monkeypatch.setattr(openpyxl, "load_workbook", None)
+    assert "the record is longer than 16,777,216 bytes" in refusal(name)
 
 
 def test_refusals(monkeypatch):
