@@ -4,15 +4,17 @@ defaults:
 
 _target_: lightning_text_buckets.models.HuggingFaceModel.from_data
 name: ??? # a Hub name or a folder
-max_new_tokens: 200
+head_classes: null # the data's name for each class of a trained head, in the head's order
+new_head: false # true trains a new head, in place of a trained one
+max_new_tokens: null # follows the longest target
 num_beams: 1 # one is greedy decoding
 length_penalty: 1.0 # above 1 favours long texts among the beams
 text_metrics: [bleu, chrf, rouge] # with [], evaluation generates nothing
 generation: {} # other options of transformers, as in +model.generation.no_repeat_ngram_size=3
-bleu_tokenizer: null # sacreBLEU's: zh for Chinese, char for any script without spaces
+bleu_tokenizer: null # one of sacreBLEU's; by default it fits each row's script
 lora: null # true, or options of peft such as {r: 16}. Needs the lora extra
 attn_implementation: null
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
-max_suggested_lr: 1e-4 # the most that LRFinder may suggest: a short sweep does not show forgetting
+max_suggested_lr: null # the most that LRFinder may suggest; by default 1e-4, and 1e-3 with lora
 architecture: null # filled in from a checkpoint

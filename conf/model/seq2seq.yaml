@@ -4,11 +4,11 @@ width: 128
 layers: 1
 heads: 4
 dropout: 0.1
-max_new_tokens: 200
+max_new_tokens: null # follows the longest target
 num_beams: 1 # one is greedy decoding
 length_penalty: 1.0 # above 1 favours long texts among the beams
 text_metrics: [bleu, chrf, rouge] # with [], evaluation generates nothing
-bleu_tokenizer: null # sacreBLEU's: zh for Chinese, char for any script without spaces
+bleu_tokenizer: null # one of sacreBLEU's; by default it fits each row's script
 weight_decay: 0.01
 lr: null # found by LRFinder, or else the model's default
 max_suggested_lr: null # the most that LRFinder may suggest

@@ -1,10 +1,10 @@
 """What the reference models share: the weighted loss, exact metrics and the optimizer."""
 
+import logging
 import math
 from collections import defaultdict
 from typing import Any
 
-import pytorch_lightning as pl
 import sacrebleu
 import torch
 from torch import Tensor
@@ -12,19 +12,26 @@ from torch import Tensor
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models import classifying
-from lightning_text_buckets.models.classifying import ClassCounts, ClassTask
-from lightning_text_buckets.models.metrics import Outcome, mean_loss, text_metrics
+from lightning_text_buckets.models.classifying import ClassCounts
+from lightning_text_buckets.models.layers import Embedding
+from lightning_text_buckets.models.matching import MatchingModule
+from lightning_text_buckets.models.metrics import Outcome, mean_loss
 from lightning_text_buckets.models.sharding import is_sharded
+from lightning_text_buckets.models.text_metrics import TEXT_METRICS, text_metrics
+
+log = logging.getLogger(__name__)
 
 WARM_UP_SHARE = 0.1
 ENDLESS_WARM_UP_STEPS = 100
 
+_VOCABULARY_SIZES = ("vocab_size", "source_vocab_size")
 
-class ReferenceModel(pl.LightningModule):
+
+class ReferenceModel(MatchingModule):
     """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters.
 
     One that classifies rows or words has a ``class_task`` and ``logits_for``. One that generates has
-    ``summed_loss`` and ``generate_for``.
+    ``summed_loss``, ``generate_for`` and ``count_at_limit``.
 
     Args:
         vocab_size: One more than the largest token id.
@@ -42,18 +49,25 @@ class ReferenceModel(pl.LightningModule):
         counts_by_split: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
     """
 
-    hparams: Any
     predicts_scores = False
 
     def __init__(self) -> None:
         super().__init__()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
         self.counts_by_split: dict[str, ClassCounts] = {}
+        self._predicted_at_limit = 0
 
-    @property
-    def class_task(self) -> ClassTask | None:
-        """What the logits mean, or None for a model that generates."""
-        return None
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A DataModule that takes the checkpoint's vocabulary may have counted another, when this model was sized."""
+        super().on_load_checkpoint(checkpoint)
+        if (data := self._data()) is None or type(data).__qualname__ not in checkpoint:
+            return
+        for name, part in self.named_modules():
+            saved = checkpoint.get("state_dict", {}).get(f"{name}.weight")
+            if isinstance(part, Embedding) and saved is not None and len(saved) != len(part.weight):
+                part.weight = torch.nn.Parameter(part.weight.new_zeros(len(saved), part.weight.shape[1]))
+        sizes = checkpoint.get("hyper_parameters", {})
+        self.hparams.update({name: sizes[name] for name in _VOCABULARY_SIZES if name in sizes and name in self.hparams})
 
     def logits_for(self, batch: Batch) -> Tensor:
         """The model's output for a batch, whether that is padded or packed."""
@@ -62,6 +76,10 @@ class ReferenceModel(pl.LightningModule):
     def generate_for(self, batch: Batch) -> Tensor:
         """The ids that the model writes for each row of a batch, filler included."""
         raise NotImplementedError
+
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        """How many rows of ``predict_step``'s ids were cut off before the model had ended them."""
+        return 0
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The loss of each real target times its weight, added up."""
@@ -73,16 +91,22 @@ class ReferenceModel(pl.LightningModule):
         """What the metrics are computed from: the loss, and the classes or the generated texts."""
         if self.class_task is not None:
             return classifying.outcome(self.class_task, self.logits_for(batch), batch)
-        data, texts = getattr(self.trainer, "datamodule", None), []
+        data, texts, at_limit = getattr(self.trainer, "datamodule", None), [], 0
         if batch.references is not None and data and self.hparams.get("text_metrics", True):
-            texts = [data.decode(ids) for ids in self.predict_step(batch, 0)[: batch.num_rows].tolist()]
-        return Outcome(self.summed_loss(batch).item(), batch.total_weight, texts, batch.references)
+            ids = self.predict_step(batch, 0)[: batch.num_rows]
+            texts, at_limit = [data.decode(row) for row in ids.tolist()], self.count_at_limit(batch, ids)
+        return Outcome(self.summed_loss(batch).item(), batch.total_weight, texts, batch.references, at_limit)
 
     def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
         """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
         if self.class_task is not None:
-            return classifying.metrics(self.class_task, outcomes, self._tags())
-        return text_metrics(outcomes, self.hparams.get("text_metrics"), self.hparams.get("bleu_tokenizer"))
+            return classifying.metrics(self.class_task, outcomes, self._classes)
+        if not (texts := [text for each in outcomes for text in each.predicted]):
+            return {}
+        references = [row for each in outcomes for row in each.expected]
+        names, tokenizer = self.hparams.get("text_metrics", TEXT_METRICS), self.hparams.get("bleu_tokenizer")
+        at_limit = float(sum(each.rows_at_limit for each in outcomes))
+        return text_metrics(texts, references, names, tokenizer) | {"rows_at_limit": at_limit}
 
     def setup(self, stage: str) -> None:
         if stage != "predict" and (name := self.hparams.get("bleu_tokenizer")):
@@ -104,7 +128,10 @@ class ReferenceModel(pl.LightningModule):
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         if self.class_task is None:
-            return self.generate_for(batch)[: batch.num_rows]
+            ids = self.generate_for(batch)[: batch.num_rows]
+            if self._trainer is not None and self.trainer.predicting:
+                self._predicted_at_limit += self.count_at_limit(batch, ids)
+            return ids
         read = classifying.probabilities if self.predicts_scores else classifying.predictions
         return read(self.class_task, self.logits_for(batch))[: batch.num_rows]
 
@@ -114,9 +141,16 @@ class ReferenceModel(pl.LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test", self.trainer.test_dataloaders)
 
-    def _tags(self) -> list[str] | None:
-        """The name of each class of a tagger, which tells where its entities begin and end."""
-        return None
+    def on_predict_end(self) -> None:
+        if self.class_task is None:
+            count, self._predicted_at_limit = sum(TrainerRun(self.trainer).gather(self._predicted_at_limit)), 0
+            if count and not self.global_rank:
+                log.warning(
+                    "%s predictions were cut off, at %s new tokens or where the model's positions end. For longer "
+                    "texts, give the model a higher max_new_tokens.",
+                    f"{count:,}",
+                    self.generation_limit,
+                )
 
     def _log_metrics(self, stage: str, loaders: Any) -> None:
         # Batches and ranks differ in size, so a mean of their metrics would be off.

@@ -13,6 +13,7 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.classifying import ClassTask
 from lightning_text_buckets.models.layers import Encoder
+from lightning_text_buckets.tasks.classes import declared_classes
 from lightning_text_buckets.tasks.labels import LabelKind
 
 
@@ -47,7 +48,10 @@ class TransformerClassifier(ReferenceModel):
         """A model with the vocabulary size, the classes and the task of ``data``."""
         if not isinstance(data, ClassificationDataModule):
             raise ValueError(f"{cls.__name__} takes a ClassificationDataModule, got a {type(data).__name__}")
-        return cls(data.vocab_size, data.num_classes, task=data.task, **options)
+        model = cls(data.vocab_size, data.num_classes, task=data.task, **options)
+        if data.classes:
+            model._name_outputs(data.classes)
+        return model
 
     @property
     def class_task(self) -> ClassTask:
@@ -77,11 +81,15 @@ class TransformerClassifier(ReferenceModel):
     def logits_for(self, batch: Batch) -> Tensor:
         return self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask) if batch.packed else self(**batch)
 
+    def _name_outputs(self, classes: Sequence[str]) -> None:
+        super()._name_outputs(classes)
+        self.hparams.num_classes = len(classes)
+
 
 class TransformerTagger(ReferenceModel):
     """A Transformer encoder with a linear head on each token.
 
-    Validation and test log ``loss`` and ``accuracy`` by the word. For tags such as ``B-PER`` they add
+    Validation and test log ``loss`` and ``accuracy`` by the word. For tags that mark entities they add
     ``entity_precision``, ``entity_recall`` and ``entity_f1``.
 
     Args:
@@ -104,6 +112,7 @@ class TransformerTagger(ReferenceModel):
         self.save_hyperparameters()
         self.encoder = Encoder(vocab_size, width, layers, heads, dropout)
         self.head = nn.Linear(width, len(classes))
+        self._classes = declared_classes(classes)
 
     @classmethod
     def from_data(cls, data: TokenClassificationDataModule, **options: Any) -> Self:
@@ -122,5 +131,6 @@ class TransformerTagger(ReferenceModel):
         """The logits of each token, in the shape of ``input_ids``."""
         return self.head(self.encoder(input_ids, attention_mask, position_ids))
 
-    def _tags(self) -> list[str]:
-        return self.hparams.classes
+    def _name_outputs(self, classes: Sequence[str]) -> None:
+        super()._name_outputs(classes)
+        self.hparams.classes = list(classes)

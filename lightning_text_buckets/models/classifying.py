@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchmetrics.functional import accuracy, f1_score, pearson_corrcoef, spearman_corrcoef
+from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, widened
 from lightning_text_buckets.models.entities import entity_metrics
-from lightning_text_buckets.models.metrics import Outcome, widened
+from lightning_text_buckets.models.metrics import Outcome
 from lightning_text_buckets.tasks.labels import LabelKind
 
 ClassTask = LabelKind | Literal["token_classification"]
@@ -76,8 +76,9 @@ def _tagged_words(predicted: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 def metrics(task: ClassTask, outcomes: Sequence[Outcome], tags: Sequence[str] | None) -> dict[str, float]:
     if task == "multilabel":
         hits, chosen, true = (each.double() for each in count_classes(task, outcomes)[:3])
-        micro, by_class = 2 * hits.sum() / (chosen + true).sum().clamp(min=1), 2 * hits / (chosen + true).clamp(min=1)
-        return {"micro_f1": micro.item(), "macro_f1": by_class.mean().item()}
+        micro = 2 * hits.sum() / (chosen + true).sum().clamp(min=1)
+        macro = (2 * hits / (chosen + true)).nanmean()  # a class that is neither true nor predicted has no F1
+        return {"micro_f1": micro.item(), "macro_f1": macro.nan_to_num().item()}
     predicted, expected = _joined(outcomes)
     if task == "regression":
         varies = predicted.max() > predicted.min() and expected.max() > expected.min()
@@ -87,13 +88,8 @@ def metrics(task: ClassTask, outcomes: Sequence[Outcome], tags: Sequence[str] | 
         labels, sentences, words = expected.numpy().T
         right = {"accuracy": (predicted == expected[:, 0]).double().mean().item()}
         return right | entity_metrics(tags or [], predicted.numpy(), labels, sentences, words)
-    # Numbered anew, since torchmetrics takes memory by the square of the number of classes.
-    present, (predicted, expected) = torch.stack([predicted, expected]).unique(return_inverse=True)
-    classes = max(len(present), 2)
-    return {
-        "accuracy": accuracy(predicted, expected, task, num_classes=classes, validate_args=False).item(),
-        "macro_f1": f1_score(predicted, expected, task, num_classes=classes, average="macro").item(),
-    }
+    hits, chosen, true = (each.double() for each in count_classes(task, outcomes)[:3])
+    return {"accuracy": (hits.sum() / true.sum()).item(), "macro_f1": (2 * hits / (chosen + true)).nanmean().item()}
 
 
 def count_classes(task: ClassTask, outcomes: Sequence[Outcome]) -> ClassCounts:

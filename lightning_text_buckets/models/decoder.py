@@ -12,23 +12,18 @@ from lightning_text_buckets.datamodules.causal_lm import CausalLMDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import CausalLayer, Embedding, check_sizes, positions_and_mask
-from lightning_text_buckets.models.metrics import (
-    TEXT_METRICS,
-    Outcome,
-    check_text_metrics,
-    perplexity,
-    scored_labels,
-    token_loss,
-)
-from lightning_text_buckets.models.search import beam_search, check_search
+from lightning_text_buckets.models.metrics import Outcome, perplexity, scored_labels, token_loss
+from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
+from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
 
 
 class TransformerDecoder(ReferenceModel):
     """A Transformer that predicts each next token.
 
     Validation and test log ``loss`` per token and ``perplexity``. Where the rows have references and the Trainer has
-    the DataModule to decode with, they add ``bleu``, ``chrf``, ``rouge1``, ``rouge2`` and ``rougeL``.
+    the DataModule to decode with, they add ``bleu``, ``chrf``, ``rouge1``, ``rouge2``, ``rougeL`` and
+    ``rows_at_limit``.
 
     Args:
         end_ids: The tokens at which it stops generating.
@@ -44,7 +39,7 @@ class TransformerDecoder(ReferenceModel):
         layers: int = 2,
         heads: int = 4,
         dropout: float = 0.1,
-        max_new_tokens: int = 200,
+        max_new_tokens: int | None = None,
         num_beams: int = 1,
         length_penalty: float = 1.0,
         text_metrics: Sequence[str] = TEXT_METRICS,
@@ -69,7 +64,9 @@ class TransformerDecoder(ReferenceModel):
         if not isinstance(data, CausalLMDataModule):
             raise ValueError(f"{cls.__name__} takes a CausalLMDataModule, got a {type(data).__name__}")
         options.setdefault("end_ids", data.end_ids)
-        return cls(data.vocab_size, **options)
+        model = cls(data.vocab_size, **options)
+        model._follow_targets(data)
+        return model
 
     def forward(
         self,
@@ -93,6 +90,9 @@ class TransformerDecoder(ReferenceModel):
         prompts = batch.prompts or batch
         return self.generate(prompts["input_ids"], prompts["attention_mask"])
 
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        return count_unended(ids, self.hparams.end_ids, self.generation_limit)
+
     def summed_loss(self, batch: Batch) -> Tensor:
         scored = scored_labels(batch, causal=True)
         return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
@@ -111,7 +111,8 @@ class TransformerDecoder(ReferenceModel):
             input_ids,
             [attention_mask, *[None] * len(self.layers)],
             sharded=is_sharded(self),
-            **{name: self.hparams[name] for name in ("end_ids", "max_new_tokens", "num_beams", "length_penalty")},
+            max_new_tokens=self.generation_limit,
+            **{name: self.hparams[name] for name in ("end_ids", "num_beams", "length_penalty")},
         )
 
     def _states(self, ids: Tensor, positions: Tensor, mask: Tensor, pasts: list[Any]) -> tuple[Tensor, list[Any]]:

@@ -1,13 +1,11 @@
 """Scores for named entities, counted as the CoNLL script and seqeval count them."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from lightning_text_buckets.store.ragged import Array
-
-_ENTITY_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
+from lightning_text_buckets.tasks.tag_schemes import OUTSIDE, tag_scheme
 
 
 def entity_metrics(
@@ -20,15 +18,11 @@ def entity_metrics(
         predicted, true: The class numbers of all words, in any order.
         sentences, words: The number of each word's sentence, and its number in it.
     """
-    parsed = [_ENTITY_TAG.fullmatch(tag) for tag in tags]
-    if not any(parsed) or not all(found or tag == "O" for found, tag in zip(parsed, tags, strict=True)):
+    if (scheme := tag_scheme(tags)) is None:
         return {}
-    prefixes = np.array([found[1] if found else "O" for found in parsed])
-    types = np.unique([(found and found[2]) or "" for found in parsed], return_inverse=True)[1]
+    roles, types = np.array(scheme.roles), np.unique(scheme.types, return_inverse=True)[1]
     order = np.lexsort([words, sentences])
-    ours, theirs = (
-        _entities(prefixes[each[order]], types[each[order]], sentences[order]) for each in (predicted, true)
-    )
+    ours, theirs = (_entities(roles[each[order]], types[each[order]], sentences[order]) for each in (predicted, true))
     hits = len(ours & theirs)
     return {
         "entity_precision": hits / max(len(ours), 1),
@@ -37,10 +31,10 @@ def entity_metrics(
     }
 
 
-def _entities(prefixes: Array, types: Array, sentences: Array) -> set[tuple[int, ...]]:
+def _entities(roles: Array, types: Array, sentences: Array) -> set[tuple[int, ...]]:
     """The first word, the last word and the type of each."""
-    inside = prefixes != "O"
-    joined = np.isin(prefixes[:-1], ["B", "I"]) & np.isin(prefixes[1:], ["I", "E", "L"])
+    inside = roles != OUTSIDE
+    joined = np.isin(roles[:-1], ["B", "I"]) & np.isin(roles[1:], ["I", "E"])
     joined &= (types[:-1] == types[1:]) & (sentences[:-1] == sentences[1:])
     first, last = np.flatnonzero(inside & ~np.append(False, joined)), np.flatnonzero(inside & ~np.append(joined, False))
     return set(zip(first.tolist(), last.tolist(), types[first].tolist(), strict=True))

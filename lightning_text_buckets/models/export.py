@@ -2,13 +2,18 @@
 
 import copy
 import os
-import warnings
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 import transformers
 
+from lightning_text_buckets.atomic import atomic_write
+from lightning_text_buckets.models.token_ids import load_tokenizer
 from lightning_text_buckets.tokens import FieldEncoder
 from lightning_text_buckets.tokens.huggingface import SPECIAL_ROLES, HuggingFace
 
@@ -17,14 +22,38 @@ _PROBLEM_TYPES = {
     "multilabel": "multi_label_classification",
     "regression": "regression",
 }
+_CONFIG = "config.json"
+_EXPORTED_FILE = re.compile(
+    r"(|generation_|tokenizer_)config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|(spiece|tokenizer|sentencepiece\.bpe)\.model"
+)
 
 
 class Encoding(NamedTuple):
-    """How a DataModule makes a model's input: the user's ``tokenizer=``, its encoder, and any chat template."""
+    """How a DataModule makes a model's input: the user's ``tokenizer=``, and its encoder."""
 
     given: Any
     encoder: FieldEncoder
-    chat_template: str | None
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files then replace any export in ``folder``. Half an export never loads."""
+    held = list(folder.iterdir()) if folder.exists() else []
+    exported = [file for file in held if _EXPORTED_FILE.fullmatch(file.name)]
+    if held == exported and folder.resolve() != Path.cwd() and not folder.is_mount():
+        with atomic_write(folder) as new:
+            new.mkdir()
+            yield new
+        return
+    # The folder stays, with the user's other files. No model loads without a config, so that goes first and comes last.
+    with tempfile.TemporaryDirectory(".partial", ".ltb-", folder) as scratch:
+        yield Path(scratch)
+        for file in sorted(exported, key=lambda file: file.name != _CONFIG):
+            file.unlink()
+        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == _CONFIG):
+            file.replace(folder / file.name)
 
 
 def whole_weights(net: Any) -> dict[str, Any]:
@@ -37,6 +66,8 @@ def whole_weights(net: Any) -> dict[str, Any]:
 
 def save_network(net: Any, folder: Path, task: str, generation: Any) -> None:
     """``net`` is a copy, since its config is changed."""
+    if task == "multiclass" and net.config.num_labels == 1:
+        task = "multilabel"  # one logit is read through a sigmoid, and trained with binary cross-entropy
     if task in _PROBLEM_TYPES:  # which tells a pipeline what to make of the logits
         net.config.problem_type = _PROBLEM_TYPES[task]
     if generation is not None:
@@ -44,41 +75,38 @@ def save_network(net: Any, folder: Path, task: str, generation: Any) -> None:
     net.save_pretrained(folder)
 
 
-def save_tokenizer(encoding: Encoding | None, model_name: str, folder: Path, task: str, has_new_tokens: bool) -> None:
-    if encoding is None and has_new_tokens:
-        warnings.warn(
-            f"{folder} gets no tokenizer, since only the DataModule has the tokens that were added. Save your "
-            "tokenizer there, or first test or predict with the DataModule.",
-            stacklevel=3,
-        )
-        return
-    if (tokenizer := _tokenizer(encoding, model_name)) is None:
-        warnings.warn(
-            f"{folder} gets no tokenizer, since neither the data nor the model has a Hugging Face one.", stacklevel=3
-        )
-        return
-    if encoding is not None:
-        tokenizer.model_max_length = encoding.encoder._max_length or tokenizer.model_max_length
+def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[str, Any]:
+    """How the DataModule uses its tokenizer, in plain values."""
+    return {
+        "max_length": encoder._max_length and int(encoder._max_length),
+        "truncation_side": encoder._truncation_side,
+        "chat_template": chat_template,
+        "pad_id": encoder.tokenizer.pad_id,
+    }
+
+
+def save_tokenizer(tokenizer: Any, options: dict[str, Any] | None, folder: Path, task: str) -> None:
+    """``tokenizer`` is a copy, since it is given the ``options`` of training."""
+    if options is not None:
+        tokenizer.model_max_length = options["max_length"] or tokenizer.model_max_length
         # A side is saved only if it is among the arguments that the tokenizer was made with.
-        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = encoding.encoder._truncation_side
-        tokenizer.chat_template = encoding.chat_template or tokenizer.chat_template
+        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = options["truncation_side"]
+        tokenizer.chat_template = options["chat_template"] or tokenizer.chat_template
         if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.encoder.tokenizer.pad_id)
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
     tokenizer.save_pretrained(folder)
     if task == "token_classification" and hasattr(tokenizer, "add_prefix_space"):
         # A tagger was trained on words that each follow a space. The option takes effect only as a tokenizer is loaded.
-        type(tokenizer).from_pretrained(folder, add_prefix_space=True).save_pretrained(folder)
+        type(tokenizer).from_pretrained(folder, add_prefix_space=True, trust_remote_code=False).save_pretrained(folder)
 
 
-def _tokenizer(encoding: Encoding | None, model_name: str) -> Any:
+def find_tokenizer(encoding: Encoding | None, model_name: str) -> Any:
     """The user's own object, or one by name that has all the tokens trained on, or else one made from the data's."""
     given, ours = (model_name, None) if encoding is None else (encoding.given, encoding.encoder.tokenizer)
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return copy.deepcopy(given)
     for name in dict.fromkeys([os.fspath(given) if isinstance(given, str | os.PathLike) else model_name, model_name]):
-        try:
-            found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError, TypeError, ImportError):  # each class fails in its own way without its files
+        if (found := load_tokenizer(name)) is None:
             continue
         if not isinstance(ours, HuggingFace) or max(found.get_vocab().values()) + 1 == ours.vocab_size:
             return found

@@ -13,7 +13,7 @@ from lightning_text_buckets.models.sharding import call_as_forward
 # What a model's own config says of its tokens holds for any search. Its taste in lengths and repeats does not.
 _KEPT = ("_token_id", "bad_words_ids", "suppress_tokens")
 _REFUSED = ("num_return_sequences", "return_dict_in_generate", "max_length")
-_OWN_ARGUMENTS = ("max_new_tokens", "num_beams", "length_penalty")
+_OWN_ARGUMENTS = ("num_beams", "length_penalty")
 
 
 def check_options(options: Mapping[str, Any] | None) -> None:
@@ -26,9 +26,9 @@ def check_options(options: Mapping[str, Any] | None) -> None:
             raise ValueError(f"generation has {name!r}, which is no option of transformers' GenerationConfig")
 
 
-def settings(net: Any, hparams: Any, end_ids: list[int] | None) -> Any:
+def settings(net: Any, hparams: Any, max_new_tokens: int, end_ids: list[int] | None) -> Any:
     options = {name: value for name, value in net.generation_config.to_diff_dict().items() if name.endswith(_KEPT)}
-    options |= {name: hparams[name] for name in _OWN_ARGUMENTS} | {"do_sample": False}
+    options |= {name: hparams[name] for name in _OWN_ARGUMENTS} | {"do_sample": False, "max_new_tokens": max_new_tokens}
     options |= {
         name: ids
         for name, ids in (("pad_token_id", hparams.pad_id), ("eos_token_id", end_ids))
@@ -48,10 +48,17 @@ def generate(net: Any, inputs: Mapping[str, Tensor], config: Any, *, sharded: bo
         net.generation_config = own
 
 
+def room_after(prompt_lengths: Tensor, most: int, positions: int | None) -> Tensor:
+    """How many tokens a decoder may write after each prompt."""
+    if positions is None:
+        return torch.full_like(prompt_lengths, most)
+    return (positions + 1 - prompt_lengths).clamp(max=most)
+
+
 def complete(net: Any, prompts: Mapping[str, Tensor], config: Any, positions: int | None, *, sharded: bool) -> Tensor:
     """What a decoder writes after prompts that are padded on the left. Each stops where its ``positions`` run out."""
     lengths, most = prompts["attention_mask"].sum(1), config.max_new_tokens
-    rooms = torch.full_like(lengths, most) if positions is None else (positions + 1 - lengths).clamp(max=most)
+    rooms = room_after(lengths, most, positions)
     groups = rooms.unique().tolist()
     if len(groups) > 1 and sharded:
         raise ValueError(

@@ -3,14 +3,14 @@
 import copy
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 from typing_extensions import Self
 
 try:
@@ -19,6 +19,7 @@ except ImportError as error:
     raise ImportError("HuggingFaceModel needs transformers: pip install 'lightning-text-buckets[hf]'") from error
 
 from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.causal_lm import CausalLMDataModule
 from lightning_text_buckets.datamodules.classification import ClassificationDataModule
 from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
@@ -30,17 +31,12 @@ from lightning_text_buckets.models import export, generation as generating, head
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.classifying import ClassTask
 from lightning_text_buckets.models.first_token import only_first_token
-from lightning_text_buckets.models.metrics import (
-    TEXT_METRICS,
-    Outcome,
-    check_text_metrics,
-    perplexity,
-    scored_labels,
-    token_loss,
-)
-from lightning_text_buckets.models.search import check_search
+from lightning_text_buckets.models.metrics import Outcome, perplexity, scored_labels, token_loss
+from lightning_text_buckets.models.search import check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
+from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
 from lightning_text_buckets.tasks.base import SplitName
+from lightning_text_buckets.tasks.classes import declared_classes
 from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
 Classified = ClassificationDataModule | TokenClassificationDataModule
@@ -67,7 +63,9 @@ class HuggingFaceModel(ReferenceModel):
 
     Args:
         name: A Hub name or a folder.
-        num_classes: The width of a new classification head.
+        num_classes: The width of the classification head, which is new unless it has that width. By default, its own.
+        head_classes: The data's name for each class of the pretrained head, in the order of the head.
+        new_head: Whether to train a new output layer, in place of one that the model has.
         pad_id: The tokenizer's. It follows a generated row, and stands in where the model has none.
         max_new_tokens, num_beams, length_penalty, text_metrics, bleu_tokenizer: As for ``TransformerSeq2Seq``.
         generation: Further options of transformers' ``GenerationConfig``. The model's own are not used.
@@ -76,14 +74,18 @@ class HuggingFaceModel(ReferenceModel):
         architecture: Filled in for checkpoints, which then load with no download.
     """
 
+    is_pretrained = True  # tells LRFinder so, also where a checkpoint brings the weights
+
     def __init__(
         self,
         name: str,
         *,
         task: ClassTask | Literal["seq2seq", "causal_lm"] = "multiclass",
-        num_classes: int = 2,
+        num_classes: int | None = None,
+        head_classes: Sequence[Any] | None = None,
+        new_head: bool = False,
         pad_id: int | None = None,
-        max_new_tokens: int = 200,
+        max_new_tokens: int | None = None,
         num_beams: int = 1,
         length_penalty: float = 1.0,
         generation: Mapping[str, Any] | None = None,
@@ -101,11 +103,12 @@ class HuggingFaceModel(ReferenceModel):
         check_text_metrics(text_metrics, bleu_tokenizer)
         generating.check_options(generation)
         lora = True if lora == {} else lora
-        self.save_hyperparameters()
-        generates, kernels = self.class_task is None, {"attn_implementation": attn_implementation}
-        # What the weights were trained on: the name of each output, and the id of each token. None is unknown.
-        self._classes: list[str] | None = None
-        self._vocabulary: dict[str, int] | None
+        self.save_hyperparameters(ignore=["head_classes", "new_head"])  # the architecture has what came of them
+        generates = self.class_task is None
+        loading = {"dtype": "float32", "attn_implementation": attn_implementation, "trust_remote_code": False}
+        self._vocabulary: dict[str, int] | None  # the id of each token that the weights know; None is unknown
+        self._positive_class: int | None = (architecture or {}).get("positive_class")  # for a head of one logit
+        self._tokenizer_options: dict[str, Any] | None = (architecture or {}).get("tokenizer_options")
         self._awaits_classes = architecture is None  # the head is as downloaded, and has met no data
         self._has_new_tokens = bool(architecture and architecture.get("has_new_tokens"))
         self._end_ids: list[int] | None = (architecture or {}).get("end_ids")
@@ -113,18 +116,16 @@ class HuggingFaceModel(ReferenceModel):
         self._packing_guard = PackingGuard()
         if architecture is not None:
             config = transformers.AutoConfig.for_model(**architecture["model"])
-            self.net = auto.from_config(config, dtype="float32", **kernels)
+            self.net = auto.from_config(config, **loading)
             if generates:
                 self.net.generation_config = transformers.GenerationConfig.from_dict(architecture["generation"])
             self._classes, self._vocabulary = architecture.get("classes"), architecture.get("vocabulary")
         else:
-            names = heads.output_names(transformers.AutoConfig.from_pretrained(name))
-            head = {} if generates else {"num_labels": num_classes, "ignore_mismatched_sizes": True}
-            self.net, loaded = auto.from_pretrained(name, dtype="float32", output_loading_info=True, **head, **kernels)
+            self.net, loaded = auto.from_pretrained(name, output_loading_info=True, **loading)
             self.net.train()
-            if not generates and len(names) == num_classes:
-                is_new = f"{heads.output_layer(self.net)[0]}.weight" in loaded["missing_keys"]
-                self._classes = None if is_new else names
+            if not generates:
+                is_trained = f"{heads.output_layer(self.net)[0]}.weight" not in loaded["missing_keys"]
+                self._set_up_head(is_trained and not new_head, head_classes)
             self._vocabulary = token_ids.own_vocabulary(name)
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = pad_id
@@ -139,16 +140,12 @@ class HuggingFaceModel(ReferenceModel):
             raise ValueError(f"{cls.__name__}.from_data takes one of the text DataModules, got a {type(data).__name__}")
         if not isinstance(data, Classified):
             model = cls(name, task="seq2seq" if isinstance(data, Seq2SeqDataModule) else "causal_lm", **options)
+            model._follow_targets(data)
         else:
-            width = data.num_classes
-            if data.classes and options.get("architecture") is None:
-                names = heads.output_names(transformers.AutoConfig.from_pretrained(name))
-                if len(heads.outputs_by_name(names, data.classes)) == width:
-                    width = len(names)  # the head has these classes, so it is loaded even if it has others too
             task: ClassTask = data.task if isinstance(data, ClassificationDataModule) else "token_classification"
-            model = cls(name, task=task, num_classes=width, pad_id=data.pad_id, **options)
-            if data.classes:
-                model._take_classes(data.classes)
+            model = cls(name, task=task, pad_id=data.pad_id, **options)
+            if task != "regression" and options.get("architecture") is None:
+                model._fit_head(data)
         model._match(data)
         return model
 
@@ -156,11 +153,16 @@ class HuggingFaceModel(ReferenceModel):
     def class_task(self) -> ClassTask | None:
         return None if self.hparams.task in ("seq2seq", "causal_lm") else self.hparams.task
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+    def save_pretrained(self, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
         """Write the weights, the class names and the tokenizer, as ``transformers.pipeline`` loads them.
 
-        Adapters are merged into the weights that are written. Under DDP or ``fully_shard``, call it on every rank.
+        The export is whole or absent. Adapters are merged into its weights. Under DDP or ``fully_shard``, call this on
+        every rank.
+
+        Args:
+            tokenizer: One of transformers, in place of the data's. With False, the export has none.
         """
+        tokenizer = self.export_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
         weights = export.whole_weights(self.net)
         if self.global_rank:
             return
@@ -173,10 +175,23 @@ class HuggingFaceModel(ReferenceModel):
             from lightning_text_buckets.models.lora import merge_adapters
 
             merge_adapters(net)
-        search = None if self.class_task else generating.settings(self.net, self.hparams, self._end_ids)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        export.save_network(net, Path(folder), self.hparams.task, search)
-        export.save_tokenizer(self._encoding, self.hparams.name, Path(folder), self.hparams.task, self._has_new_tokens)
+        with export.replacing(Path(folder)) as new:
+            export.save_network(net, new, self.hparams.task, None if self.class_task else self._generation_config())
+            if tokenizer is not False:
+                export.save_tokenizer(tokenizer, self._tokenizer_options, new, self.hparams.task)
+
+    def export_tokenizer(self) -> Any:
+        """The tokenizer that ``save_pretrained`` writes. It raises where there is none, so ask before training."""
+        if self._encoding is None and self._has_new_tokens:
+            reason = "only the DataModule has the tokens that were added. First test or predict with the DataModule"
+        elif (tokenizer := export.find_tokenizer(self._encoding, self.hparams.name)) is not None:
+            return tokenizer
+        else:
+            reason = f"neither the data nor {self.hparams.name} has one of transformers. Give the DataModule one"
+        raise ValueError(
+            f"The export would have no tokenizer, since {reason}, or pass save_pretrained a tokenizer=, which may be "
+            "False. With ltb-train, export=false leaves out the export."
+        )
 
     def check_lengths(self, data: Data, *splits: SplitName) -> None:
         """Refuse a row of these splits that is longer than the model's positions."""
@@ -192,29 +207,28 @@ class HuggingFaceModel(ReferenceModel):
         if stage == "fit":
             splits: list[SplitName] = ["train", "val"] if self.trainer.limit_val_batches else ["train"]
             self._start_run(*splits)
+            if self._awaits_classes and (data := self._data()):
+                self.match_classes(data, "train")
             self._forget_unmatched_classes()
 
-    def on_validation_start(self) -> None:
-        if self.trainer.state.fn != "fit":
-            self._start_run("val")
-
-    def on_test_start(self) -> None:
-        self._start_run("test")
-
-    def on_predict_start(self) -> None:
-        self._start_run("predict")
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The weights that follow have the checkpoint's classes and tokens, however this model was made."""
-        if not (saved := checkpoint.get("hyper_parameters", {}).get("architecture")):
-            return
-        self._classes, self._vocabulary = saved.get("classes"), saved.get("vocabulary")
-        self._awaits_classes, self._has_new_tokens = False, bool(saved.get("has_new_tokens"))
-        if self._classes:
-            heads.name_outputs(self.net.config, self._classes)
-        if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
-            self.net.resize_token_embeddings(size, mean_resizing=False)
-        self._describe_architecture()
+        if saved := checkpoint.get("hyper_parameters", {}).get("architecture"):
+            self._classes, self._vocabulary = saved.get("classes"), saved.get("vocabulary")
+            self._awaits_classes, self._has_new_tokens = False, bool(saved.get("has_new_tokens"))
+            self._positive_class = saved.get("positive_class")
+            if self.class_task is not None:
+                if (width := len(saved["model"]["id2label"])) != self.net.config.num_labels:
+                    self._renew_outputs(width)
+                if self._classes:
+                    self._name_outputs(self._classes)
+            if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
+                self.net.resize_token_embeddings(size, mean_resizing=False)
+            self._describe_architecture()
+        super().on_load_checkpoint(checkpoint)
+
+    def reset_head(self, classes: Sequence[Any]) -> None:
+        self._positive_class = None
+        super().reset_head(classes)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._forget_unmatched_classes()
@@ -236,7 +250,11 @@ class HuggingFaceModel(ReferenceModel):
 
     def logits_for(self, batch: Batch) -> Tensor:
         self._check(batch)
-        return self._logits(batch)
+        logits = self._logits(batch)
+        if self._positive_class is None:
+            return logits
+        # Beside a logit of 0, a softmax is the sigmoid, and cross-entropy is binary cross-entropy.
+        return F.pad(logits, (self._positive_class, 1 - self._positive_class))
 
     def summed_loss(self, batch: Batch) -> Tensor:
         if self.class_task is not None:
@@ -256,13 +274,30 @@ class HuggingFaceModel(ReferenceModel):
         positions.check_batch(inputs, self._positions, batch.indices.tolist())
         return call_as_forward(self, "_generate", inputs)  # either this module or the network may be the sharded one
 
-    def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
-        config, sharded = generating.settings(self.net, self.hparams, self._end_ids), is_sharded(self)
-        limit = self._positions.get("target" if self.hparams.task == "seq2seq" else "text")
-        size = limit.size if limit and limit.has_table else None
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        config = self._generation_config()
+        limits, ends = config.max_new_tokens, config.eos_token_id
         if self.hparams.task == "causal_lm":
-            return generating.complete(self.net, inputs, config, size, sharded=sharded)
-        config.max_new_tokens = min(config.max_new_tokens, size or config.max_new_tokens)
+            lengths = (batch.prompts or batch)["attention_mask"].sum(1)[: len(ids)]
+            limits = generating.room_after(lengths, limits, self._written_positions())
+        else:
+            ids = ids[:, 1:]  # the decoder's first input, which may be the end token
+        is_forced = config.forced_eos_token_id is not None  # the last place then has an end token in any case
+        return count_unended(ids, [ends] if isinstance(ends, int) else ends or [], limits - int(is_forced))
+
+    def _written_positions(self) -> int | None:
+        limit = self._positions.get("target" if self.hparams.task == "seq2seq" else "text")
+        return limit.size if limit and limit.has_table else None
+
+    def _generation_config(self) -> Any:
+        config = generating.settings(self.net, self.hparams, self.generation_limit, self._end_ids)
+        config.max_new_tokens = min(config.max_new_tokens, self._written_positions() or config.max_new_tokens)
+        return config
+
+    def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
+        config, sharded = self._generation_config(), is_sharded(self)
+        if self.hparams.task == "causal_lm":
+            return generating.complete(self.net, inputs, config, self._written_positions(), sharded=sharded)
         inputs = positions.as_if_alone(inputs, self.net.config, self._positions)
         return generating.generate(self.net, inputs, config, sharded=sharded)
 
@@ -304,14 +339,18 @@ class HuggingFaceModel(ReferenceModel):
             if not (on_all_ranks(is_known, batch.row_mask.device) if is_sharded(self) else is_known):
                 self._packing_guard.check(self, batch, self._logits)
 
-    def _tags(self) -> list[str] | None:
-        return self._classes
-
     def _add_adapters(self, net: Any) -> None:
         if self.hparams.lora:
             from lightning_text_buckets.models.lora import add_adapters  # peft is an extra
 
             add_adapters(net, self.hparams.lora, classifies=self.class_task is not None)
+
+    def _start_evaluation(self, split: SplitName) -> None:
+        self._start_run(split)
+        super()._start_evaluation(split)
+
+    def _check_vocabularies(self, data: TextDataModule) -> None:
+        """``_match`` compares the tokens themselves."""
 
     def _start_run(self, *splits: SplitName) -> None:
         data = getattr(self.trainer, "datamodule", None)
@@ -319,12 +358,8 @@ class HuggingFaceModel(ReferenceModel):
             return
         with torch.inference_mode(False):  # new weights must stay trainable after a test
             self._match(data)
-            if isinstance(data, Classified):
-                self._match_classes(data, splits[0])
         if isinstance(data, Seq2SeqDataModule) and "predict" in splits and data.encoder("target").lacks_languages:
-            if self.net.generation_config.forced_bos_token_id is None:
-                raise ValueError(LACKS_LANGUAGES)
-            warnings.warn(LACKS_LANGUAGES, stacklevel=2)
+            raise ValueError(LACKS_LANGUAGES)
         self.check_lengths(data, *splits)
 
     def _match(self, data: Data) -> None:
@@ -349,7 +384,8 @@ class HuggingFaceModel(ReferenceModel):
             for layer in filter(None, (self.net.get_input_embeddings(), self.net.get_output_embeddings())):
                 layer.requires_grad_(True)
         field, template = _fields_of(data)[0], getattr(data, "chat_template", None)
-        self._encoding = export.Encoding(data.given_tokenizer(field), data.encoder(field), template)
+        self._encoding = export.Encoding(data.given_tokenizer(field), data.encoder(field))
+        self._tokenizer_options = export.tokenizer_options(data.encoder(field), template)
         self._end_ids = data.end_ids if isinstance(data, CausalLMDataModule) else None
         self.hparams.pad_id = data.pad_id
         if not positions.has_pad_id(self.net.config):
@@ -358,26 +394,86 @@ class HuggingFaceModel(ReferenceModel):
             token_ids.start_in_language(self.net, target, data.decoder_start_id)
         self._describe_architecture()
 
-    def _match_classes(self, data: Classified, split: SplitName) -> None:
-        if split == "predict" and not data.can_know_classes():
-            return  # predictions are then the model's own numbers
-        if not (classes := data.classes):
-            return
-        if len(classes) == self.net.config.num_labels:
-            self._take_classes(classes)
-        elif any(classes.index(name) != at for name, at in heads.outputs_by_name(self._classes or [], classes).items()):
-            raise ValueError(
-                f"The model's classes are {self._classes!s:.300}, but the data numbers {classes!s:.300}. "
-                "Give the DataModule the model's as classes=, or make the model with from_data."
-            )
+    def _set_up_head(self, is_trained: bool, head_classes: Sequence[Any] | None) -> None:
+        """Read the classes of the head that was loaded, or make a new one where it has none or another width."""
+        config, task, width = self.net.config, self.class_task, self.hparams.num_classes
+        names = heads.output_names(config)
+        if is_trained and task == "multiclass" and len(names) == 1 and width in (None, 2):
+            negative, positive = heads.UNNAMED_BINARY
+            names = [getattr(config, "negative_label", negative), positive if names == [negative] else names[0]]
+            self._positive_class = 1
+        if head_classes is not None:
+            if not is_trained or len(given := declared_classes(head_classes)) != len(names):
+                found = f"{names!s:.300}" if is_trained else "none"
+                raise ValueError(f"head_classes must name each class of the trained head, which has {found}")
+            names = given
+        width = width or (1 if task == "regression" else len(names))
+        if not is_trained or width != len(names):
+            self._renew_outputs(width)
+            self._former_classes = names if is_trained else None
+        elif task != "regression":
+            self._classes = names
 
-    def _take_classes(self, classes: list[str]) -> None:
-        if self._classes is not None:
-            heads.match_head(self.net, self._classes, classes)
-        heads.name_outputs(self.net.config, classes)
-        self._classes, self.hparams.num_classes = list(classes), len(classes)
-        self._awaits_classes = False
+    def _fit_head(self, data: Classified) -> None:
+        """Keep the outputs of a trained head for the classes that are to be learned, or else make a new head."""
+        if (names := self._classes) is None:
+            self.reset_head(data.classes or [])
+            return
+        if not (data.fixed_classes or data.has_split("train")):
+            self.match_classes(data, next(filter(data.has_split, ("test", "val")), "predict"))
+            return
+        classes = data.classes or []
+        outputs = self._outputs_of(classes, in_order=bool(data.fixed_classes))
+        if len(outputs) == len(classes) and (self._positive_class is None or len(classes) == 2):
+            self._former_classes = names if len(classes) < len(names) else None
+            self._keep_classes({name: outputs[name] for name in classes})
+        elif len(classes) != len(names) and data.has_split("train"):
+            self.reset_head(classes)
+        else:
+            raise self._other_classes(classes)
+
+    def _output_layer(self) -> nn.Linear:
+        return heads.output_layer(self.net)[1]
+
+    def _renew_outputs(self, width: int) -> None:
+        heads.renew_outputs(self._output_layer(), width)
+        heads.name_outputs(self.net, [f"LABEL_{number}" for number in range(width)])
+
+    def _fits(self, classes: Sequence[str]) -> bool:
+        return len(classes) == (self.net.config.num_labels if self._positive_class is None else 2)
+
+    def _name_outputs(self, classes: Sequence[str]) -> None:
+        super()._name_outputs(classes)
+        if (positive := self._positive_class) is None:
+            heads.name_outputs(self.net, classes)
+        else:
+            heads.name_outputs(self.net, [classes[positive]])
+            self.net.config.negative_label = classes[1 - positive]
+        self.hparams.num_classes, self._awaits_classes = len(classes), False
         self._describe_architecture()
+
+    def _outputs_of(self, classes: Sequence[str], *, in_order: bool) -> dict[str, int]:
+        found = super()._outputs_of(classes, in_order=in_order)
+        negative, positive = self._classes if self._classes and self._positive_class == 1 else (None, "")
+        if len(found) < len(classes) and negative == heads.UNNAMED_BINARY[0]:
+            return heads.binary_outputs(positive, classes, in_order=in_order)
+        return found
+
+    def _keep_classes(self, outputs: Mapping[str, int]) -> None:
+        if self._positive_class is None:
+            super()._keep_classes(outputs)
+        else:
+            self._positive_class = list(outputs.values()).index(self._positive_class)
+            self._name_outputs(list(outputs))
+
+    def _other_classes(self, classes: Sequence[str], remedy: str | None = None) -> ValueError:
+        if self._awaits_classes:
+            order = "the head's order" if self._positive_class is None else "the order [negative, positive]"
+            remedy = (
+                f"If they are the same classes, give the model head_classes=, with the data's names in {order}. To "
+                "fine-tune on other classes, give it new_head=True. With Hydra, these are options of model."
+            )
+        return super()._other_classes(classes, remedy)
 
     def _forget_unmatched_classes(self) -> None:
         """The head is about to change, by bare loaders or bare weights, and its names may no longer hold."""
@@ -393,6 +489,10 @@ class HuggingFaceModel(ReferenceModel):
         vocabulary = self._vocabulary and token_ids.sample(self._vocabulary)
         self.hparams.architecture |= {"classes": self._classes, "vocabulary": vocabulary}
         self.hparams.architecture |= {"has_new_tokens": self._has_new_tokens, "end_ids": self._end_ids}
+        self.hparams.architecture |= {
+            "positive_class": self._positive_class,
+            "tokenizer_options": self._tokenizer_options,
+        }
 
 
 def _fields_of(data: Data) -> tuple[str, ...]:

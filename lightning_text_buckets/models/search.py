@@ -8,19 +8,25 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lightning_text_buckets.arguments import whole_number
-from lightning_text_buckets.loading.batch import IGNORED_LABEL
-from lightning_text_buckets.models.metrics import widened
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, widened
 from lightning_text_buckets.models.sharding import on_all_ranks
 
 # From some hypotheses' newest tokens and their state, to the logits of their next token and their next state.
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
 
 
-def check_search(max_new_tokens: int, num_beams: int, length_penalty: float) -> None:
-    whole_number("max_new_tokens", max_new_tokens, 0)
+def check_search(max_new_tokens: int | None, num_beams: int, length_penalty: float) -> None:
+    if max_new_tokens is not None:
+        whole_number("max_new_tokens", max_new_tokens, 0)
     whole_number("num_beams", num_beams)
     if isinstance(length_penalty, bool) or not isinstance(length_penalty, int | float):
         raise ValueError(f"length_penalty must be a number, got {length_penalty!r}")
+
+
+def count_unended(ids: Tensor, end_ids: Sequence[int], limits: Tensor | int) -> int:
+    """How many rows have as many tokens as their limit, with no end token among them."""
+    stops = torch.isin(ids, ids.new_tensor([*end_ids, IGNORED_LABEL]))
+    return int(((stops.cumsum(1) == 0).sum(1) >= limits).sum())
 
 
 def beam_search(

@@ -12,26 +12,27 @@ from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend, same_row
-from lightning_text_buckets.models.metrics import TEXT_METRICS, check_text_metrics, scored_labels, token_loss
-from lightning_text_buckets.models.search import beam_search, check_search
+from lightning_text_buckets.models.metrics import scored_labels, token_loss
+from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
+from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
 
 
 class TransformerSeq2Seq(ReferenceModel):
     """A Transformer encoder-decoder with a pointer that lets it copy from the source.
 
     Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``,
-    ``chrf``, ``rouge1``, ``rouge2`` and ``rougeL``.
+    ``chrf``, ``rouge1``, ``rouge2``, ``rougeL`` and ``rows_at_limit``.
 
     Args:
         vocab_size: That of the target.
         start_id, eos_id: The decoder's first input, and the token at which it stops.
         source_vocab_size: None where the source has the target's vocabulary; the two then share their vectors.
-        max_new_tokens: The most tokens to generate for a row.
+        max_new_tokens: The most tokens to generate for a row. By default it follows the longest target.
         num_beams: The hypotheses kept for each row. One is greedy decoding.
         length_penalty: A hypothesis ranks by its log-probability over its length to this power.
         text_metrics: Which of ``"bleu"``, ``"chrf"`` and ``"rouge"`` to log. With none, evaluation generates nothing.
-        bleu_tokenizer: How sacreBLEU finds words, such as ``"zh"`` or ``"char"``. By default, as ``"13a"`` does.
+        bleu_tokenizer: How sacreBLEU finds words, such as ``"ja-mecab"``. By default it fits each row's script.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class TransformerSeq2Seq(ReferenceModel):
         layers: int = 1,
         heads: int = 4,
         dropout: float = 0.1,
-        max_new_tokens: int = 200,
+        max_new_tokens: int | None = None,
         num_beams: int = 1,
         length_penalty: float = 1.0,
         text_metrics: Sequence[str] = TEXT_METRICS,
@@ -76,7 +77,9 @@ class TransformerSeq2Seq(ReferenceModel):
         } | options
         if found["eos_id"] is None:
             raise ValueError("the target's tokenizer has no EOS; pass eos_id=, the token that ends each target")
-        return cls(data.vocab_size, **found)
+        model = cls(data.vocab_size, **found)
+        model._follow_targets(data)
+        return model
 
     def forward(
         self,
@@ -112,6 +115,9 @@ class TransformerSeq2Seq(ReferenceModel):
     def generate_for(self, batch: Batch) -> Tensor:
         return self.generate(batch["input_ids"], batch["attention_mask"])
 
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        return count_unended(ids, [self.hparams.eos_id], self.generation_limit)
+
     def summed_loss(self, batch: Batch) -> Tensor:
         scored = scored_labels(batch)
         return token_loss(call_as_forward(self, "_logits", self(**batch)[scored]), scored, batch)
@@ -134,7 +140,8 @@ class TransformerSeq2Seq(ReferenceModel):
             [positions, mask, source_tokens, *[None] * len(self.layers)],
             end_ids=[self.hparams.eos_id],
             sharded=is_sharded(self),
-            **{name: self.hparams[name] for name in ("max_new_tokens", "num_beams", "length_penalty")},
+            max_new_tokens=self.generation_limit,
+            **{name: self.hparams[name] for name in ("num_beams", "length_penalty")},
         )
 
     def _encode(self, ids: Tensor, mask: Tensor | None, position_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Makes sure that the data's token ids mean to a pretrained model what they meant in its training."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,15 +15,19 @@ _START_FROM_LAST_LABEL = ("mbart", "plbart")
 _MULTILINGUAL = (*_START_FROM_LAST_LABEL, "m2m_100", "nllb-moe")
 
 
-def own_vocabulary(name: str) -> dict[str, int]:
-    """The id of each token of the tokenizer that comes with a model. It is empty where none does."""
+def load_tokenizer(name: str) -> Any:
+    """The tokenizer that comes with a model, or None."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError):  # each class fails in its own way without its files
-        return {}
-    vocabulary = tokenizer.get_vocab()
+        return None
     # Other classes make up a tokenizer of special tokens, and at most a space.
-    return vocabulary if len(vocabulary.keys() - tokenizer.get_added_vocab().keys()) > 1 else {}
+    return tokenizer if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1 else None
+
+
+def own_vocabulary(name: str) -> dict[str, int]:
+    """The id of each token of the tokenizer that comes with a model. It is empty where none does."""
+    return {} if (tokenizer := load_tokenizer(name)) is None else tokenizer.get_vocab()
 
 
 def sample(vocabulary: Mapping[str, int]) -> dict[str, int]:
@@ -55,10 +58,10 @@ def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> bool:
     size = (tokenizer._size or 0) if isinstance(tokenizer, ExternalIds) else tokenizer.vocab_size
     if size > (embeddings := count_embeddings(net.config)):
         if not is_own or isinstance(tokenizer, ExternalIds):
-            warnings.warn(
-                f"The tokenizer has {size} ids and the model {embeddings}, so the rest get new embeddings. Make sure "
-                "that tokenizer= is the model's own with tokens added, which cannot be checked here.",
-                stacklevel=2,
+            raise ValueError(
+                f"The tokenizer has {size} ids and the model {embeddings}, and it cannot be checked that the rest are "
+                "added tokens. Give the DataModule the model's own as tokenizer=. If it is that, make the model with "
+                f"its constructor, and call model.net.resize_token_embeddings({size})."
             )
         net.resize_token_embeddings(size)
     return size > embeddings

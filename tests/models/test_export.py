@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -102,15 +103,49 @@ def test_the_exported_tokenizer_cuts_a_long_text_as_training_did(side):
     assert found.input_ids == batch["input_ids"].tolist()
 
 
-def test_a_model_that_has_not_met_its_added_tokens_exports_no_tokenizer_without_them():
+def test_an_export_without_its_tokenizer_is_refused():
     make_data("classes", "bert")
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["new"])
-    model = make_model("classes", "bert", make_data("classes", tokenizer=tokenizer))
-    loaded = models.HuggingFaceModel(**model.hparams)
-    with pytest.warns(UserWarning, match="gets no tokenizer.*added"):
-        loaded.save_pretrained("model")
-    assert not Path("model/tokenizer.json").exists()
+    loaded = models.HuggingFaceModel(**make_model("classes", "bert", make_data("classes", tokenizer=tokenizer)).hparams)
+    bare = models.HuggingFaceModel(save_tiny("roberta", tokenizer=False))
+    for model, reason in (loaded, "added"), (bare, "neither"):
+        with pytest.raises(ValueError, match=f"no tokenizer.*{reason}"):
+            model.save_pretrained("model")
+        assert not Path("model").exists()
+    loaded.save_pretrained("model", tokenizer=tokenizer)
+    assert "new" in transformers.AutoTokenizer.from_pretrained("model").get_vocab()
+    bare.save_pretrained("model", tokenizer=False)
+    assert sorted(file.name for file in Path("model").iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("others", [[], ["notes.txt"]])
+def test_an_export_is_whole_or_as_it_was_and_spares_other_files(others, monkeypatch):
+    model = make_model("classes", "bert", make_data("classes", "bert"))
+
+    def fail_to_export():
+        with monkeypatch.context() as patch:
+            patch.setattr(transformers.PreTrainedTokenizerFast, "save_pretrained", Mock(side_effect=OSError("full")))
+            with pytest.raises(OSError, match="full"):
+                model.save_pretrained("model")
+        return {file.name: file.read_bytes() for file in Path().glob("model/*")}
+
+    assert not fail_to_export()
+    Path("model").mkdir()
+    before = dict.fromkeys([*others, "config.json", "model-00001-of-00002.safetensors"], b"old")
+    for name, content in before.items():
+        Path("model", name).write_bytes(content)
+    assert fail_to_export() == before
+    model.save_pretrained("model")
+    assert [file.name for file in Path("model").iterdir() if file.read_bytes() == b"old"] == others
+    assert transformers.pipeline("text-classification", "model")("w1")
+
+
+def test_a_loaded_model_exports_the_length_of_training():
+    model = make_model("classes", "bert", make_data("classes", "bert", max_length=7, truncation_side="left"))
+    models.HuggingFaceModel(**model.hparams).save_pretrained("model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    assert (tokenizer.model_max_length, tokenizer.truncation_side) == (7, "left")
 
 
 def test_lora_with_no_options_is_lora():

@@ -1,11 +1,14 @@
 import itertools
+import json
+from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_text_buckets import FixedSize, OrderedPredictions
+from lightning_text_buckets import FixedSize, OrderedPredictions, Seq2SeqDataModule
 from lightning_text_buckets.models.search import beam_search
-from tests.models.cases import make_data, make_model
+from tests.models.cases import TASKS, make_data, make_model
+from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer
 
 GENERATORS = [("seq2seq", "ours"), ("causal", "ours"), ("seq2seq", "t5"), ("causal", "gpt2"), ("causal", "llama")]
@@ -93,10 +96,64 @@ def test_a_models_min_length_holds_only_where_it_is_asked_for():
 def test_each_row_stops_where_the_models_positions_end():
     together = make_data("causal", "gpt2", 8, config={"n_positions": 14}, max_length=14)
     model = varied(make_model("causal", "gpt2", together, generation={"suppress_tokens": [0, 1, 2, 3]}))
+    assert make_trainer().test(model, together, verbose=False)[0]["test/rows_at_limit"] == 8
     prompts = [row["source"] for row in together.given_splits()["predict"]]
     assert {len(f"{prompt} {text}".split()) for prompt, text in zip(prompts, texts(model, together), strict=True)} == {
         15
     }
+
+
+@pytest.mark.parametrize(("task", "family"), GENERATORS[:4])
+def test_the_default_length_follows_the_targets_and_is_kept(task, family):
+    module, _, columns, _ = TASKS[task]
+    short, long = ([{"source": "w1 ", "target": " ".join(["w2"] * words)}] for words in (3, 299))
+    options = columns | ({} if family == "ours" else {"tokenizer": save_tiny(family, causal=task == "causal")})
+    assert make_model(task, family, module(short, **options)).generation_limit == 4 + 64
+    data, trainer = module(long, **options), make_trainer(max_steps=1)
+    model = make_model(task, family, data)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.ckpt")
+    loaded = type(model).load_from_checkpoint("model.ckpt")
+    assert model.generation_limit == loaded.generation_limit == 450
+    if family != "ours":
+        loaded.save_pretrained("model")
+        assert json.loads(Path("model/generation_config.json").read_text())["max_new_tokens"] == 450
+
+    checkpoint = torch.load("model.ckpt")
+    del checkpoint["ltb_model"]
+    checkpoint["hyper_parameters"]["max_new_tokens"] = 200  # as the releases had it
+    model.on_load_checkpoint(checkpoint)
+    assert model.generation_limit == 200
+
+
+def test_the_default_length_holds_a_streams_targets_and_long_references():
+    short, long = ([{"source": "w1", "target": " w2" * words}] for words in (3, 99))
+    folder = save_tiny("t5")
+    stream = Seq2SeqDataModule(short, streaming=True, tokenizer=folder, max_length=300)
+    assert make_model("seq2seq", "t5", stream).generation_limit == 450
+    data = Seq2SeqDataModule(short, test=long, tokenizer=folder, max_length=8)
+    model = make_model("seq2seq", "t5", data, generation={"suppress_tokens": [i for i in range(44) if i != 6]})
+    (found,) = make_trainer().test(model, data, verbose=False)
+    assert found["test/rouge1"] == pytest.approx(2 * 99 / (99 + 164))
+
+
+@pytest.mark.parametrize(("task", "family"), [*GENERATORS[:4], ("seq2seq", "bart")])
+def test_rows_that_are_cut_off_are_counted(task, family, caplog):
+    rows = [{"source": f"w{n}", "target": " w9" * words} for n, words in enumerate([1, 2, 6, 7, 8])]
+    module, _, columns, _ = TASKS[task]
+    if family != "ours":
+        config = {"forced_eos_token_id": 1} if family == "bart" else {}
+        columns = columns | {"tokenizer": save_tiny(family, causal=task == "causal", **config)}
+    data = module(rows, test=rows, predict=rows, **columns)
+    model = make_model(task, family, data, max_new_tokens=3)
+    end = data.tokenizers["text" if task == "causal" else "target"].eos_id
+    start = [end] if task == "seq2seq" and family != "ours" else []
+    written = [[5, end, 0], [5, 5, end], [5, 5, end if family == "bart" else 5], [end, 0, 0], [end, 0, 0]]
+    model.generate_for = lambda batch: torch.tensor([start + ids for ids in written])
+    expected = 2 if family == "bart" else 1  # BART ends its last place by force
+    assert make_trainer().test(model, data, verbose=False)[0]["test/rows_at_limit"] == expected
+    texts(model, data)
+    assert f"{expected} predictions were cut off" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,18 @@ import shutil
 
 import pytest
 import torch
+from torch.nn import functional as F
 
-from lightning_text_buckets import ClassificationDataModule, models
+from lightning_text_buckets import ClassificationDataModule, OrderedPredictions, models
+from tests.models.cases import TASKS, make_model
 from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer
-from tests.toys import sentences
+from tests.toys import labelled, sentences
 
 transformers = pytest.importorskip("transformers")
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HEAD = ["no", "maybe", "yes"]
-pytestmark = pytest.mark.filterwarnings("error:The model's trained head", "error:The data lacks")
 
 
 def data_with(classes, folder, **options):
@@ -51,29 +52,30 @@ def test_a_head_is_matched_by_name(family, classes):
 
 
 @pytest.mark.parametrize(
-    ("head", "classes", "order", "warning"),
+    ("head", "classes", "order", "head_classes"),
     [
         (["us", "US", "it"], ["it", "US", "us"], [2, 1, 0], None),
         (["LABEL_0", "LABEL_1"], ["LABEL_1", "LABEL_0"], [1, 0], None),
         (["LABEL_0", "LABEL_1"], ["0", "1"], [0, 1], None),
-        (["LABEL_0", "LABEL_1"], ["spam", "ham"], [0, 1], "'spam' as 'LABEL_0'"),
-        (HEAD, ["a", "b", "c"], [0, 1, 2], "'a' as 'no'.*classes="),
-        (HEAD, ["unsure", "yes", "no"], [1, 2, 0], "takes 'unsure' as 'maybe'\\."),
-        (["1", "2", "3"], ["0", "1", "2"], [0, 1, 2], "takes '0' as '1', '1' as '2', '2' as '3'"),
-        (["0", "1", "2"], ["1", "2", "3"], [0, 1, 2], "takes '1' as '0'"),
+        (["LABEL_0", "LABEL_1"], ["spam", "ham"], [0, 1], ["spam", "ham"]),
+        (["POSITIVE", "NEGATIVE"], ["neg", "pos"], [1, 0], ["pos", "neg"]),
+        (HEAD, ["unsure", "yes", "no"], [1, 2, 0], ["no", "unsure", "yes"]),
+        (["1", "2", "3"], ["0", "1", "2"], [0, 1, 2], [0, 1, 2]),
         (["1", "2", "3"], ["3", "1", "2"], [2, 0, 1], None),
-        (HEAD, ["yes", "no"], [2, 0], "lacks the model's classes \\['maybe'\\]"),
+        (HEAD, ["yes", "no"], [2, 0], None),
     ],
 )
-def test_other_heads_keep_what_they_know_and_warn_of_a_guess(head, classes, order, warning, recwarn):
+def test_other_heads_keep_what_they_know_and_nothing_is_guessed(head, classes, order, head_classes):
     folder = save_tiny("bert", head=head)
     data = data_with(classes, folder)
-    model = models.HuggingFaceModel.from_data(data, folder)
-    if warning:
-        with pytest.warns(UserWarning, match=warning):
+    if head_classes:
+        with pytest.raises(ValueError, match=r"head_classes=.*new_head=True"):
             models.HuggingFaceModel.from_data(data, folder)
-    else:
-        assert not [each for each in recwarn if "classes=" in str(each.message)]
+        with pytest.raises(ValueError, match=r"head_classes=.*new_head=True"):
+            make_trainer(max_steps=1).fit(models.HuggingFaceModel(folder), data)
+        renewed = models.HuggingFaceModel.from_data(data, folder, new_head=True)
+        assert renewed.net.classifier.weight.abs().max() < 0.2
+    model = models.HuggingFaceModel.from_data(data, folder, head_classes=head_classes)
     torch.testing.assert_close(logits(model, data), pretrained_logits(folder, data)[:, order])
     trainer = make_trainer(max_steps=1)
     trainer.fit(model, data)
@@ -102,11 +104,125 @@ def test_a_model_from_its_constructor_is_matched_once_by_the_trainer(run):
         make_trainer().test(model, data_with(["no", "yes"], folder))
 
 
-def test_rows_with_no_classes_are_predicted_as_the_models_own_numbers():
+def test_rows_with_no_classes_are_predicted_as_the_models_own():
     folder = save_tiny("bert", head=HEAD)
     data = ClassificationDataModule(predict=[{"text": "w1"}], tokenizer=folder)
     (predicted,) = make_trainer().predict(models.HuggingFaceModel(folder, num_classes=3), data)
     assert torch.equal(predicted, pretrained_logits(folder, data).argmax(1))
+    assert data.classes == HEAD
+
+
+@pytest.mark.parametrize("classes", [["yes", "no"], ["a", "b"]])
+def test_a_head_that_was_cut_or_replaced_is_not_scored_until_it_is_trained(classes):
+    folder = save_tiny("bert", head=HEAD)
+    data = data_with(classes, folder)
+    model = models.HuggingFaceModel.from_data(data, folder)
+    with pytest.raises(ValueError, match="Train it first"):
+        make_trainer().test(model, data)
+    make_trainer(max_steps=1).fit(model, data)
+    assert make_trainer().test(model, data, verbose=False)
+
+
+def accuracy(model, data):
+    return make_trainer().test(model, data, verbose=False)[0]["test/accuracy"]
+
+
+@pytest.mark.parametrize("family", ["ours", "bert"])
+@pytest.mark.parametrize("task", ["classes", "tags"])
+def test_a_loaded_model_is_scored_on_its_own_classes(task, family):
+    module, folder = TASKS[task][0], save_tiny("bert")
+    keys, names = (("text", "label"), "abc") if task == "classes" else (("words", "tags"), ["O", "B-X", "B-Y"])
+    rows = [
+        dict(zip(keys, (f"w{n} w{n}", name if task == "classes" else f"{name} {name}"), strict=True))
+        for n, name in enumerate(names)
+    ] * 2
+    data, trainer = module(rows, test=rows, tokenizer=folder), make_trainer(max_epochs=25)
+    model = make_model(task, family, data, lr=0.05)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.ckpt")
+    old = torch.load("model.ckpt")
+    del old["ltb_model"]
+    torch.save(old, "old.ckpt")
+    lacking = [row for row in rows if "w0" not in row[keys[0]]]
+    loaders = [
+        lambda _: type(model).load_from_checkpoint("model.ckpt"),
+        lambda _: type(model).load_from_checkpoint("old.ckpt"),
+    ]
+    if family != "ours":
+        model.save_pretrained("model")
+        loaders += [
+            lambda data: type(model).from_data(data, "model"),
+            lambda _: type(model)("model", task=model.class_task),
+        ]
+    for load in loaders:
+        for options in {"test": lacking}, {"test": rows, "classes": list(names)[::-1]}:
+            new = module(tokenizer=folder, **options)
+            assert accuracy(load(new), new) == 1
+    assert accuracy(loaders[0](None), module(lacking, test=lacking, tokenizer=folder)) == 1
+
+    other = [row | {keys[1]: row[keys[1]].replace(names[2], "B-Z")} for row in rows]
+    data, loaded = module(other, test=other, tokenizer=folder), loaders[0](None)
+    for run in "test", "fit":
+        with pytest.raises(ValueError, match=r"B-Z.*reset_head"):
+            getattr(make_trainer(max_steps=1), run)(loaded, data)
+    loaded.reset_head(data.classes)
+    make_trainer(max_epochs=25).fit(loaded, data)
+    assert accuracy(loaded, data) == 1
+
+
+def test_a_loaded_model_refuses_another_vocabulary_and_a_checkpoint_brings_its_own():
+    rows, trainer = labelled(12), make_trainer(max_steps=1)
+    data = ClassificationDataModule(rows, test=rows)
+    trainer.fit(model := make_model("classes", "ours", data), data)
+    trainer.save_checkpoint("model.ckpt")
+    other = ClassificationDataModule([row | {"text": "w1"} for row in rows], test=rows)
+    with pytest.raises(ValueError, match=r"vocabulary.*load_from_checkpoint"):
+        accuracy(type(model).load_from_checkpoint("model.ckpt"), other)
+    found = make_trainer().test(make_model("classes", "ours", other), other, ckpt_path="model.ckpt", verbose=False)
+    assert found == make_trainer().test(model, data, verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "positive"),
+    [([0, 1], None, "1"), (["yes", "no"], ["yes", "no"], "yes"), (["match", "other"], ["other", "match"], "match")],
+)
+def test_a_head_of_one_logit_is_kept_for_two_classes(labels, classes, positive):
+    folder = save_tiny("bert", head=["LABEL_0"])
+    rows = [{"text": text, "label": labels[row % 2]} for row, text in enumerate(sentences(6))]
+    texts, gatherer = [row["text"] for row in rows], OrderedPredictions(scores=True)
+
+    def check(model, source, data):
+        expected = torch.tensor([each["score"] for each in transformers.pipeline("text-classification", source)(texts)])
+        true, trainer = (
+            torch.tensor([str(row["label"]) == positive for row in rows]),
+            make_trainer(callbacks=[gatherer]),
+        )
+        (found,) = trainer.test(model, data, verbose=False)
+        assert found["test/loss"] == pytest.approx(F.binary_cross_entropy(expected, true.float()).item(), abs=1e-5)
+        assert found["test/accuracy"] == pytest.approx(((expected > 0.5) == true).float().mean().item())
+        trainer.predict(model, data)
+        assert gatherer.scores[positive] == pytest.approx(expected.tolist(), abs=1e-5)
+
+    data = ClassificationDataModule(rows, test=rows, predict=rows, classes=classes, tokenizer=folder)
+    model, trainer = models.HuggingFaceModel.from_data(data, folder, lr=0.01), make_trainer(max_steps=1)
+    check(model, folder, data)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.ckpt")
+    loaded = models.HuggingFaceModel.load_from_checkpoint("model.ckpt")
+    loaded.save_pretrained("model")
+    assert transformers.AutoConfig.from_pretrained("model").id2label == {0: positive}
+    data = ClassificationDataModule(test=rows, predict=rows, tokenizer=folder)
+    check(models.HuggingFaceModel.from_data(data, "model"), "model", data)
+    check(loaded, "model", data)
+
+
+def test_the_class_of_a_high_logit_is_not_guessed():
+    folder = save_tiny("bert", head=["LABEL_0"])
+    data = ClassificationDataModule([{"text": "w1", "label": name} for name in ("match", "other")], tokenizer=folder)
+    with pytest.raises(ValueError, match=r"head_classes=.*\[negative, positive\]"):
+        models.HuggingFaceModel.from_data(data, folder)
+    model = models.HuggingFaceModel.from_data(data, folder, head_classes=["other", "match"])
+    assert model.net.config.id2label == {0: "match"}
 
 
 @pytest.mark.parametrize("saved_by", ["this release", "the first release", "bare loaders"])

@@ -9,10 +9,15 @@ from rouge_score.rouge_scorer import RougeScorer
 from torch.nn import functional as F
 from torchmetrics import MeanMetric, MetricCollection
 
-from lightning_text_buckets import ClassificationDataModule, MaxTokens, OrderedPredictions
-from lightning_text_buckets.models import TransformerClassifier
+from lightning_text_buckets import (
+    ClassificationDataModule,
+    MaxTokens,
+    OrderedPredictions,
+    TokenClassificationDataModule,
+)
+from lightning_text_buckets.models import TransformerClassifier, TransformerTagger, classifying
 from lightning_text_buckets.models.entities import entity_metrics
-from lightning_text_buckets.models.metrics import Outcome, text_metrics
+from lightning_text_buckets.models.metrics import Outcome
 from tests.models.cases import make_data, make_model
 from tests.models.pretrained import tiny_tokenizer
 from tests.ranks import make_trainer, on_ranks
@@ -81,20 +86,37 @@ def test_parts_of_speech_have_no_entities():
     assert entity_metrics(["NOUN", "SYM", "INTJ"], *np.zeros((4, 1), int)) == {}
 
 
-def test_chrf_uses_every_reference_of_rows_that_have_different_numbers():
-    outcome = Outcome(0, 1, ["a cat", "a dog"], [["the bird", "a cat"], ["a dog"]])
-    assert text_metrics([outcome], ["chrf"], None) == {"chrf": 100}
+@pytest.mark.parametrize(
+    ("true", "said"),
+    [
+        ("B-X M-X E-X O S-Y", "B-X E-X O O S-Y"),
+        ("B-X I-X L-X O U-Y", "B-X L-X O O U-Y"),
+        ("B_X M_X E_X O W_Y", "B_X E_X O O W_Y"),
+        ("X-B X-I X-I O Y-B", "X-B X-I O O Y-B"),
+        ("b-x i-x i-x o b-y", "b-x i-x o o b-y"),
+        ("B M E S", "B M S S"),
+        ("ORG ORG ORG O E-MAIL", "ORG ORG O O E-MAIL"),
+        ("B-X I-X I-X 0 B-Y", "B-X I-X O O B-Y"),
+    ],
+)
+def test_entities_are_found_in_every_usual_scheme(true, said):
+    tags, words = sorted({*true.split(), *said.split()}), np.arange(len(true.split()))
+    true, said = (np.array([tags.index(tag) for tag in each.split()]) for each in (true, said))
+    assert entity_metrics(tags, said, true, words * 0, words)["entity_recall"] == 0.5
+    assert entity_metrics(tags, true, true, words * 0, words)["entity_f1"] == 1
 
 
-def test_rouge_takes_the_best_reference_in_any_script():
-    for text, other in (
-        ("the cat, naïve", "a dog"),
-        ("кошка спит", "собака"),
-        ("猫在睡觉", "狗"),
-        ("बिल्ली सोती है", "कुत्ता"),
-    ):
-        found = text_metrics([Outcome(0, 1, [text, other], [[other, text], [text]])], ["rouge"], None)
-        assert found == {"rouge1": 0.5, "rouge2": 0.5, "rougeL": 0.5}
+def test_the_log_says_why_there_is_no_entity_f1(caplog):
+    rows = [{"words": "cats purr", "tags": "NOUN VERB"}]
+    data = TokenClassificationDataModule(rows, test=rows)
+    (found,) = make_trainer().test(TransformerTagger.from_data(data, width=8), data, verbose=False)
+    assert "test/entity_f1" not in found
+    assert "No entity F1 is logged" in caplog.text
+
+
+def test_a_label_that_a_split_lacks_does_not_lower_macro_f1():
+    counts = torch.tensor([[2, 0, 1]] * 3)
+    assert classifying.metrics("multilabel", [Outcome(0, 1, counts, None)], None) == {"micro_f1": 1, "macro_f1": 1}
 
 
 def test_the_loss_is_the_weighted_mean_in_training_and_in_evaluation():

@@ -65,7 +65,6 @@ def test_the_targets_tokenizer_is_checked_too():
         models.HuggingFaceModel.from_data(data, folder)
 
 
-@pytest.mark.filterwarnings("error:The tokenizer has")
 def test_the_models_ids_are_taken_in_any_form():
     folder = save_tiny("bert", vocab_size=64)
     rows = [{"text": [5, 6, 1], "label": "a"}, {"text": [7, 1], "label": "b"}]
@@ -87,7 +86,7 @@ def test_a_model_that_comes_without_a_tokenizer(family):
     folder = save_tiny(family, tokenizer=False)
     module, rows = (Seq2SeqDataModule, pairs(3)) if family == "t5" else (ClassificationDataModule, labelled(3))
     models.HuggingFaceModel.from_data(module(rows, tokenizer=tiny_tokenizer()), folder)
-    with pytest.warns(UserWarning, match="cannot be checked"):
+    with pytest.raises(ValueError, match=r"cannot be checked.*resize_token_embeddings"):
         models.HuggingFaceModel.from_data(module(rows, tokenizer=with_new_token()), folder)
     with pytest.raises(ValueError, match="tokenizer="):
         models.HuggingFaceModel.from_data(module(rows), folder)
