@@ -36,7 +36,7 @@ def _fit(module: Any, weights: Mapping[str, Any], *_: Any) -> None:
             if axes and set(axes.values()) <= sizes:
                 tensor.data = tensor.new_empty(saved.shape)
                 resized |= axes
-    for settings in module.hparams, *map(vars, module.modules()):
+    for settings in module.hparams, *(each.__dict__ for each in module.modules()):
         for name, value in settings.items():
             if name.endswith(_SIZE_NAMES) and isinstance(value, int) and value in resized:
                 settings[name] = resized[value]

@@ -95,7 +95,7 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
         return _read_json(path)[1] if (path := find(file)) else {}
 
     path, config, model = find("tokenizer.json"), read("tokenizer_config.json"), read("config.json")
-    kind = model.get("tokenizer_class") or model.get("model_type") or config.get("tokenizer_class")
+    kind = model.get("model_type") or config.get("tokenizer_class") or model.get("tokenizer_class")
     if kind and transformers_runs():
         return _through_transformers(name)
     if path is None and not kind:
