@@ -144,6 +144,8 @@ class LRFinder(RateRecorder):
             outcome = f"LRFinder suggests {self.suggestion:g} {reason}, after {len(curve.rates)} steps"
         except NoSuggestion as error:
             outcome = f"LRFinder has no suggestion: {error}"
+            if checks_cap and (curve is None or cap < rates.configured):
+                self.suggestion, outcome = cap, f"LRFinder suggests the cap, {cap:g}, unchecked: {error}"
         self._report(trainer, outcome, curve, rates.configured)
 
     def _plan(self, trainer: pl.Trainer, cap: float | None) -> tuple[list[float], float]:

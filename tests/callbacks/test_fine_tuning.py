@@ -84,6 +84,12 @@ def test_given_arguments_hold_and_the_sweep_ends_where_the_cap_is_certain():
     assert fewer_steps < all_steps - 5
 
 
+def test_a_pretrained_model_that_cannot_be_swept_still_gets_its_cap():
+    finder = LRFinder(num_steps=20)
+    train(Pretrained(), iter(make_data().train_dataloader()), finder, max_steps=1)
+    assert finder.suggestion == 1e-4
+
+
 def test_a_cap_that_is_not_safe_is_lowered():
     rates, noise = np.geomspace(1e-6, 6e-4, 35), np.random.default_rng(0).normal(3, 0.05, 35)
     assert Curve(1.0, list(rates), list(noise), [1] * 35).highest_safe_rate() == pytest.approx(1e-4)
