@@ -14,6 +14,7 @@ from yaml import YAMLError
 
 from lightning_text_buckets.cli.cluster import launched_rank
 from lightning_text_buckets.cli.redaction import redact_text
+from lightning_text_buckets.corpus.urls import withhold
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
 
@@ -36,7 +37,9 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
         if wants_traceback or (message := _explain(error)) is None or _raised_by_user(error, model_target):
             raise
         where = f" (rank {launched_rank()})" if launched_rank() else ""
-        sys.exit(f"{command}{where}: error: {redact_text(message)}\nSet {FULL_ERROR}=1 to see where it was raised.")
+        sys.exit(
+            f"{command}{where}: error: {redact_text(withhold(message))}\nSet {FULL_ERROR}=1 to see where it was raised."
+        )
 
 
 def _explain(error: BaseException) -> str | None:

@@ -15,8 +15,8 @@ class RedactHyperparameters(pl.Callback):
 
     def __init__(self, config: DictConfig) -> None:
         self._sources: dict[str, dict[str, str]] = {"model": {}, "data": {}}  # from a value to its interpolation
-        for keys, text, value, is_secret in interpolations(config):
-            if is_secret and isinstance(value, str) and value:
+        for keys, text, value, variables in interpolations(config):
+            if variables and isinstance(value, str) and value:
                 self._sources["model" if keys[0] == "model" else "data"][value] = redact_config(text)
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:

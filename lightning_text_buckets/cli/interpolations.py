@@ -39,8 +39,8 @@ def map_texts(value: Any, change: Callable[[Keys, str], Any], keys: Keys = ()) -
     return change(keys, value) if isinstance(value, str) else value
 
 
-def interpolations(config: DictConfig) -> Iterator[tuple[Keys, str, Any, bool]]:
-    """Each interpolation that resolves: its keys, its text, its value, and whether it read an environment variable."""
+def interpolations(config: DictConfig) -> Iterator[tuple[Keys, str, Any, list[str]]]:
+    """Each interpolation that resolves: its keys, its text, its value, and the environment variables that it read."""
     found: dict[Keys, str] = {}
     map_texts(OmegaConf.to_container(config), lambda keys, text: "${" in text and found.setdefault(keys, text))
     for keys, text in found.items():
@@ -52,7 +52,7 @@ def interpolations(config: DictConfig) -> Iterator[tuple[Keys, str, Any, bool]]:
                 value = resolved(node)
         except OmegaConfBaseException:  # a split that is not needed may refer to a variable that is not set
             continue
-        yield keys, text, value, bool(variables)
+        yield keys, text, value, variables
 
 
 @contextmanager

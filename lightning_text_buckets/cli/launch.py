@@ -21,7 +21,7 @@ from lightning_text_buckets.cli import cluster, saved_config
 from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
 from lightning_text_buckets.cli.interpolations import escaped
 from lightning_text_buckets.cli.overrides import as_typed
-from lightning_text_buckets.cli.redaction import redact_text, redacting_hydra
+from lightning_text_buckets.cli.redaction import redact_text, redacting_hydra, withholding_environment
 from lightning_text_buckets.cli.run_folders import FolderGuard
 from lightning_text_buckets.cli.sweep_table import Job, conclude_sweep
 
@@ -61,7 +61,7 @@ def launch(command: str) -> None:
         for message in _NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
         model_target = OmegaConf.select(config, "model._target_", throw_on_resolution_failure=False)
-        with short_errors(f"ltb-{command}", str(model_target)):
+        with withholding_environment(config), short_errors(f"ltb-{command}", str(model_target)):
             jobs = _import_jobs()
             if command == "train":
                 jobs.train(config, attempt)

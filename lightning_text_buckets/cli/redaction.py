@@ -1,5 +1,6 @@
 """Keeps a URL's password and query, and the values of environment variables, out of what a command writes."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.cli.interpolations import escaped, interpolations, map_texts
-from lightning_text_buckets.corpus.urls import redact_urls, redacted
+from lightning_text_buckets.corpus.urls import WITHHELD, redact_urls, redacted
 
 _INTERPOLATION = r"(?<!\\)\$\{(?:[^{}]|\{[^{}]*\})*\}"
 _URL_IN_TEXT = re.compile(
@@ -43,10 +44,21 @@ def redact_text(text: str) -> str:
 
 def save_config(config: DictConfig, path: Path) -> None:
     """Write a config that gives the same values when it is loaded. All is resolved but what the environment gave."""
-    values = {keys: escaped(value) for keys, _, value, is_secret in interpolations(config) if not is_secret}
+    values = {keys: escaped(value) for keys, _, value, variables in interpolations(config) if not variables}
     settings = map_texts(OmegaConf.to_container(config), lambda keys, text: values.get(keys, text))
     with atomic_write(path) as file:
         OmegaConf.save(redact_config(settings), file)
+
+
+@contextmanager
+def withholding_environment(config: DictConfig) -> Iterator[None]:
+    """Keep the variables that a config reads out of error messages and of the names in the cache."""
+    names = {name for *_, variables in interpolations(config) for name in variables if name in os.environ}
+    token = WITHHELD.set({os.environ[name]: f"${{oc.env:{name}}}" for name in names})
+    try:
+        yield
+    finally:
+        WITHHELD.reset(token)
 
 
 @contextmanager

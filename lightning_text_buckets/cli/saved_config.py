@@ -87,7 +87,8 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
     name, settings = command + _FROM_CHECKPOINT, _run_in(checkpoint).settings
     if command in ("test", "predict") and any(argument.startswith(f"data.{command}=") for argument in arguments):
         settings["data"][command] = None  # Hydra would merge two mappings, and filter a new file by the saved where=
-    _add_typed_options(settings, arguments)
+    for key in (argument.partition("=")[0] for argument in arguments):
+        _make_room(settings, key)
     ConfigStore.instance().store(name, _primary_config(command, settings))
     return name
 
@@ -143,17 +144,21 @@ def _run_in(checkpoint: Mapping[str, Any]) -> SavedRun:
     return SavedRun(settings, folder, moved)
 
 
-def _add_typed_options(settings: dict[str, Any], arguments: Sequence[str]) -> None:
-    """Let an override without a plus set an option that our configs have, and the checkpoint's lacks."""
-    for argument in arguments:
-        group, _, option = argument.partition("=")[0].partition(".")
-        option = option.partition(".")[0]
-        if not (isinstance(saved := settings.get(group), dict) and (files(CONFIG_PACKAGE) / group).is_dir()):
-            continue
-        for file in (files(CONFIG_PACKAGE) / group).iterdir():
-            shipped = yaml.safe_load(file.read_bytes())
+def _make_room(settings: dict[str, Any], key: str) -> None:
+    """Let an override be typed as for a new run, whether or not the checkpoint has its key."""
+    *groups, option = key.removeprefix("+").split(".")
+    saved: Any = settings
+    for group in groups:
+        saved = saved.get(group) if isinstance(saved, dict) else None
+    if not isinstance(saved, dict):
+        return
+    if key.startswith("+"):
+        if not isinstance(saved.get(option), dict):
+            saved.pop(option, None)
+    elif len(groups) == 1 and (folder := files(CONFIG_PACKAGE) / groups[0]).is_dir():
+        for shipped in (yaml.safe_load(file.read_bytes()) for file in folder.iterdir()):
             if option in shipped and shipped.get("_target_") == saved.get("_target_"):
-                saved.setdefault(option, shipped[option])
+                saved.setdefault(option, None)
 
 
 def _found_from_here(split: Any, folder: Path) -> Any:

@@ -48,10 +48,10 @@ def _leading_to_secrets(config: DictConfig, settings: Mapping[str, Any]) -> Iter
     """The checkpoint's own references to a secret that the user gave, which they could send to any server."""
     saved, typed = dict(leaves(settings)), typed_values()
     has_secret_url = any(redact_text(each) != each for each in as_typed("task"))
-    for keys, text, value, reads_environment in interpolations(config):
+    for keys, text, value, variables in interpolations(config):
         key = ".".join(map(str, keys))
         is_theirs = saved.get(key) == text and typed.get(key) != text and (keys[-1], text) not in shipped_texts()
-        if is_theirs and (reads_environment or (has_secret_url and _holds_secret_url(value))):
+        if is_theirs and (variables or (has_secret_url and _holds_secret_url(value))):
             yield key, text
 
 

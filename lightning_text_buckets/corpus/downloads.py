@@ -21,7 +21,7 @@ from lightning_text_buckets import locks
 from .block import BLOCK_BYTES
 from .remote import Validators, explain_failure, is_unchanged, names_commit
 from .spec import CorpusError
-from .urls import hide_secrets, is_redacted, redacted, without_secrets
+from .urls import hide_secrets, is_redacted, redacted, withhold, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ class Download:
             if not is_unchanged(self.url, record["validators"] if is_recorded else {}):
                 return False
         except Exception as error:  # every remote file system has exceptions of its own
-            name, reason = without_secrets(self.url), hide_secrets(explain_failure(error, self.url), self.url)
+            name, reason = self._name, hide_secrets(explain_failure(error, self.url), self.url)
             if re.match("no such file|HTTP status 4(04|10)", reason):
                 raise CorpusError(f"{name} is gone from its server: {reason.rstrip('.')}.") from None
             log.warning("%s cannot be reached (%s), so the cached copy is used: %s", name, reason, copy)
@@ -172,7 +172,7 @@ class Download:
         """An earlier version becomes an entry of its own, from which a run can resume until it is pruned."""
         folder = next(folder for folder in map(self._superseded, itertools.count()) if not folder.exists())
         folder.mkdir(exist_ok=True)
-        folder.with_suffix(".json").write_text(json.dumps({"version": 2, "url": without_secrets(self.url)}))
+        folder.with_suffix(".json").write_text(json.dumps({"version": 2, "url": self._name}))
         copy.rename(folder / copy.name)
 
     def _record(self) -> dict[str, Any]:
@@ -182,12 +182,16 @@ class Download:
             return {}
 
     def _write_record(self, copy: Path, validators: Validators) -> None:
-        record = {"version": 2, "url": without_secrets(self.url), "xxh3": copy.name, "validators": validators}
+        record = {"version": 2, "url": self._name, "xxh3": copy.name, "validators": validators}
         record |= {"checked_by": _launcher() or _process(os.getpid()), "checked_at": time.time()}
         partial = locks.partial_of(self._folder)
         partial.write_text(json.dumps(record))
         with suppress(FileNotFoundError):  # another writer has taken it for abandoned
             partial.replace(self._folder.with_suffix(".json"))
+
+    @property
+    def _name(self) -> str:
+        return withhold(without_secrets(self.url))
 
     @property
     def _folder(self) -> Path:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +22,9 @@ _REDACTED_LOGIN = "REDACTED@"
 _REDACTED_QUERY = re.compile(r"\?REDACTED=[0-9a-f]{16}")
 _TEXT_OPTIONS = ("template", "chat_template", "where", "classes", "unlabelled")  # a URL in these is never requested
 _SHORTEST_TOKEN = 8  # to hide a value such as the 1 of `?download=1` would garble a message
+
+# Further secrets, each with what to show in its place. The commands put the values of environment variables here.
+WITHHELD: ContextVar[Mapping[str, str]] = ContextVar("WITHHELD")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,14 @@ def without_secrets(url: str) -> str:
         source = _LOGIN.sub("", source)
         source = source.removesuffix(_query(source))
     return join_chain(members, source)
+
+
+def withhold(text: str) -> str:
+    """A message, or a name for the cache to keep, without the values in `WITHHELD`."""
+    for secret, shown in sorted(WITHHELD.get({}).items(), key=lambda item: -len(item[0])):
+        for form in secret, without_secrets(secret):
+            text = text.replace(form, shown) if len(form) >= _SHORTEST_TOKEN else text
+    return text
 
 
 def redacted(url: str) -> str:

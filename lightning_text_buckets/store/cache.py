@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from lightning_text_buckets import locks
+from lightning_text_buckets.corpus.urls import withhold
 from lightning_text_buckets.plain import digest
 from lightning_text_buckets.store.verification import verify
 
@@ -198,7 +199,7 @@ def _publish(path: Path, build: Callable[[Writer], Any], description: str, corpu
             writer = Writer(partial, open_files, progress)
             meta = json.loads(json.dumps(build(writer)))  # hash what a reader will see
         manifest = {"version": VERSION, "name": path.name, "arrays": writer._arrays(), "meta": meta}
-        manifest |= {"description": description, "corpus": corpus}
+        manifest |= {"description": withhold(description), "corpus": withhold(corpus)}
         (partial / _MANIFEST).write_text(json.dumps({"xxh3": digest(manifest), "manifest": manifest}))
         try:
             partial.rename(path)

@@ -75,6 +75,15 @@ def test_a_models_options_are_kept_without_their_secrets(url, monkeypatch):
         ltb("test", "ckpt_path=run/last.ckpt", *model)
 
 
+def test_a_path_from_the_environment_stays_out_of_the_cache_and_of_errors(server, url, monkeypatch):  # noqa: F811
+    server.files["/hunter5/a.csv"] = server.files["/train.csv"]
+    monkeypatch.setenv("FOLDER", f"{server.url}/hunter5")
+    ltb("report", "data=classification", "data.train=${oc.env:FOLDER}/a.csv")
+    assert files_with_a_secret() == []
+    with pytest.raises(SystemExit, match=r"error: \$\{oc.env:FOLDER\}/b.csv cannot be read"):
+        ltb("report", "data=classification", "data.train=${oc.env:FOLDER}/b.csv")
+
+
 def test_a_sweep_writes_and_prints_no_secret_and_hands_on_escaped_text(server, url, capfd):  # noqa: F811
     write_csv("${test}.csv", labelled(20))
     jobs = f"data.train='{url.format('train')}'", r"data.test='\${test}.csv'", r"data.text={template:'\${text}'}"
