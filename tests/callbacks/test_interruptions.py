@@ -21,14 +21,14 @@ FINDERS = {
 
 
 class Told(Learner):
-    """The last rank gets a signal in its fifth step."""
+    """The last rank gets a signal in its third step."""
 
     def __init__(self, number=signal.SIGTERM):
         super().__init__(noisy=False)
         self.number, self.count = number, iter(range(1, 10**6)).__next__  # which no trial undoes
 
     def training_step(self, batch, batch_idx):
-        if self.count() == 5 and self.global_rank == self.trainer.world_size - 1:
+        if self.count() == 3 and self.global_rank == self.trainer.world_size - 1:
             signal.raise_signal(self.number)
         return super().training_step(batch, batch_idx)
 
@@ -46,7 +46,7 @@ def stop_and_resume(folder):
             model, saver = Told(), pl.callbacks.OnExceptionCheckpoint(".", name)
             with pytest.raises(SIGTERMException):
                 train(model, make_data(), finder(), saver, enable_checkpointing=True)
-            assert model.count() == 6
+            assert model.count() == 4
             assert is_untrained(f"{name}.ckpt")
             resumed = train(Learner(noisy=False), make_data(), finder(), ckpt_path=f"{name}.ckpt")
             assert resumed["weights"] == train(Learner(noisy=False), make_data(), finder())["weights"]
@@ -71,3 +71,19 @@ def test_slurms_requeue_signal_saves_no_weights_of_the_sweep(monkeypatch):
         train(Told(signal.SIGUSR1), make_data(), FINDERS["rate"](), plugins=SLURMEnvironment(), default_root_dir=".")
     assert calls == [["scontrol", "requeue", "7"]]
     assert is_untrained(*Path().glob("hpc_ckpt_*"))
+
+
+def resume_into_a_signal(folder):
+    os.chdir(folder)
+    saver = pl.callbacks.OnExceptionCheckpoint(".", "last")
+    train(Told(), make_data(), BudgetFinder(), saver, ckpt_path="last.ckpt", enable_checkpointing=True)
+    return "it went on"
+
+
+def test_sigterm_in_the_check_of_a_resumed_run_saves_nothing_over_its_checkpoint(tmp_path):
+    model = Learner(noisy=False)
+    train(model, make_data(), max_steps=2)
+    model.trainer.save_checkpoint("last.ckpt")
+    saved = Path("last.ckpt").read_bytes()
+    assert on_ranks(1, resume_into_a_signal, tmp_path, may_die=True) == [None]
+    assert Path("last.ckpt").read_bytes() == saved

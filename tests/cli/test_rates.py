@@ -79,3 +79,12 @@ def test_a_run_that_is_stopped_in_a_trial_goes_on_as_an_unbroken_one(easy, searc
     assert not Path("run/lr_finder.json").exists()
     assert in_job(*arguments, "hydra.run.dir=run", job=8, requeues=1) == 0
     assert same_weights("whole", "run")
+
+
+def test_a_signal_in_the_check_of_a_resumed_run_leaves_its_checkpoint_alone(easy):
+    model = "model._target_=tests.cli.cluster.Classifier.from_data", "model.lr=0.01"
+    arguments = "train", *easy, *model, "callbacks.budget_finder.enabled=true", "hydra.run.dir=run"
+    assert in_job(*arguments) == 0
+    saved = Path("run/last.ckpt").read_bytes()
+    assert in_job(*arguments, requeues=1, SEND="SIGTERM sweep 0 0") == 143
+    assert Path("run/last.ckpt").read_bytes() == saved
