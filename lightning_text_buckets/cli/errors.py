@@ -37,9 +37,8 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
         if wants_traceback or (message := _explain(error)) is None or _raised_by_user(error, model_target):
             raise
         where = f" (rank {launched_rank()})" if launched_rank() else ""
-        sys.exit(
-            f"{command}{where}: error: {redact_text(withhold(message))}\nSet {FULL_ERROR}=1 to see where it was raised."
-        )
+        message = redact_text(withhold(message))
+        sys.exit(f"{command}{where}: error: {message}\nSet {FULL_ERROR}=1 to see where it was raised.")
 
 
 def _explain(error: BaseException) -> str | None:

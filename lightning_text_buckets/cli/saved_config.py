@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.cli.interpolations import Keys, escaped, unescaped
 from lightning_text_buckets.cli.redaction import redact_config, redact_text
-from lightning_text_buckets.cli.vetting import CONFIG_PACKAGE, vetted
+from lightning_text_buckets.cli.vetting import CONFIG_PACKAGE as CONFIG_PACKAGE, vetted
 from lightning_text_buckets.plain import plain
 from lightning_text_buckets.states import check_version
 

@@ -17,9 +17,10 @@ from typing import Any, BinaryIO
 import xxhash
 
 from lightning_text_buckets import locks
+from lightning_text_buckets.atomic import atomic_write
 
 from .block import BLOCK_BYTES
-from .remote import Validators, explain_failure, is_unchanged, names_commit
+from .remote import Validators, expand_url, explain_failure, is_unchanged, names_commit
 from .spec import CorpusError
 from .urls import hide_secrets, is_redacted, redacted, withhold, without_secrets
 
@@ -49,6 +50,25 @@ class Downloads:
         copy = copy or download.fetch(open_remote)
         self._used[key] = copy.name
         return copy
+
+    def expand(self, pattern: str) -> list[str]:
+        """The URLs that a glob matches or, if its server cannot be reached, those that it matched last."""
+        listing = self.root / "v2" / f"{_key(pattern, None)}.json"
+        folder = re.sub(r"[^/]*[*?\[].*", "", pattern, count=1)  # which is not kept, since it may hold a login
+        try:
+            matches = expand_url(pattern)
+        except Exception as error:  # every remote file system has exceptions of its own
+            if not listing.is_file() or is_redacted(pattern):
+                raise
+            _go_on_without_server(pattern, error, "its last list of files is used.")
+            return [folder + name for name in json.loads(listing.read_bytes())["matches"]]
+        names = [match.removeprefix(folder) for match in matches]
+        if matches != [pattern] and not any(re.search("[?@]|://", name) for name in names):
+            with suppress(OSError):  # the cache may be read-only
+                locks.make_private_folder(self.root.parent)
+                with atomic_write(listing) as file:
+                    file.write_text(json.dumps({"version": 2, "matches": names}))
+        return matches
 
     def copy_of(self, url: str, sha256: str | None) -> Path | None:
         """Where the copy that was read lies, be it intact or not."""
@@ -144,10 +164,7 @@ class Download:
             if not is_unchanged(self.url, record["validators"] if is_recorded else {}):
                 return False
         except Exception as error:  # every remote file system has exceptions of its own
-            name, reason = self._name, hide_secrets(explain_failure(error, self.url), self.url)
-            if re.match("no such file|HTTP status 4(04|10)", reason):
-                raise CorpusError(f"{name} is gone from its server: {reason.rstrip('.')}.") from None
-            log.warning("%s cannot be reached (%s), so the cached copy is used: %s", name, reason, copy)
+            _go_on_without_server(self.url, error, f"the cached copy is used: {copy}")
             return True
         with suppress(OSError):  # the cache may be read-only
             self._write_record(copy, record["validators"])
@@ -221,6 +238,13 @@ def _first_intact(copies: list[Path]) -> Path | None:
                 locks.note_use(copy.parent)
                 return copy
     return None
+
+
+def _go_on_without_server(url: str, error: Exception, instead: str) -> None:
+    name, reason = withhold(without_secrets(url)), hide_secrets(explain_failure(error, url), url)
+    if re.match("no such file|HTTP status 4(04|10)", reason):
+        raise CorpusError(f"{name} is gone from its server: {reason.rstrip('.')}.") from None
+    log.warning("%s cannot be reached (%s), so %s", name, reason, instead)
 
 
 def _key(url: str, sha256: str | None) -> str:

@@ -265,7 +265,8 @@ def find_files(file: CorpusFile, downloads: Downloads | Path, stream: bool) -> l
     downloads = downloads if isinstance(downloads, Downloads) else Downloads(downloads)
     pattern = StoredFile(file, join_chain(members, source), downloads, stream)
     with pattern._reporting("listed"):
-        sources = expand_url(source) if is_url(source) else _expand_path(source)
+        expand = expand_url if stream else downloads.expand
+        sources = expand(source) if is_url(source) else _expand_path(source)
     files = [found for each in sources for found in _expand_archive(pattern, members, each)]
     if not files:
         raise CorpusError(f"{pattern.name}: no file matches this pattern.")

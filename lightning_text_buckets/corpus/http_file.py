@@ -209,7 +209,7 @@ class HttpRanges(_HttpFile):
         return self._response.status_code == 206 and self._size is not None and not self.is_gzipped
 
 
-class SeekableFile(AbstractBufferedFile):  # type: ignore[misc]
+class SeekableFile(AbstractBufferedFile):
     """fsspec seeks and buffers. Its own file for HTTP would neither retry nor notice a change between two ranges."""
 
     def __init__(self, ranges: HttpRanges) -> None:

@@ -92,6 +92,13 @@ def test_a_stream_reconnects_and_notices_a_commit(hub):
     assert f"{url} has changed" in refusal(url, stream=True)
 
 
+def test_a_glob_needs_no_hub_once_its_files_are_cached(hub, caplog):
+    rows = read(shards := "hf://datasets/acme/open/data/train-*.parquet")
+    hub.repositories.clear()
+    assert (read(shards), len(rows)) == (rows, 3)
+    assert "last list of files" in caplog.text
+
+
 def test_a_branch_is_revalidated_and_a_commit_is_not(hub, caplog):
     url, revisions = "hf://datasets/acme/open/a.csv", hub.repositories["acme/open"]
     revisions[COMMIT] = dict(revisions["main"])
