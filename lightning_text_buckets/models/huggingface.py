@@ -420,7 +420,8 @@ class HuggingFaceModel(ReferenceModel):
             self.reset_head(data.classes or [])
             return
         if not (data.fixed_classes or data.has_split("train")):
-            self.match_classes(data, next(filter(data.has_split, ("test", "val")), "predict"))
+            scored: tuple[SplitName, ...] = ("test", "val")
+            self.match_classes(data, next(filter(data.has_split, scored), "predict"))
             return
         classes = data.classes or []
         outputs = self._outputs_of(classes, in_order=bool(data.fixed_classes))

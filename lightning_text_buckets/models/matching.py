@@ -78,8 +78,10 @@ class MatchingModule(pl.LightningModule):
         outputs = self._outputs_of(classes, in_order=bool(fixed))
         if len(outputs) < len(classes) or (fixed and len(fixed) < len(names)):
             raise self._other_classes(classes)
-        if len(classes) == len(names) and (fixed or split == "train"):
-            self._keep_classes({name: outputs[name] for name in data.classes})  # type: ignore[attr-defined]
+        # Training keeps the data's order, so that a run resumes alike however its model is made.
+        own = getattr(data, "classes", []) if len(classes) == len(names) and (fixed or split == "train") else []
+        if own and set(own) == outputs.keys():
+            self._keep_classes({name: outputs[name] for name in own})
         else:
             self._name_outputs(spelled := heads.respelled(names, outputs))
             data.take_classes(spelled)

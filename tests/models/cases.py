@@ -5,6 +5,7 @@ import torch
 from lightning_text_buckets import (
     CausalLMDataModule,
     ClassificationDataModule,
+    MaxTokens,
     Seq2SeqDataModule,
     TokenClassificationDataModule,
     models,
@@ -28,6 +29,7 @@ def make_data(task, /, family="ours", count=24, *, config=None, **options):
         rows = [row | {"target": " " + row["target"]} for row in rows]
     if family != "ours":
         options.setdefault("tokenizer", save_tiny(family, causal=task == "causal", **config or {}))
+    options.setdefault("batching", MaxTokens(4096))
     return module(rows, rows, rows, rows, **columns | options)
 
 

@@ -110,12 +110,11 @@ def test_padding_on_either_side_changes_nothing():
 
 def test_a_summed_loss_does_not_overflow_in_float16():
     logits = torch.tensor([[0.0, 100.0]], dtype=torch.float16).expand(1000, 2)
-    (batch,) = ClassificationDataModule(
-        [{"text": "w", "label": "a"}] * 1000, batching=MaxTokens(4096)
-    ).train_dataloader()
+    whole = MaxTokens(4096)
+    (batch,) = ClassificationDataModule([{"text": "w", "label": "a"}] * 1000, batching=whole).train_dataloader()
     assert summed_loss("multiclass", logits, batch) == 100_000
     assert summed_loss("regression", 3 * logits[:, 1:], batch) == pytest.approx(1000 * 300**2)
-    (batch,) = Seq2SeqDataModule([{"source": "w", "target": "w"}] * 500).train_dataloader()
+    (batch,) = Seq2SeqDataModule([{"source": "w", "target": "w"}] * 500, batching=whole).train_dataloader()
     batch["labels"].zero_()
     assert token_loss(logits, batch["labels"] == 0, batch) == 100_000
 
