@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -16,6 +15,7 @@ from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
+from lightning_text_buckets.datamodules.resizing import fit_on_loading
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import padded_inputs
 from lightning_text_buckets.loading.feed import Feed, Run
@@ -138,13 +138,6 @@ class TextDataModule(FeedDataModule):
     def report(self, world_size: int = 1) -> Report:
         """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
         return self._comparison(world_size).report()
-
-    def _warn_of_packing(self, net: Any) -> None:
-        warnings.warn(
-            f"Many models of transformers take a packed batch and let its rows see each other. To make sure "
-            f"that your {type(net).__name__} does not, call check_packing(net, batch) before training.",
-            stacklevel=3,
-        )
 
     # For the callbacks and the commands.
 
@@ -269,6 +262,8 @@ class TextDataModule(FeedDataModule):
 
         So a refusal waits for the loaders, which raise it again.
         """
+        if trainer := self._running_trainer():
+            fit_on_loading(trainer.lightning_module)
         try:
             super().setup(stage)
         except Exception as error:

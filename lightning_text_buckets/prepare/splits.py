@@ -146,6 +146,7 @@ class Splits:
                 download_dir=self.downloads,
                 stream=is_streamed,
                 keep_blank=name == "predict",
+                strict=self._strict,
             )
             parts: Any = [_CheckedPart(part, check) for part in corpus.parts]
             return replace(corpus, parts=parts) if is_streamed else corpus

@@ -106,7 +106,7 @@ class Labels:
             names, codes, _ = Written.of(lists, block.locate).renamed(block.class_names)
             named = pa.array(names, pa.string()).take(codes.values)
             labels = Strings.from_arrow(pa.LargeListArray.from_arrays(lists.offsets, named))
-        may_be_header = np.asarray(block.locate.numbers) == getattr(block, "possible_header_line", None)
+        may_be_header = np.asarray(block.locate.numbers) == block.possible_header_line
         columns = {"labels": labels, "unlabelled": unlabelled, "may be a header": may_be_header}
         if self._multi_hot:
             columns["width"] = np.full(len(block), width, np.int32)

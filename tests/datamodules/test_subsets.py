@@ -114,12 +114,13 @@ def test_where_keeps_the_rows_with_these_values(suffix, streaming):
         )
 
 
-def test_where_finds_an_accent_however_it_is_encoded_and_warns_of_near_misses():
-    values = ["caf\u00e9", "cafe\u0301", "café.", "ｃafé", "tea"]
-    path = write_csv("a.csv", [{"text": "a", "label": "a", "kind": value} for value in values])
-    with pytest.warns(UserWarning, match="where= leaves out") as caught:
-        assert ClassificationDataModule(CorpusFile(path, where={"kind": "café"})).class_counts == {"a": 2}
-    assert {str(each.message).split("'")[1] for each in caught} == {"café.", "ｃafé"}
+@pytest.mark.parametrize("near", ["café.", "ｃafé", "Café"])
+def test_where_finds_an_accent_however_it_is_encoded_and_refuses_a_near_miss(near):
+    rows = [{"text": "a", "label": "a", "kind": value} for value in ("caf\u00e9", "cafe\u0301", "tea", near)]
+    clean, mixed = (CorpusFile(write_csv(f"{end}.csv", rows[:end]), where={"kind": "café"}) for end in (3, 4))
+    assert ClassificationDataModule(clean).class_counts == {"a": 2}
+    with pytest.raises(ValueError, match=f"where= leaves out the rows with '{near}'"):
+        ClassificationDataModule(mixed).setup("fit")
 
 
 def test_a_small_fraction_favours_no_class_for_its_name():
@@ -132,11 +133,8 @@ def test_a_small_fraction_favours_no_class_for_its_name():
 
 def test_where_says_what_the_file_has_if_nothing_matches():
     path, _ = parts("csv")
-    with (
-        pytest.warns(UserWarning, match="leaves out the rows with 'dev', which is not 'Dev'"),
-        pytest.raises(ValueError, match="'split' to be 'Dev', and its first rows have 'train', 'dev', 'test'"),
-    ):
-        ClassificationDataModule(CorpusFile(path, where={"split": "Dev"})).setup("fit")
+    with pytest.raises(ValueError, match="'split' to be 'nope', and its first rows have 'train', 'dev', 'test'"):
+        ClassificationDataModule(CorpusFile(path, where={"split": "nope"})).setup("fit")
 
 
 @pytest.mark.parametrize(

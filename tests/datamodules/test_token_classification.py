@@ -107,13 +107,13 @@ def test_lines_to_predict_that_may_be_sentences_or_words_are_refused():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Ada B-PER -\nwrote O ann\n", "the last column is read as the tags, though column 1"),
+        ("Ada B-PER -\nwrote O ann\n", "tags=1 or tags=2"),
         ("a O\n\n# two\nb O\n", "line 3: this is read as the word # with the tag 'two'"),
     ],
 )
 def test_doubts(text, message):
     Path("train.txt").write_text(text)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         TokenClassificationDataModule("train.txt").setup("fit")
 
 
