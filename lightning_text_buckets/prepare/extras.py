@@ -14,7 +14,6 @@ from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.store.values import Values, ValueType
 from lightning_text_buckets.tasks.base import SplitName
 from lightning_text_buckets.tasks.classes import NUMBER
-from lightning_text_buckets.tasks.deep_json import refuse_deep_json
 from lightning_text_buckets.tasks.field import as_columns
 
 ExtraColumns = Column | Sequence[Column] | Mapping[Column, Any] | None
@@ -63,8 +62,6 @@ class Extras:
         if len(arrays) != len(self._types):
             raise CorpusError(f"{block.locate(0)}: extras takes one file for each of its columns, got {len(arrays)}")
         for (name, key), array in zip(self.columns.items(), arrays, strict=True):
-            if pa.types.is_binary(array.type):
-                refuse_deep_json(array, f"the extra {name!r}", block.locate)
             columns[key] = _declared(Values.from_block(array), self._types[name], f"the extra {name!r}", block)
         if self._weight and "weight" in block.fields:
             columns["weights"] = _weights(block)

@@ -1,6 +1,8 @@
 """Chats, for a decoder-only model."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -8,14 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
-from lightning_text_buckets.corpus.values import value_of
+from lightning_text_buckets.corpus.values import parse_json, value_of
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.store.ragged import Array, common_start, spans
-from lightning_text_buckets.store.values import Values
 from lightning_text_buckets.tasks.base import SplitName, Tokenizers
 from lightning_text_buckets.tasks.causal_lm import CausalLMTask
 from lightning_text_buckets.tasks.completions import Completions
-from lightning_text_buckets.tasks.deep_json import refuse_deep_json
 from lightning_text_buckets.tasks.field import as_columns
 from lightning_text_buckets.tasks.limits import GivenLimits
 from lightning_text_buckets.tokens import FieldEncoder, Text
@@ -104,14 +104,22 @@ class ChatTask(CausalLMTask):
         return super().resume(state) or self._template != before
 
     def _each_chat(self, block: Block, function: Callable[[list[Message]], Any]) -> list[Any]:
-        results, cells = [], block.fields["messages"][0]
-        refuse_deep_json(Values.from_block(cells).cells, "the messages", block.locate)
-        for row, cell in enumerate(cells.to_pylist()):
+        results = []
+        for row, cell in enumerate(block.fields["messages"][0].to_pylist()):
             try:
-                results.append(function(as_messages(value_of(cell))))
+                results.append(function(_chat_in(cell)))
             except ValueError as error:
                 raise CorpusError(f"{block.locate(row)}: in the messages, {error}") from error
         return results
+
+
+def _chat_in(cell: str | bytes) -> list[Message]:
+    """A chat that was saved as text is held to the limit on the depth of JSON."""
+    if isinstance(value := value_of(cell), str):
+        with suppress(json.JSONDecodeError):  # `as_messages` says what is wrong with the text
+            if isinstance(parsed := parse_json(value), list):
+                value = parsed
+    return as_messages(value)
 
 
 def _last_answer(chat: list[Message]) -> int | None:

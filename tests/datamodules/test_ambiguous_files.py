@@ -165,3 +165,10 @@ def test_deep_lists_in_a_cell_are_refused(depth):
         refuses("line .: .*100 levels", CausalLMDataModule, path, messages="messages", **chat_options())
     path = saved(f'{{"text": "a", "label": "b", "more": {deep}}}', "b.jsonl")
     refuses("b.jsonl, line 1", ClassificationDataModule, path, extras="more")
+
+
+@pytest.mark.parametrize("first", [{}, {"w": None}])
+def test_a_weight_that_only_some_rows_of_test_have_is_refused(first):
+    rows = [{"text": "a", "label": "x"} | first, {"text": "b", "label": "x", "w": 2}]
+    with pytest.raises(CorpusError, match=r"a.jsonl, line [12]: .*(weight|'w')"):
+        ClassificationDataModule(rows[1:], test=saved("\n".join(map(json.dumps, rows)), "a.jsonl"), weight="w").setup()
