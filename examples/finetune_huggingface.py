@@ -24,7 +24,7 @@ class FineTuner(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         loss = self.net(**batch).loss
         self.log("loss", loss, prog_bar=True)
-        return loss * batch.loss_scale
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=5e-5)

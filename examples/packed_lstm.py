@@ -22,7 +22,7 @@ class LSTMClassifier(pl.LightningModule):
         _, (hidden, _) = self.lstm(packed)
         loss = nn.functional.cross_entropy(self.head(hidden[-1]), batch["labels"])
         self.log("loss", loss, prog_bar=True)
-        return loss * batch.loss_scale
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.02)

@@ -14,7 +14,7 @@ optimizer = torch.optim.Adam(model.parameters())
 
 
 def make_loader():
-    # Under DDP, also pass rank= and world_size=.
+    # In a process group, each rank gets its own share.
     sampler = LengthBatchSampler(lengths, MaxTokens(1024))
     return StatefulDataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollate({"ids": 0}))
 

@@ -37,7 +37,7 @@ class PitchClassifier(pl.LightningModule):
         return self.head(batch["frames"].sum(1) / lengths[:, None])
 
     def training_step(self, batch, batch_idx):
-        return batch.reduce(torch.nn.functional.cross_entropy(self(batch), batch["labels"], reduction="none"))
+        return torch.nn.functional.cross_entropy(self(batch), batch["labels"])
 
     def predict_step(self, batch, batch_idx):
         return self(batch).argmax(1)

@@ -358,8 +358,13 @@ def intercept(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
     """Send one object's calls of a method to ``wrapper``, which is given that method before their arguments."""
     if not hasattr(type(owner), method):
         raise _unsupported(f"has no {type(owner).__name__}.{method}")
-    original = vars(owner).get(method) or partial(getattr(type(owner), method), owner)
+    original = vars(owner).get(method) or partial(_call_by_class, owner, method)
     vars(owner)[method] = partial(wrapper, original)
+
+
+def _call_by_class(owner: object, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """By name, since some of Lightning's methods cannot be pickled, and a Trainer can."""
+    return getattr(type(owner), method)(owner, *args, **kwargs)
 
 
 def batches_done(trainer: pl.Trainer) -> tuple[int, int]:
@@ -371,6 +376,19 @@ def batches_done(trainer: pl.Trainer) -> tuple[int, int]:
 def batch_pulled_by_step(trainer: pl.Trainer) -> Any:
     """What a ``training_step(dataloader_iter)`` has last taken from its loader. For any other step, None."""
     return getattr(trainer.fit_loop._data_fetcher, "_batch", None)
+
+
+def plateau_steps_due(trainer: pl.Trainer, progress: Progress) -> dict[int, float]:
+    """The value for each plateau scheduler that has yet to step for an epoch which a resume takes for finished."""
+    completed, metrics = trainer.fit_loop.epoch_progress.current.completed, trainer._logger_connector._callback_metrics
+    if progress.position.epoch <= completed or not trainer.lightning_module.automatic_optimization:
+        return {}
+    return {
+        number: float(metrics[config.monitor])
+        for number, config in enumerate(trainer.lr_scheduler_configs)
+        if config.reduce_on_plateau and config.interval == "epoch" and not (completed + 1) % config.frequency
+        if config.monitor is not None and config.monitor in metrics
+    }
 
 
 def saved_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Dropout goes on after a resume as it would have."""
 
+import os
 import random
 from datetime import timedelta
 from pathlib import Path
@@ -70,6 +71,22 @@ def test_a_resume_from_any_hook_is_bit_identical(tmp_path, source, options):
     check_resumes(source, tmp_path, max_epochs=2, **options)
 
 
+def test_a_plateau_scheduler_takes_the_step_that_was_due(tmp_path):
+    class Plateauing(Toy):
+        def validation_step(self, batch, batch_idx):
+            self.log("flat", 1.0)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "flat"}}
+
+    saver = SaveEverywhere(tmp_path, ["on_train_epoch_start", "on_validation_end", "on_train_epoch_end"])
+    unbroken = fit(make_data(), model=Plateauing(), callbacks=[saver], max_epochs=3)
+    for path, *_ in saver.saved:
+        assert fit(make_data(), path, Plateauing(), max_epochs=3).weights() == unbroken.weights(), path.name
+
+
 def stop_early(path):
     pl.seed_everything(0)
     trainer, model = make_trainer(max_steps=1), Drawing()
@@ -85,7 +102,7 @@ def go_on(path):
 
 
 def resume_on_ranks(folder):
-    torch.manual_seed(torch.distributed.get_rank() if torch.distributed.is_initialized() else random.getrandbits(32))
+    pl.seed_everything(int(os.environ["RANK"]))
     check_resumes(make_data, folder, stride=4, max_epochs=2)
     return go_on(f"{folder}/one.ckpt")
 
@@ -101,7 +118,7 @@ def test_ranks_get_their_own_generators_back_or_else_new_ones(tmp_path):
 
 def test_a_checkpoint_without_generators_replays_none():
     before, checkpoint = stop_early("a.ckpt"), torch.load("a.ckpt")
-    del checkpoint[saved_generators.KEY]
+    del checkpoint["ltb_run"]
     torch.save(checkpoint, "a.ckpt")
     assert not set(np.ravel(before)) & set(np.ravel(go_on("a.ckpt")))
 

@@ -1,6 +1,7 @@
 """A plain mean is weighed for the user, and what is right without that stays as it is."""
 
 import copy
+import pickle
 from dataclasses import replace
 
 import lightning.pytorch
@@ -184,6 +185,25 @@ def test_a_compiled_step_is_told_apart_too():
         return total(model, batch) * (steps[0] if len(steps) == 1 else 1)
 
     assert same(learn(compiled), learn(first_scaled))
+
+
+def test_a_compiled_module_is_weighed_and_logs():
+    class Logging(Prior):
+        def training_step(self, batch, batch_idx):
+            share = batch["labels"].float().mean()  # dynamo cannot trace Lightning's search for a batch size
+            self.log("share", share, on_step=False, on_epoch=True, batch_size=batch.num_rows)
+            return mean(self, batch)
+
+    model, trainer = Logging(None), make_trainer(max_epochs=2)
+    trainer.fit(torch.compile(model, backend="aot_eager", dynamic=True), make_data())
+    assert model.bias.tolist() == learn(scaled)
+    assert trainer.callback_metrics["share"] == 0.75
+
+
+def test_a_datamodule_that_has_been_fitted_can_be_copied():
+    learn(mean, data := make_data())
+    for copied in copy.deepcopy(data), pickle.loads(pickle.dumps(data)):
+        assert same(learn(mean, copied), learn(scaled))
 
 
 def test_token_losses_are_weighed_by_their_tokens():

@@ -14,7 +14,6 @@ from lightning_text_buckets.loading.generators import read_generators, seed_gene
 
 log = logging.getLogger(__name__)
 
-KEY = "ltb_generators"
 _PATIENCE = timedelta(seconds=10)
 
 # The generators of each process, or None for one that did not save.
@@ -32,7 +31,6 @@ class SavedGenerators:
         self._run = run
         self._marks: dict[int, dict[str, Any]] = {}
         self._before_validation: dict[str, Any] | None = None
-        self._to_restore: Saved | None = None
 
     def mark(self, batches: int) -> None:
         self._marks = {batches: self._read()}
@@ -45,15 +43,8 @@ class SavedGenerators:
         """What a program draws between ``fit`` and ``save_checkpoint`` is no part of the run."""
         self._marks.setdefault(batches, self._read())
 
-    def expect(self, saved: Saved | None) -> None:
-        """Hold a checkpoint's generators until training goes on. An old checkpoint has none."""
-        self._to_restore = saved or []
-
-    def restore(self, batches: int) -> None:
+    def restore(self, saved: Saved, batches: int) -> None:
         """Give each process its own generators back, or else new ones that no other rank has or had."""
-        saved, self._to_restore = self._to_restore, None
-        if saved is None:
-            return
         run, device = self._run, self._run.trainer.strategy.root_device
         own = saved[run.trainer.global_rank] if len(saved) == run.processes else None
         origin = next(filter(None, saved), None) or self._read()
@@ -64,8 +55,6 @@ class SavedGenerators:
 
     def collect(self, progress: Progress) -> Saved:
         """The generators of all processes, on the first, which writes the checkpoint."""
-        if self._to_restore is not None:
-            return self._to_restore
         if progress.validation_pending and self._run.trainer.validating:
             own = self._before_validation
         else:
@@ -82,7 +71,7 @@ class SavedGenerators:
 def _send_to_first(own: dict[str, Any], batches: int) -> Saved:
     """Through the group's store. A collective would never end where one rank saves alone, as after an error."""
     store = dist.distributed_c10d._get_default_store()
-    keys = [f"{KEY}/{batches}/{rank}" for rank in range(dist.get_world_size())]
+    keys = [f"ltb_generators/{batches}/{rank}" for rank in range(dist.get_world_size())]
     saved: Saved = [None] * len(keys)
     saved[dist.get_rank()] = own
     try:

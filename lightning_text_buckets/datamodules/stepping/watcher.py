@@ -15,7 +15,6 @@ from torch import Tensor
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import Progress, TrainerRun, intercept
-from lightning_text_buckets.datamodules.stepping import saved_generators
 from lightning_text_buckets.datamodules.stepping.logged_means import log_mean, settle_means
 from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
 from lightning_text_buckets.datamodules.stepping.saved_generators import SavedGenerators
@@ -24,6 +23,7 @@ from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.loading.network_calls import CallGuard
 
 Method = Callable[..., Any]
+CHECKPOINT_KEY = "ltb_run"
 
 
 class WatchedRun(TrainerRun):
@@ -31,7 +31,7 @@ class WatchedRun(TrainerRun):
 
     def resume(self, progress: Progress) -> None:
         if checkpoint := lightning_state.loaded_checkpoint(self.trainer):
-            StepWatcher.of(self.trainer).generators.expect(checkpoint.get(saved_generators.KEY))
+            StepWatcher.of(self.trainer).to_restore = checkpoint.get(CHECKPOINT_KEY, {})
         super().resume(progress)
 
     def on_iter(self, loader: TextLoader) -> None:
@@ -39,15 +39,20 @@ class WatchedRun(TrainerRun):
         watcher.watch(loader)
         super().on_iter(loader)
         if self._resumed is not before:  # from the loader's own state
-            watcher.generators.expect(loader.loaded_state.get(saved_generators.KEY))
+            watcher.to_restore = loader.loaded_state.get(CHECKPOINT_KEY, {})
 
 
 class StepWatcher:
-    """There is one for each Trainer. It does nothing in a step that has none of our batches."""
+    """There is one for each Trainer. It does nothing in a step that has none of our batches.
+
+    Attributes:
+        to_restore: What a checkpoint holds under ``CHECKPOINT_KEY``, until training goes on from it.
+    """
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer, self._run = trainer, TrainerRun(trainer)
-        self.generators = SavedGenerators(self._run)
+        self._generators = SavedGenerators(self._run)
+        self.to_restore: dict[str, Any] | None = None
         self._forget()
         strategy, fit_loop = trainer.strategy, trainer.fit_loop
         intercept(trainer.precision_plugin, "convert_input", self._convert_input)
@@ -213,31 +218,35 @@ class StepWatcher:
             settle_means(self._run, self._trainer._results)
         end()
 
-    # The generators.
+    # What a resume needs beside the position.
 
     def _start_epoch(self, start: Method) -> None:
         loaders = lightning_state.train_loaders(self._trainer)
         self._train_loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
         batches, _ = lightning_state.batches_done(self._trainer)
-        if not lightning_state.loaded_checkpoint(self._trainer):  # Lightning's own finder trains before the restore
-            self.generators.restore(batches)
-        self.generators.mark(batches)
+        # Lightning's own finder trains while the checkpoint is still being read.
+        if self.to_restore is not None and not lightning_state.loaded_checkpoint(self._trainer):
+            saved, self.to_restore = self.to_restore, None
+            self._generators.restore(saved.get("generators", []), batches)
+            for number, value in saved.get("plateau_steps", {}).items():
+                self._trainer.lr_scheduler_configs[number].scheduler.step(value)
+        self._generators.mark(batches)
         start()
 
     def _advance(self, advance: Method, *args: Any) -> None:
         batches, in_epoch = lightning_state.batches_done(self._trainer)
         if self._train_loader is not None and in_epoch and not in_epoch % self._trainer.accumulate_grad_batches:
-            self.generators.mark(batches)
+            self._generators.mark(batches)
         self._batches = []
         advance(*args)
 
     def _validate(self, validate: Method) -> Any:
-        self.generators.mark_validation(lightning_state.batches_done(self._trainer)[0])
+        self._generators.mark_validation(lightning_state.batches_done(self._trainer)[0])
         self._batches = []
         return validate()
 
     def _end_fit(self, end: Method) -> None:
-        self.generators.mark_end(lightning_state.batches_done(self._trainer)[0])
+        self._generators.mark_end(lightning_state.batches_done(self._trainer)[0])
         end()
 
     def _dump_checkpoint(self, dump: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -246,7 +255,13 @@ class StepWatcher:
         loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
         if loader is not None and "optimizer_states" in checkpoint:
             progress = lightning_state.read_progress(self._trainer, loader.sampler.earliest_step)
-            checkpoint[saved_generators.KEY] = saved = self.generators.collect(progress)
-            for state in lightning_state.saved_loader_states(checkpoint):  # all that a bare loader is given
-                state[saved_generators.KEY] = saved
+            saved = self.to_restore
+            if saved is None:
+                saved = {
+                    "generators": self._generators.collect(progress),
+                    "plateau_steps": lightning_state.plateau_steps_due(self._trainer, progress),
+                }
+            # A bare loader is given nothing but its own state.
+            for state in checkpoint, *lightning_state.saved_loader_states(checkpoint):
+                state[CHECKPOINT_KEY] = saved
         return checkpoint
