@@ -232,9 +232,9 @@ class FeedDataModule(LightningDataModule, ABC):
 
     def _make_agreed_feeds(self, name: SplitName) -> list[Feed]:
         """All ranks succeed with the same plans, or they all raise."""
-        options = self._feed_options(name)
-        facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
         with self._run.failing_together():
+            options = self._feed_options(name)  # a default budget reads the corpus
+            facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
             feeds = self._make_feeds(name)
             facts["the number of loaders"] = len(feeds)
             if feeds:

@@ -64,7 +64,7 @@ class StreamReader:
     def _shuffled_blocks(self, cycle: int, skip: int) -> Iterator[Block]:
         for file in self._order(len(self._corpus.parts), cycle).tolist():
             first_row = (self._first_file + file) * ROW_NUMBERS_PER_FILE
-            for number, block in enumerate(self._corpus.parts[file].blocks()):
+            for number, block in enumerate(self._corpus.blocks_of(file)):
                 if skip < len(block):
                     rows = self._order(len(block), cycle, file, number)[skip:]
                     yield replace(block[rows], corpus=self._number, row_numbers=rows + first_row)

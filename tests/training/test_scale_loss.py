@@ -189,13 +189,11 @@ def test_a_compiled_step_is_told_apart_too():
 
 def test_a_compiled_module_is_weighed_and_logs():
     class Logging(Prior):
-        def training_step(self, batch, batch_idx):
-            share = batch["labels"].float().mean()  # dynamo cannot trace Lightning's search for a batch size
-            self.log("share", share, on_step=False, on_epoch=True, batch_size=batch.num_rows)
-            return mean(self, batch)
+        def validation_step(self, batch, batch_idx):
+            self.log("share", batch["labels"].float().mean())
 
-    model, trainer = Logging(None), make_trainer(max_epochs=2)
-    trainer.fit(torch.compile(model, backend="aot_eager", dynamic=True), make_data())
+    model, trainer = Logging(mean), make_trainer(max_epochs=2)
+    trainer.fit(torch.compile(model, backend="aot_eager", dynamic=True), make_data(val=ROWS))
     assert model.bias.tolist() == learn(scaled)
     assert trainer.callback_metrics["share"] == 0.75
 
