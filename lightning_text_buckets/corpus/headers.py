@@ -38,6 +38,7 @@ def may_be_header(
     """Whether the first of a table's top rows is shaped like a header. docs/formats.md lists the rules.
 
     It takes weaker signs where the columns are read `by_default` than where the user gave their positions.
+    A name has two words at most, or four with `takes_long_names`.
     """
     first, *below = (row for row in rows if len(row) == len(rows[0]))
     used = [at for group in positions.values() for at in group if at < len(first)]
@@ -54,6 +55,9 @@ def may_be_header(
 
     if is_numbered(first):
         return any(_without_digits(row) != _without_digits(first) for row in below)
+    is_one_name = len(filled := [cell for cell in first if cell.strip()]) == 1 and _is_name(filled[0], 4)
+    if is_one_name and len(below) > 1 and any(not first[at].strip() and is_alone(at) for at in used):
+        return True  # a title, or the upper row of a header
     names = named_columns(wanted) | set(map(fold, wanted))
     if any(fold(first[at]).rstrip("s0123456789") in names or fold(first[at]) in names for at in used if is_alone(at)):
         return True
@@ -61,7 +65,7 @@ def may_be_header(
         return False
     if heads_numbers(0) and fold(first[0]) in ("", "unnamed:_0"):  # what pandas and R write above row numbers
         return all(cell.strip() for cell in first[1:])
-    if all(_is_name(cell, 4) for cell in first if cell.strip()) and any(
+    if all(_is_name(cell, 4) for cell in filled) and any(
         heads_numbers(at) and first[at].strip() for at in range(len(first))
     ):
         return True

@@ -23,6 +23,7 @@ Record = tuple[int, int, Any]  # its first line, how many characters had been re
 _SPACE = re.compile(r"[ \t\r\n]*")
 _COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=[^ \t\r\n])")
 _MAX_KEYS_WALKED = 8
+_HELD_CHARACTERS = 1 << 14
 
 
 class DocumentReader:
@@ -75,7 +76,7 @@ class DocumentReader:
             found = True
             for record in self._records_under(path[len(key) + 1 :]) if goes_on else self._list():
                 held.append(record)
-                if self._consumed - start > self._limit:
+                if self._consumed - start > self._limit and record[1] - held[0][1] > _HELD_CHARACTERS:
                     yield from _with_keys(held, others)
                     held = []
         if not found:

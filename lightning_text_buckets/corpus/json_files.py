@@ -1,8 +1,9 @@
 """Reading JSON Lines, and JSON that is one array of records."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -39,22 +40,21 @@ class _Records:
 
     def __init__(self, file: StoredFile, request: Request) -> None:
         self.file, self.request = file, request
-        self.reader: ObjectReader | None = None
         self._possible_header_line: int | None = None
 
-    def blocks(self, rows: list[Any], numbers: list[int], *, is_lone: bool) -> Iterator[Block]:
-        """`is_lone` says that the file is nothing but the first of these rows."""
+    def start(self, rows: Sequence[Any], numbers: Sequence[int], *, is_lone: bool) -> ObjectReader:
+        """Look at the top rows. `is_lone` says that the file is nothing but the first."""
         places = Places(self.file.name, "line", numbers)
-        if self.reader is None:
-            self.reader = self._reader_for(rows[0], places(0))
-            if is_lone and isinstance(rows[0], dict) and self.file.options.format != "jsonl":
-                self._check_lone_object(rows[0], self.reader, places)
-            if isinstance(rows[0], list) and self.request.header is not False:
-                self._check_first_row(rows, self.reader, places)
-        for block in self.reader.blocks(rows, places):
-            # The rows of an array may share a line, which then does not tell the first.
-            shares_line = self._possible_header_line in numbers[1:2]
-            yield block if shares_line else replace(block, possible_header_line=self._possible_header_line)
+        reader = self._reader_for(rows[0], places(0))
+        if is_lone and isinstance(rows[0], dict) and self.file.options.format != "jsonl":
+            self._check_lone_object(rows[0], reader, places)
+        if isinstance(rows[0], list) and self.request.header is not False:
+            self._check_first_row(rows, reader, places)
+        return reader
+
+    def blocks(self, reader: ObjectReader, rows: Sequence[Any], numbers: Sequence[int]) -> Iterator[Block]:
+        for block in reader.blocks(list(rows), Places(self.file.name, "line", numbers)):
+            yield replace(block, possible_header_line=self._possible_header_line)
 
     def _reader_for(self, first: Any, where: str) -> ObjectReader:
         try:
@@ -64,10 +64,11 @@ class _Records:
                 raise CorpusError(f"{error} {RECORDS_ADVICE} {_COLUMNS_ADVICE}") from None
             raise
 
-    def _check_first_row(self, rows: list[Any], reader: ObjectReader, places: Places) -> None:
+    def _check_first_row(self, rows: Sequence[Any], reader: ObjectReader, places: Places) -> None:
         if not all(isinstance(cell, str) for cell in rows[0]):
             return
-        self._possible_header_line = places.numbers[0]
+        if places.numbers[0] not in places.numbers[1:2]:  # the rows of an array may share a line
+            self._possible_header_line = places.numbers[0]
         top = [[str(cell) for cell in row] for row in rows[:SAMPLE_ROWS] if isinstance(row, list)]
         positions = {field: [index for (index,) in paths] for field, paths in reader.paths.items()}
         if may_be_header(top, positions, self.request.wanted):
@@ -98,36 +99,38 @@ class _Records:
 def _read_document(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
     document, flushed_at = DocumentReader(text, records.file), 0
     is_lone = document.next_character() == "{" and not records.file.options.records
-    rows, numbers = [], []
+    reader, rows, numbers = None, [], []
     for line, end, row in document.records():
         rows.append(row)
         numbers.append(line)
-        is_lone = is_lone and not document.next_character() and len(rows) == 1 and not flushed_at
+        is_lone = is_lone and not document.next_character()
         if end - flushed_at >= BLOCK_BYTES:
-            yield from records.blocks(rows, numbers, is_lone=is_lone)
+            reader = reader or records.start(rows, numbers, is_lone=is_lone)
+            yield from records.blocks(reader, rows, numbers)
             rows, numbers, flushed_at = [], [], end
     if rows:
-        yield from records.blocks(rows, numbers, is_lone=is_lone)
+        yield from records.blocks(reader or records.start(rows, numbers, is_lone=is_lone), rows, numbers)
 
 
 def _read_lines(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
-    name, schema, runs = records.file.name, None, split_lines(text, records.file)
+    name, reader, schema, runs = records.file.name, None, None, split_lines(text, records.file)
     while lines := next(runs, None):
-        reader = records.reader
-        if reader and schema and (table := _parse_with_arrow(lines, schema, reader)):
+        if reader is None:
+            if not (top := list(islice(_parse_lines(lines, name), SAMPLE_ROWS))):
+                continue
+            numbers, rows = zip(*top, strict=True)
+            more, runs = peek(runs) if len(rows) == 1 else (lines, runs)
+            reader = records.start(rows, numbers, is_lone=not more)
+            schema = _arrow_schema(rows[0], reader)
+        if schema and (table := _parse_with_arrow(lines, schema, reader)):
             columns: dict[str, list[Values]] = {
                 field: [table[key].combine_chunks() for (key,) in paths] for field, paths in reader.paths.items()
             }
             places = Places(name, "line", range(lines.first, lines.first + len(lines)))
             yield from typed_blocks(columns, records.request.wanted, places)
         elif parsed := list(_parse_lines(lines, name)):
-            numbers, rows = map(list, zip(*parsed, strict=True))
-            more = None
-            if not reader and len(rows) == 1:
-                more, runs = peek(runs)
-            yield from records.blocks(rows, numbers, is_lone=len(rows) == 1 and not more)
-            if not reader and records.reader:
-                schema = _arrow_schema(rows[0], records.reader)
+            numbers, rows = zip(*parsed, strict=True)
+            yield from records.blocks(reader, rows, numbers)
 
 
 def _parse_lines(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:

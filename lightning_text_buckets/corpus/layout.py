@@ -60,7 +60,7 @@ class _Sample:
         most = int(np.flatnonzero(~head.blank(delimiter))[:SAMPLE_ROWS].max(initial=0)) + SAMPLE_ROWS
         self.dialect = Dialect(delimiter, None if options.quoting is False else options.quote or '"')
         self.records = records = Records(head, self.dialect, most=most)
-        if options.quoting is options.quote is None and (delimiter == "\t" or records.blank.all()):
+        if options.quoting is None and not options.quote and (delimiter == "\t" or records.blank.all()):
             plain = Records(head, Dialect(delimiter, None), most=most)
             even = len(set(plain.widths[~plain.blank][:SAMPLE_ROWS])) == 1
             if even or records.blank.all() or records.malformed[:SAMPLE_ROWS].any():
@@ -147,7 +147,7 @@ def format_advice(file: StoredFile, cells: Sequence[str] = (), *, has_header: bo
 
 def _check_apostrophes(sample: _Sample, first: int, layout: Layout, request: Request, file: StoredFile) -> None:
     rows = [row for row in sample.rows[first:] if len(row) == layout.width]
-    if len(rows) > 1 and file.options.quote is file.options.quoting is None:
+    if len(rows) > 1 and file.options.quoting is None and not file.options.quote:
         for at in layout.used:
             if all(re.fullmatch(r"(?s) ?'.*'", row[at]) for row in rows):
                 request.doubt(

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from .block import Indices
+from .block import Indices, Mask
 from .files import StoredFile
 from .records import Dialect, Records
 from .spec import CorpusError
@@ -19,7 +18,7 @@ _STRAYS_PER_QUOTED_ROW = 5
 # Some writers, such as R's, quote every text.
 _NEARLY_ALL_QUOTED = 0.9
 
-_OPEN = r'"(?:[^"]|"")*'
+_OPEN = r'"[^"]*(?:""[^"]*)*'
 _FIELD = rf'(?:{_OPEN}"|[^"\t][^\t]*|)'
 _WRITTEN_FIELD = rf'(?:{_OPEN}"|[^"\t]*)'
 _ENDS_OPEN = rf"^(?:{_FIELD}\t)*{_OPEN}$"
@@ -62,15 +61,20 @@ def check_joins(records: Records, dialect: Dialect, width: int, name: str) -> bo
     lines, delimiter, escaped = records.lines, dialect.delimiter, re.escape(dialect.delimiter)
     if b'"' not in lines.data:
         return False
-    if matches(lines.strings(), rf'(^|{escaped})"[^"]*(""|{escaped}[^"]*"({escaped}|$))').any():
+    spans_lines = records.last_lines > records.first_lines
+    if matches(
+        lines.strings().take(records.first_lines[~spans_lines]),
+        rf'(^|{escaped})"[^"]*(""|{escaped}[^"]*"({escaped}|$))',
+    ).any():
         return True
-    joins = np.flatnonzero(records.last_lines > records.first_lines)
+    joins = np.flatnonzero(spans_lines).tolist()
     for at in joins:
         ends = lines.line(records.first_lines[at]), lines.line(records.last_lines[at])
         is_prose = any(f"{delimiter} " in cell for cell in records.cells(at))
-        if width == 1 or is_prose or any(line.count(delimiter) != width - 1 for line in ends):
+        has_doubled_quote = any('"' in cell and "\n" in cell for cell in records.cells(at))
+        if width == 1 or is_prose or has_doubled_quote or any(line.count(delimiter) != width - 1 for line in ends):
             return True
-    if len(joins):
+    if joins:
         raise CorpusError(
             f"{name}, line {records.line_numbers[joins[0]]}: a quote here would join lines that each look like a "
             f"whole row. {QUOTING_ADVICE}"
@@ -91,14 +95,19 @@ class _Evidence:
 
     def weigh(self, lines: Lines) -> None:
         strings = lines.strings()
-        self._rows += np.count_nonzero(~lines.blank("\t"))
+        self._rows += int(np.count_nonzero(~lines.blank("\t")))
         self._wraps_commas = self._wraps_commas and np.array_equal(
             matches(strings, ","), matches(strings, _WRAPS_A_FIELD)
         )
         quoted = np.flatnonzero(np.diff(np.searchsorted(np.flatnonzero(lines.raw == ord('"')), lines.ends), prepend=0))
         records, numbers = strings.take(quoted), lines.first + quoted
-        if self._open or matches(records, _ENDS_OPEN).any():
-            records, numbers = self._join(records, numbers)
+        # Most rows have nothing but wrapped fields, and are spared the other searches.
+        plain = matches(records, "^" + r"\t".join([r'("[^"\t]*"|[^"\t]*)'] * self._width) + "$")
+        opens = np.flatnonzero(~plain)[matches(records.filter(~plain), _ENDS_OPEN)]
+        joined, alone = self._join(records, numbers, opens)
+        self._count("wrapped", numbers[plain & alone])
+        records = pa.concat_arrays([records.filter(alone & ~plain), pa.array(joined.values(), pa.string())])
+        numbers = np.concatenate([numbers[alone & ~plain], np.array(list(joined), np.intp)])
         self._open_size += len(lines.data) if self._open and self._open_line < lines.first else 0
         if self._open_size > self._file.options.max_record_bytes:
             self.give_up_on_open_quote()
@@ -133,22 +142,25 @@ class _Evidence:
             f"CSV quoting, which line {lines[proof]} follows. {QUOTING_ADVICE}"
         )
 
-    def _join(self, lines: pa.Array, numbers: Indices) -> tuple[pa.Array, Indices]:
-        """Make one record of the lines from an opening quote to its closing one."""
-        opens, stays_open = matches(lines, _ENDS_OPEN), matches(pc.binary_join_element_wise('"', lines, ""), _ENDS_OPEN)
-        records, first_lines = [], []
-        for at, line in enumerate(lines.to_pylist()):
-            goes_on = stays_open[at] if self._open else opens[at]
-            if not self._open:
-                self._open_line, self._open_size = numbers[at], 0
-            self._open.append(line)
-            if not goes_on:
-                records.append("\n".join(self._open))
-                first_lines.append(self._open_line)
-                self._open, self._open_size = [], 0
-        return pa.array(records, pa.string()), np.array(first_lines, np.intp)
+    def _join(self, lines: pa.Array, numbers: Indices, opens: Indices) -> tuple[dict[int, str], Mask]:
+        """The records that run from an opening quote to a later line, by first line, and which lines are in none."""
+        joined, alone = {}, np.ones(len(lines), bool)
+        for start in [0] * bool(self._open) + opens.tolist():
+            for at in range(start, len(lines)):
+                if not alone[at]:
+                    break
+                line, alone[at] = lines[at].as_py(), False
+                if not self._open:
+                    self._open, self._open_line, self._open_size = [line], numbers[at], 0
+                elif re.match(_ENDS_OPEN, f'"{line}'):
+                    self._open.append(line)
+                else:
+                    joined[self._open_line] = "\n".join([*self._open, line])
+                    self._open, self._open_size = [], 0
+                    break
+        return joined, alone
 
     def _count(self, kind: str, lines: Indices) -> None:
         if len(lines):
             self._counts[kind] += len(lines)
-            self._first_lines.setdefault(kind, int(lines[0]))
+            self._first_lines.setdefault(kind, int(lines.min()))

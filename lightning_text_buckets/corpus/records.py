@@ -23,7 +23,7 @@ from .text import Lines, matches
 csv.field_size_limit(max(csv.field_size_limit(), LARGEST_LIMIT))
 
 # `csv` ends a row at a lone CR, and on Python 3.10 refuses a NUL. Surrogates stand in for them: no valid text has any.
-_LONE_CR = re.compile(r"\r(?!\r?\n)")
+_LONE_CR = re.compile(rb"\r(?!\r?\n)")
 _CR, _NUL = "\ud800", "\ud801"
 
 
@@ -74,9 +74,10 @@ class Records:
 
 def _parse_with_csv(lines: Lines, dialect: Dialect, most: int) -> tuple[list[list[str]], Indices, list[int]]:
     """The rows, the count of lines before each and after the last, and the indices of the malformed rows."""
-    text = _LONE_CR.sub(_CR, lines.data.decode()).replace("\0", _NUL)
+    data = _LONE_CR.sub(_CR.encode(errors="surrogatepass"), lines.data)
+    data = data.replace(b"\0", _NUL.encode(errors="surrogatepass"))
     reader = csv.reader(
-        io.StringIO(text, newline="\n"),
+        io.TextIOWrapper(io.BytesIO(data), "utf-8", "surrogatepass", newline="\n"),
         delimiter=dialect.delimiter,
         quotechar=dialect.quote,
         quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
@@ -96,7 +97,7 @@ def _parse_with_csv(lines: Lines, dialect: Dialect, most: int) -> tuple[list[lis
             malformed.append(len(rows))
             rows.append(lines.line(bounds[-1]).split(dialect.delimiter))
             bounds.append(reader.line_num)
-    if _CR in text or _NUL in text:
+    if len(data) > len(lines.data):
         rows = [[cell.replace(_CR, "\r").replace(_NUL, "\0") for cell in row] for row in rows]
     return rows, np.array(bounds), malformed
 

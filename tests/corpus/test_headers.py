@@ -129,3 +129,7 @@ def test_blocks_say_which_line_may_be_a_header():
     name = write("a.csv", "\nGood!,pos\nBad!,neg\n")
     found = [next(corpus(name, BY_POSITION, header=header).blocks()) for header in (None, False, True)]
     assert [block[1:].possible_header_line for block in found] == [2, None, None]
+
+
+def test_a_title_directly_above_rows_without_a_header_is_refused():
+    assert "a.csv, line 1" in refusal(write("a.csv", "My reviews,\nGood!,pos\nBad!,neg\n"), BY_POSITION)
