@@ -369,7 +369,7 @@ def _call_by_class(owner: object, method: str, /, *args: Any, **kwargs: Any) -> 
 
 def batches_done(trainer: pl.Trainer) -> tuple[int, int]:
     """The training batches so far, in all and in this epoch."""
-    batches = trainer.fit_loop.epoch_loop.batch_progress
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
     return batches.total.processed, batches.current.processed
 
 

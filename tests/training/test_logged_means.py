@@ -69,7 +69,7 @@ def check_means():
                 assert float(found[name]) == pytest.approx(true_loss(rows), rel=1e-5), (name, policy)
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [1, 3])
 def test_means_over_rows(world_size):
     check_means() if world_size == 1 else on_ranks(world_size, check_means)
 

@@ -11,7 +11,15 @@ import torch
 from pytorch_lightning.plugins import MixedPrecision
 from torch.nn import functional as F
 
-from lightning_text_buckets import Buckets, CausalLMDataModule, ClassificationDataModule, MaxTokens, Mix, Packed
+from lightning_text_buckets import (
+    Buckets,
+    CausalLMDataModule,
+    ClassificationDataModule,
+    LRFinder,
+    MaxTokens,
+    Mix,
+    Packed,
+)
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import vocabulary
 from tests.toys import sentences
@@ -202,6 +210,17 @@ def test_a_datamodule_that_has_been_fitted_can_be_copied():
     learn(mean, data := make_data())
     for copied in copy.deepcopy(data), pickle.loads(pickle.dumps(data)):
         assert same(learn(mean, copied), learn(scaled))
+
+
+def test_a_finders_trial_steps_are_weighed_too():
+    def biases(loss):
+        seen = []
+        data = make_data(transform=lambda batch: {**batch} if loss is mean else batch)
+        finder = LRFinder(num_steps=12, apply=False, divergence=None)
+        learn(lambda m, batch: (seen.append(m.bias[0].item()), loss(m, batch))[1], data, callbacks=[finder])
+        return seen
+
+    assert biases(mean) == pytest.approx(biases(scaled), abs=1e-4)
 
 
 def test_token_losses_are_weighed_by_their_tokens():

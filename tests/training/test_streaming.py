@@ -2,6 +2,7 @@ import gzip
 import itertools
 import json
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -83,7 +84,7 @@ def train_on_each(sources):
             "numbers": [numbers_in(batches) for batches in epochs],
             "indices": [rows_in(batches) for batches in epochs],
             "steps": list(map(len, epochs)),
-            "tokenized": {int(text.split()[0][1:]) for text in tokenized},
+            "tokenized": {int(text.split()[0][1:]) for text in tokenized if re.match(r"w\d", text)},  # no probes
             "validations": len(model.validated),
         }
     return results

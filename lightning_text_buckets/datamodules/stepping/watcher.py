@@ -204,7 +204,7 @@ class StepWatcher:
 
     # What is logged.
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(self, log: Method, hook: str, name: str, value: Any, **options: Any) -> None:
         results: Any = self._trainer._results
         if results.batch is not None and self._alone and self._batches:
