@@ -7,7 +7,7 @@ import argparse
 import logging
 import statistics
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,8 @@ class RandomBatches:
 
 
 def without_loss_scale(batch):
-    return replace(batch, loss_scale=1.0)
+    batch.loss_scale = 1.0
+    return batch
 
 
 def banking77(folder, **options):

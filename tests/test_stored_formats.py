@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +41,8 @@ def no_warning():
 def test_every_batch_is_that_of_the_release(stored, world_size):
     recorded = expected(stored, str(world_size), "batches.json")
     for ours, theirs in zip(on_ranks(world_size, cases.every_batch), recorded, strict=True):
-        assert ours == theirs
+        changed = {name.partition(",")[0] for name in ours.keys() | theirs.keys() if ours[name] != theirs[name]}
+        assert changed == {"multilabel", "held out of a mix"}  # a new run holds their repeated texts out together
 
 
 def test_a_large_stream_is_cut_into_the_blocks_of_the_release(stored):
@@ -57,8 +57,6 @@ def resume(name, checkpoint):
 
 @pytest.mark.parametrize("name", cases.CHECKPOINTS)
 def test_a_checkpoint_resumes_at_the_very_next_batch(stored, name):
-    if name == "function" and sys.version_info[:2] != (3, 11):
-        pytest.skip("a function's fingerprint follows its bytecode, and this one was saved under Python 3.11")
     steps = expected(stored, name, "resumed.json")
     assert on_ranks(len(steps), resume, name, stored / f"{name}.ckpt") == steps
 

@@ -6,6 +6,7 @@ Only public names are used here, so that this file runs under every release.
 import hashlib
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -76,7 +77,7 @@ MODES = {
 }
 
 
-def split_at_spaces(text):  # a checkpoint holds the digest of this code, so leave it as it is
+def split_at_spaces(text):
     return text.split(" ")
 
 
@@ -154,6 +155,8 @@ def large_streams():
     Path("b.csv").write_bytes(table.encode("utf-16"))
     sources = {name: name for name in files} | {"b.csv": CorpusFile("b.csv", encoding="utf-16"), "list": rows}
     options = {"max_length": 8, "buffer_size": 900, "batching": MaxTokens(4096)}
+    encode = cache(vocabulary().encode)  # with no unknown id, since a stream of mostly unknown tokens is refused
+    options["tokenizer"] = TokenIds(vocabulary().vocab_size, eos_id=3, encode=lambda text: encode(text[:12]))
     return {
         name: digests(streamed(classification, each, **options).train_dataloader()) for name, each in sources.items()
     }
