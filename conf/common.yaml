@@ -11,7 +11,7 @@ base_url: https://raw.githubusercontent.com # where the presets of the data grou
 hydra:
   callbacks:
     folder_guard:
-      _target_: lightning_text_buckets.cli.run_folders.FolderGuard.active
+      _target_: lightning_text_buckets.cli.commands.run_folders.FolderGuard.active
   run:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:

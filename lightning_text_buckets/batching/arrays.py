@@ -27,13 +27,6 @@ def round_up(values: Any, multiple: int) -> Any:
     return -(-values // multiple) * multiple
 
 
-def spans(starts: Ints, counts: Ints) -> Ints:
-    """`counts[i]` consecutive numbers from each `starts[i]`, in one array."""
-    numbers = np.repeat(starts - (counts.cumsum() - counts), counts)
-    numbers += np.arange(len(numbers))
-    return numbers
-
-
 def distinct(ascending: Ints) -> Ints:
     """`np.unique` of sorted values, in a small part of its time."""
     return ascending[np.diff(ascending, prepend=ascending[:1] - 1) > 0]

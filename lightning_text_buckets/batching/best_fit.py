@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .arrays import Ints, chunks, map_lengths, sort_rows, spans
+from lightning_text_buckets.common.spans import spans
+
+from .arrays import Ints, chunks, map_lengths, sort_rows
 
 _MOST_CLASSES = 2048
 

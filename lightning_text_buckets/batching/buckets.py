@@ -7,8 +7,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from lightning_text_buckets.arguments import flag, one_of, whole_number
-from lightning_text_buckets.frozen import loggable
+from lightning_text_buckets.common.arguments import flag, one_of, whole_number
+from lightning_text_buckets.common.frozen import loggable
 
 from .arrays import Ints, chunks, gather, map_lengths, sort_rows
 from .budget import Budget, fill_batches

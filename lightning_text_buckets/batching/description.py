@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_text_buckets.plain import plain
+from lightning_text_buckets.common.plain import plain
 
 from .buckets import Buckets
 from .fixed_size import FixedSize

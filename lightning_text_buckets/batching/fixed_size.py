@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lightning_text_buckets.arguments import whole_number
-from lightning_text_buckets.frozen import loggable
+from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.common.frozen import loggable
 
 from .arrays import Ints, gather, row_numbers
 from .budget import Budget, fill_batches

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_text_buckets.arguments import fraction, whole_number
-from lightning_text_buckets.frozen import loggable
+from lightning_text_buckets.common.arguments import fraction, whole_number
+from lightning_text_buckets.common.frozen import loggable
 
 from .arrays import Ints, gather, round_up
 from .budget import Budget, fill_batches

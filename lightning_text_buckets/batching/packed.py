@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_text_buckets.arguments import flag, whole_number
-from lightning_text_buckets.frozen import loggable
+from lightning_text_buckets.common.arguments import flag, whole_number
+from lightning_text_buckets.common.frozen import loggable
 
 from .arrays import Ints, round_up
 from .budget import Budget

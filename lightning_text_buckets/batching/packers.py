@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .arrays import Ints, gather, spans
+from lightning_text_buckets.common.spans import spans
+
+from .arrays import Ints, gather
 from .balance import share_evenly
 from .best_fit import Slots
 from .groups import Groups

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Ints, distinct, spans
+from lightning_text_buckets.common.spans import spans
+
+from .arrays import Ints, distinct
 
 
 class PlannedBatch(NamedTuple):

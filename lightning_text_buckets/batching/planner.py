@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_text_buckets.arguments import flag, whole_number
+from lightning_text_buckets.common.arguments import flag, whole_number
 
 from .arrays import Ints, gather
 from .custom import CustomGrouper

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lightning_text_buckets.arguments import flag
+from lightning_text_buckets.common.arguments import flag
 
 from .arrays import Ints
 from .budget import Budget

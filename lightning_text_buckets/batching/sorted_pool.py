@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from lightning_text_buckets.arguments import whole_number
-from lightning_text_buckets.frozen import loggable
+from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.common.frozen import loggable
 
 from .arrays import Ints, gather, row_numbers, sort_rows
 from .budget import Budget, fill_batches

@@ -10,10 +10,10 @@ import torch
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.memory import garbage_collection_cuda, is_oom_error
 
-from lightning_text_buckets.arguments import flag, fraction, whole_number
 from lightning_text_buckets.callbacks.budget_search import Verdict, largest_budget
 from lightning_text_buckets.callbacks.trial import Trial, trial_run, why_unsupported
 from lightning_text_buckets.callbacks.trial_batches import transformed
+from lightning_text_buckets.common.arguments import flag, fraction, whole_number
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.hooks import FeedDataModule
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun

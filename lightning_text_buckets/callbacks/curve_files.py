@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_text_buckets.atomic import atomic_write
 from lightning_text_buckets.callbacks.curve import Curve
+from lightning_text_buckets.common.atomic import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,6 @@ import numpy as np
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
 
-from lightning_text_buckets.arguments import flag, fraction, number_above, one_of, whole_number
 from lightning_text_buckets.callbacks.curve import MARGIN, MIN_STEPS, RULES, Curve, Floats, NoSuggestion
 from lightning_text_buckets.callbacks.curve_files import save_curve
 from lightning_text_buckets.callbacks.pretrained import fine_tuning_cap
@@ -19,6 +18,7 @@ from lightning_text_buckets.callbacks.rate_recorder import RateRecorder
 from lightning_text_buckets.callbacks.rates import Rates, rates_of
 from lightning_text_buckets.callbacks.sweep import sweep
 from lightning_text_buckets.callbacks.trial import why_unsupported
+from lightning_text_buckets.common.arguments import flag, fraction, number_above, one_of, whole_number
 
 _SPACINGS: dict[str, Callable[[float, float, int], Floats]] = {"exponential": np.geomspace, "linear": np.linspace}
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.arguments import flag
 from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from lightning_text_buckets.callbacks.prediction_files import TABLE_SUFFIXES, write_predictions
+from lightning_text_buckets.common.arguments import flag
+from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_cluster_state import spawns_ranks
 from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
 from lightning_text_buckets.loading.batch import exact_extras
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.plain import plain
 
 
 class OrderedPredictions(Callback):

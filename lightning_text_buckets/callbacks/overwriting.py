@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_text_buckets.corpus import CorpusError, CorpusFile
-from lightning_text_buckets.corpus.files import find_files
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.corpus.sources.files import find_files
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 _PRETRAINED_FILES = ("*.json", "*vocab*", "*merges*", "*.model", "*.spm", "*.safetensors", "*.bin")

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lightning_text_buckets.atomic import atomic_write
-from lightning_text_buckets.spreadsheets import write_rows
+from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.common.spreadsheets import write_rows
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}

@@ -9,8 +9,8 @@ import hydra
 from omegaconf import DictConfig
 from rich.filesize import decimal
 
-from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
-from lightning_text_buckets.cli.tables import print_table
+from lightning_text_buckets.cli.commands.errors import FULL_ERROR, short_errors
+from lightning_text_buckets.cli.commands.tables import print_table
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.inventory import Listed, list_entries, prune
 

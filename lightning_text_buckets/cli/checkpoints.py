@@ -14,10 +14,10 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
-from lightning_text_buckets.arguments import whole_number
-from lightning_text_buckets.atomic import atomic_write
-from lightning_text_buckets.cli.saved_config import CHECKPOINT_KEY, read_checkpoint
-from lightning_text_buckets.cli.sharded import joined_weights
+from lightning_text_buckets.cli.cluster.sharded import joined_weights
+from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY, read_checkpoint
+from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.common.atomic import atomic_write
 
 
 class CheckpointFiles(TorchCheckpointIO):

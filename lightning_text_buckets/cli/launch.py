@@ -17,13 +17,14 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_text_buckets.cli import cluster, saved_config
-from lightning_text_buckets.cli.errors import FULL_ERROR, short_errors
-from lightning_text_buckets.cli.interpolations import escaped
-from lightning_text_buckets.cli.overrides import as_typed
-from lightning_text_buckets.cli.redaction import redact_text, redacting_hydra, withholding_environment
-from lightning_text_buckets.cli.run_folders import FolderGuard
-from lightning_text_buckets.cli.sweep_table import Job, conclude_sweep
+from lightning_text_buckets.cli.cluster import launchers
+from lightning_text_buckets.cli.commands.errors import FULL_ERROR, short_errors
+from lightning_text_buckets.cli.commands.run_folders import FolderGuard
+from lightning_text_buckets.cli.commands.sweep_table import Job, conclude_sweep
+from lightning_text_buckets.cli.config import saved_config
+from lightning_text_buckets.cli.config.interpolations import escaped
+from lightning_text_buckets.cli.config.overrides import as_typed
+from lightning_text_buckets.cli.config.redaction import redact_text, redacting_hydra, withholding_environment
 
 # Advice from Lightning that does not apply to a run of ours.
 _NEEDLESS_WARNINGS = (
@@ -39,7 +40,7 @@ def launch(command: str) -> None:
     """Run the job called ``command`` on the config that ``conf/<command>.yaml`` and the command line make."""
     full_error = os.environ.get(FULL_ERROR, "0")
     arguments = sys.argv[1:]
-    attempt = cluster.JobAttempt.detect(arguments)
+    attempt = launchers.JobAttempt.detect(arguments)
 
     swept: list[Job] = []
 
@@ -52,9 +53,9 @@ def launch(command: str) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             _run_apart(command, swept)
             return
-        if cluster.slurm_tasks() > 1 and _has_one_device(config):
+        if launchers.slurm_tasks() > 1 and _has_one_device(config):
             _run_as_only_task(command, arguments)
-        os.environ.update(cluster.port_setting())
+        os.environ.update(launchers.port_setting())
         # Lightning starts the other ranks with these and appends overrides, which Hydra takes only after options.
         sys.argv[1:] = _job_arguments()
         sys.path.append(str(Path.cwd()))  # for the user's own models
@@ -71,13 +72,13 @@ def launch(command: str) -> None:
     with short_errors(f"ltb-{command}"), FolderGuard(command, attempt), redacting_hydra():
         config_name = saved_config.choose_config(command, sys.argv[1:])
         OmegaConf.register_new_resolver("ltb_run_folder", run_folder, replace=True)
-        if cluster.launched_rank():  # each rank would make a run folder of its own
+        if launchers.launched_rank():  # each rank would make a run folder of its own
             sys.argv[1:] = _with_overrides(sys.argv[1:], "hydra.run.dir=.", "hydra.output_subdir=null")
         os.environ[FULL_ERROR] = "1"  # until the job starts, so that Hydra's errors too come here
         try:
             hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
         finally:
-            if swept and command in ("train", "test") and not cluster.launched_rank():
+            if swept and command in ("train", "test") and not launchers.launched_rank():
                 conclude_sweep(
                     swept, Path(os.path.commonpath([swept[0].folder.parent, *(job.folder for job in swept)]))
                 )
@@ -88,7 +89,7 @@ def _import_jobs() -> ModuleType:
     """Late, since torch takes seconds to import and --help needs none. Half of them would go to collecting garbage."""
     gc.disable()
     try:
-        return import_module(f"{__package__}.jobs")
+        return import_module(f"{__package__}.commands.jobs")
     finally:
         gc.freeze()
         gc.enable()
@@ -101,7 +102,7 @@ def _has_one_device(config: DictConfig) -> bool:
 
 def _run_as_only_task(command: str, arguments: list[str]) -> None:
     """SLURM's tasks are no ranks of a run on one device: each is a run, and needs a folder like the first."""
-    is_first = not cluster.launched_rank()
+    is_first = not launchers.launched_rank()
     os.environ.update(SLURM_NTASKS="1", RANK="0")  # Lightning's loggers write only on rank 0
     if not is_first:
         os.execv(sys.executable, _command_line(command, arguments))
@@ -133,7 +134,7 @@ def _job_arguments() -> list[str]:
 
 def _run_apart(command: str, swept: list[Job]) -> None:
     """Give a sweep's job a process of its own: DDP starts its ranks by running the whole command again."""
-    if cluster.under_torchrun():
+    if launchers.under_torchrun():
         raise CompactHydraException(
             f"A sweep cannot run under torchrun. On one machine, run `ltb-{command} -m trainer=ddp ...`; "
             "on several, start torchrun once for each job."
@@ -141,7 +142,7 @@ def _run_apart(command: str, swept: list[Job]) -> None:
     settings = HydraConfig.get()
     shown = list(map(redact_text, as_typed("task")))
     print(f"Job {settings.job.num}: {' '.join(shown)}", flush=True)
-    environment = os.environ | cluster.port_setting(int(settings.job.num))
+    environment = os.environ | launchers.port_setting(int(settings.job.num))
     job = subprocess.Popen(_command_line(command, _job_arguments()), env=environment)
     received = []
 
@@ -149,7 +150,7 @@ def _run_apart(command: str, swept: list[Job]) -> None:
         received.append(number)
         job.send_signal(number)
 
-    numbers = [signal.SIGTERM, *([signal.SIGUSR1] if cluster.slurm_job() else [])]
+    numbers = [signal.SIGTERM, *([signal.SIGUSR1] if launchers.slurm_job() else [])]
     before = {number: signal.signal(number, pass_on) for number in numbers}
     status = job.wait()
     swept.append(Job(shown, Path(settings.runtime.output_dir), succeeded=not status))

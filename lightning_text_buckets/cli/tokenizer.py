@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_text_buckets.cli.build import pretrained_name
+from lightning_text_buckets.cli.config.build import pretrained_name
 
 
 def pretrained(name: str | None, src_lang: str | None = None, tgt_lang: str | None = None) -> Any:

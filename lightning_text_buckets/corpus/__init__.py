@@ -1,7 +1,7 @@
 """Turns files, URLs and rows in memory into blocks of text and labels."""
 
-from .block import Block as Block
-from .spec import (
+from lightning_text_buckets.corpus.block import Block as Block
+from lightning_text_buckets.corpus.spec import (
     Column as Column,
     CorpusError as CorpusError,
     CorpusFile as CorpusFile,
@@ -10,4 +10,8 @@ from .spec import (
     changed_in_use as changed_in_use,
     warn as warn,
 )
-from .splits import READER_VERSION as READER_VERSION, Corpus as Corpus, open_corpus as open_corpus
+from lightning_text_buckets.corpus.splits import (
+    READER_VERSION as READER_VERSION,
+    Corpus as Corpus,
+    open_corpus as open_corpus,
+)

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .spec import Column, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.corpus.spec import Column, CorpusError, Wanted, WantedColumns
 
 ColumnPositions = dict[str, list[int]]
 KeyPath = tuple[Any, ...]

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from .block import BLOCK_BYTES, Block, Places
-from .class_labels import class_names, features_of
-from .columnar import BATCH_ROWS, read_batches, select_paths
-from .columns import KeyPath
-from .objects import ObjectReader, values_at
-from .spec import CorpusError, Request, changed_in_use
-from .values import Values, typed_blocks
+from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
+from lightning_text_buckets.corpus.columns import KeyPath
+from lightning_text_buckets.corpus.formats.class_labels import class_names, features_of
+from lightning_text_buckets.corpus.formats.columnar import BATCH_ROWS, read_batches, select_paths
+from lightning_text_buckets.corpus.formats.objects import ObjectReader, values_at
+from lightning_text_buckets.corpus.spec import CorpusError, Request, changed_in_use
+from lightning_text_buckets.corpus.values import Values, typed_blocks
 
 _FIRST_OBJECTS, _MOST_OBJECTS = 64, 4096
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .block import Block
-from .columns import listing
-from .spec import Column, Request, Wanted, WantedColumns, allowed_values
-from .values import as_text, value_of
+from lightning_text_buckets.corpus.block import Block
+from lightning_text_buckets.corpus.columns import listing
+from lightning_text_buckets.corpus.spec import Column, Request, Wanted, WantedColumns, allowed_values
+from lightning_text_buckets.corpus.values import as_text, value_of
 
 _FIELD = "where"
 _TRUTH_VALUES = ("true", "false")

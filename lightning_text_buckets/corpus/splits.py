@@ -11,15 +11,15 @@ from typing import Any
 
 import xxhash
 
-from .block import Block
-from .columns import listing
-from .decoding import read_utf8
-from .downloads import Downloads
-from .files import StoredFile, find_files
-from .formats import FilePart
-from .lines import AlignedPart
-from .memory import MemoryPart
-from .spec import CorpusError, CorpusFile, Request, WantedColumns
+from lightning_text_buckets.corpus.block import Block
+from lightning_text_buckets.corpus.columns import listing
+from lightning_text_buckets.corpus.formats.decoding import read_utf8
+from lightning_text_buckets.corpus.formats.lines import AlignedPart
+from lightning_text_buckets.corpus.memory import MemoryPart
+from lightning_text_buckets.corpus.parts import FilePart
+from lightning_text_buckets.corpus.sources.downloads import Downloads
+from lightning_text_buckets.corpus.sources.files import StoredFile, find_files
+from lightning_text_buckets.corpus.spec import CorpusError, CorpusFile, Request, WantedColumns
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
 READER_VERSION = 3

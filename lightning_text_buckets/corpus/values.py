@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .block import BLOCK_BYTES, Block, Places
-from .spec import LARGEST_LIMIT, CorpusError, Kind, WantedColumns, too_large
+from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
+from lightning_text_buckets.corpus.spec import LARGEST_LIMIT, CorpusError, Kind, WantedColumns, too_large
 
 Values: TypeAlias = pa.Array | Sequence[Any]
 

@@ -8,9 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from lightning_text_buckets.arguments import one_of, whole_number
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
+from lightning_text_buckets.common.arguments import one_of, whole_number
+from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
@@ -20,7 +22,6 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.collator import padded_inputs
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.plain import plain
 from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.splits import Splits
@@ -28,7 +29,6 @@ from lightning_text_buckets.prepare.subsets import Subsets
 from lightning_text_buckets.report.compare import Comparison
 from lightning_text_buckets.report.preview import preview
 from lightning_text_buckets.report.report import Report
-from lightning_text_buckets.states import check_version
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.table import describe_counts
 from lightning_text_buckets.tasks.base import SplitName, Task

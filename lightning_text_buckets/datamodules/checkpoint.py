@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
+from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.datamodules.lightning_state import Progress
 from lightning_text_buckets.loading.feed import Position
-from lightning_text_buckets.plain import plain
 from lightning_text_buckets.prepare.pipeline import Pipeline
 
 VERSION = 1

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
 
-from lightning_text_buckets.arguments import flag, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong
 from lightning_text_buckets.batching.default_budget import budget_for_training, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
+from lightning_text_buckets.common.arguments import flag, whole_number
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_text_buckets.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, RowTooLong
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
+from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.loading.buffers import Stream
 from lightning_text_buckets.loading.feed import Feed, Run

@@ -8,9 +8,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.arguments import one_of
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, lacks_budget, with_budget
+from lightning_text_buckets.common.arguments import one_of
+from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
@@ -21,8 +23,6 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.plain import plain
-from lightning_text_buckets.states import check_version
 from lightning_text_buckets.tasks.base import SplitName
 
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test", "predict")

@@ -7,10 +7,10 @@ import yaml
 from torch.serialization import add_safe_globals
 
 from lightning_text_buckets.batching.description import BUILT_IN
+from lightning_text_buckets.common.frozen import ignore_equal_assignments, loggable
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
-from lightning_text_buckets.corpus.urls import redact_urls
-from lightning_text_buckets.frozen import ignore_equal_assignments, loggable
+from lightning_text_buckets.corpus.sources.urls import redact_urls
 from lightning_text_buckets.tasks.field import Field
 from lightning_text_buckets.tasks.labels import DEFAULT_KIND
 from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH

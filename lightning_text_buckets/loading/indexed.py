@@ -7,10 +7,10 @@ from typing import Any
 from lightning_text_buckets.batching import BatchingPolicy, describe_policy, restore_policy, worst_batches
 from lightning_text_buckets.batching.epochs import EpochPlanner, Segment
 from lightning_text_buckets.batching.mixing import EpochRows
+from lightning_text_buckets.common.states import warn_of_other_batches
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position, Run
 from lightning_text_buckets.loading.sources import BatchSource
-from lightning_text_buckets.states import warn_of_other_batches
 
 
 class IndexedFeed(Feed):

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
+from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position
 from lightning_text_buckets.loading.generators import kept_generators, seed_generators
-from lightning_text_buckets.states import check_version
 
 STATE_VERSION = 1
 _MOST_AHEAD = 256  # a finder transforms all batches of an optimizer step before it takes the first

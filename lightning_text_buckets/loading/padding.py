@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.common.arguments import whole_number
 
 
 class PadCollate:

@@ -11,8 +11,8 @@ from torch.utils.data import Sampler
 
 from lightning_text_buckets.batching import BatchingPolicy, Packed, PackedLayout, Plan, Planner, describe_policy
 from lightning_text_buckets.batching.description import BUILT_IN
+from lightning_text_buckets.common.states import check_version, warn_of_other_batches
 from lightning_text_buckets.loading.feed import Run
-from lightning_text_buckets.states import check_version, warn_of_other_batches
 
 STATE_VERSION = 1
 

@@ -8,14 +8,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_text_buckets.batching import describe_policy, worst_batches
+from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.common.states import warn_of_other_batches
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.buffers import Buffer, BufferStart, Stream, read_buffers
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.loading.feed import Feed, Position, Run
 from lightning_text_buckets.loading.prefetch import prefetch_batches
 from lightning_text_buckets.loading.stream_reader import Cursor
-from lightning_text_buckets.plain import plain
-from lightning_text_buckets.states import warn_of_other_batches
 from lightning_text_buckets.store.table import describe_counts
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.datamodules.classification import ClassificationDataModule
 from lightning_text_buckets.datamodules.token_classification import TokenClassificationDataModule
 from lightning_text_buckets.loading.batch import Batch

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tokenizers
 import transformers
 
-from lightning_text_buckets.atomic import atomic_write
+from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.models.token_ids import load_tokenizer
 from lightning_text_buckets.tokens import FieldEncoder
 from lightning_text_buckets.tokens.huggingface import SPECIAL_ROLES, HuggingFace

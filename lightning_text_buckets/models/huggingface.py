@@ -18,7 +18,7 @@ try:
 except ImportError as error:
     raise ImportError("HuggingFaceModel needs transformers: pip install 'lightning-text-buckets[hf]'") from error
 
-from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.causal_lm import CausalLMDataModule
 from lightning_text_buckets.datamodules.classification import ClassificationDataModule

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, widened
 from lightning_text_buckets.models.sharding import on_all_ranks
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sacrebleu
 
-from lightning_text_buckets.arguments import one_of
+from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.tokens.splitters import UNSPACED
 
 TEXT_METRICS = ("bleu", "chrf", "rouge")

@@ -13,9 +13,9 @@ import xxhash
 
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
+from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.corpus.splits import naming_copies
-from lightning_text_buckets.corpus.text import peek
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.prepare.samples import sample_texts

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_text_buckets.arguments import fraction, whole_number
 from lightning_text_buckets.batching.arrays import stable_generator
+from lightning_text_buckets.common.arguments import fraction, whole_number
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 

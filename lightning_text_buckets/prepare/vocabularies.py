@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.prepare.splits import Split
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.tokens import Tokenizer, Trainable, resolve_tokenizer, restore_tokenizer

@@ -24,9 +24,9 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from lightning_text_buckets import locks
-from lightning_text_buckets.corpus.urls import withhold
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common import locks
+from lightning_text_buckets.common.plain import digest
+from lightning_text_buckets.corpus.sources.urls import withhold
 from lightning_text_buckets.store.verification import verify
 
 # Raise this when the same key comes to mean other arrays. Entries of version 1 may mix two versions of a file.

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_text_buckets import locks
+from lightning_text_buckets.common import locks
 from lightning_text_buckets.store.cache import VERSION, Cache, read_manifest
 
 # Nothing but these names is touched, since cache_dir= may be a folder that holds other things too.

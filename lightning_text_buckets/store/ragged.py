@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lightning_text_buckets.common.spans import spans
+
 Array = NDArray[Any]
 
 
@@ -106,10 +108,3 @@ def utf8_of(strings: pa.Array) -> tuple[Array, Array]:
 
 def row_lengths(rows: pa.ListArray) -> Array:
     return rows.value_lengths().to_numpy().astype(np.int64)
-
-
-def spans(starts: Array, lengths: Array) -> Array:
-    """`arange(start, start + length)` for each pair, end to end."""
-    positions = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    positions += np.arange(len(positions))
-    return positions

@@ -14,8 +14,8 @@ from typing import BinaryIO
 
 import xxhash
 
-from lightning_text_buckets import locks
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common import locks
+from lightning_text_buckets.common.plain import digest
 
 RECEIPT_SECONDS = 600
 _CHUNK_BYTES = 1 << 20

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.corpus.values import parse_json, value_of
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
-from lightning_text_buckets.store.ragged import Array, common_start, spans
+from lightning_text_buckets.store.ragged import Array, common_start
 from lightning_text_buckets.tasks.base import SplitName, Tokenizers
 from lightning_text_buckets.tasks.causal_lm import CausalLMTask
 from lightning_text_buckets.tasks.completions import Completions

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array, Ragged, spans
+from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.tokens import FieldEncoder, Text
 from lightning_text_buckets.tokens.base import Side
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.arguments import Default, flag, one_of
+from lightning_text_buckets.common.arguments import Default, flag, one_of
 from lightning_text_buckets.corpus import Block, Column, CorpusError
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths

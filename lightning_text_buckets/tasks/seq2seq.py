@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.loading.collator import Collator, Padding

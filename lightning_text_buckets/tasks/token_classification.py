@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths, spans
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
 from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights

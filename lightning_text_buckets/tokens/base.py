@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 
 STATE_FORMAT = "lightning-text-buckets tokenizer"

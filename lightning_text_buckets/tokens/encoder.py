@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.arguments import whole_number
+from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths, spans
+from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths
 from lightning_text_buckets.tokens.base import BadRow, RowItem, Side, Tokenizer, holds_ids
 from lightning_text_buckets.tokens.joined import Joined, Text, whole
 

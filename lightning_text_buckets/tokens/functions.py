@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.arguments import store_checked, whole_number
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.arguments import store_checked, whole_number
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged, distinct
 from lightning_text_buckets.tokens.base import (
     BadRow,

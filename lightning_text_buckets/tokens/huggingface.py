@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.backend import Backend
 from lightning_text_buckets.tokens.base import RowItem, Side, Tokenizer, probed_items

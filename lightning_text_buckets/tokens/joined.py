@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.store.ragged import Array, Ragged, common_start, spans
+from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.store.ragged import Array, Ragged, common_start
 from lightning_text_buckets.tokens.base import BadRow, Side
 
 Tokenize = Callable[[pa.Array], Ragged]

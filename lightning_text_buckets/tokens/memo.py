@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.store.ragged import Array, Ragged, spans, utf8_of
+from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.store.ragged import Array, Ragged, utf8_of
 
 # Together these bound the memory to about 100 MB.
 _MOST_WORDS = 1 << 19

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_text_buckets.states import check_version
+from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.tokens import hub, pretrained
 from lightning_text_buckets.tokens.base import STATE_FORMAT, STATE_VERSION, Tokenizer, Trainable

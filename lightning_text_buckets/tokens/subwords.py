@@ -12,8 +12,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import xxhash
 
-from lightning_text_buckets.arguments import one_of, store_checked, whole_number
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.arguments import one_of, store_checked, whole_number
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.base import Tokenizer, Trainable, training_text
 from lightning_text_buckets.tokens.vocabulary import BOS, EOS, PAD, UNK

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.arguments import flag, store_checked, whole_number
-from lightning_text_buckets.plain import digest
+from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
+from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.base import Tokenizer, Trainable, holds_words, training_text
 from lightning_text_buckets.tokens.splitters import Characters, Splitter, WordsAndGaps

@@ -1,0 +1,1 @@
+"""What the commands need under SLURM, torchrun and sharded strategies."""

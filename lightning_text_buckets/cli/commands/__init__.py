@@ -1,0 +1,1 @@
+"""What the commands do, and what they leave in a run's folder."""

@@ -1,0 +1,69 @@
+"""What a run prints before it trains, and the metrics and the model that it leaves."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_text_buckets.common.atomic import atomic_write
+
+
+class PrintSteps(pl.Callback):
+    """Prints how many optimizer steps the run will take, once the budget is settled."""
+
+    def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        steps, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
+        parts = [f"{steps:,} steps" if 0 <= steps < math.inf else "an unknown number of steps"]
+        if batches < math.inf:
+            parts.append(f"{math.ceil(batches / trainer.accumulate_grad_batches):,} in each epoch")
+        if budget := getattr(trainer.datamodule.batching, "max_tokens", None):
+            parts.append(f"with max_tokens={budget}")
+        if trainer.global_step:
+            parts.append(f"going on after step {trainer.global_step:,}")
+        print(f"Training for {', '.join(parts)}.", flush=True)
+
+
+class SetAsideResults(pl.Callback):
+    """Once a finished run trains on in its folder, its metrics and its export are no longer those of its weights."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._is_done = False
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if trainer.is_global_zero and not self._is_done:
+            for name in "metrics.json", "model":
+                set_aside(self._folder / name)
+        self._is_done = True
+
+
+def set_aside(path: Path) -> None:
+    """Rename ``metrics.csv`` to ``metrics.1.csv``, or to the next number that is free."""
+    if path.exists():
+        names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def write_metrics(folder: Path, logged: Mapping[str, Any]) -> None:
+    """Write ``metrics.json``, and print the scores in it."""
+    metrics = {name: float(value) for name, value in logged.items()}
+    with atomic_write(folder / "metrics.json") as file:
+        file.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+    print(f"\nThe run is in {folder}")
+    for name, value in metrics.items():
+        if name.startswith(("val", "test")):
+            print(f"  {name:<{max(map(len, metrics))}}  {value:.4f}")
+
+
+def export(trainer: pl.Trainer, model: Any, folder: Path) -> None:
+    """Every rank must call this. The ``save_pretrained`` of a user's model may not write whole by itself."""
+    with atomic_write(folder) if trainer.is_global_zero else nullcontext() as new:
+        model.save_pretrained(trainer.strategy.broadcast(new))
+        trainer.strategy.barrier()

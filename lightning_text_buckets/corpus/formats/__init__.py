@@ -1,0 +1,1 @@
+"""Reads bytes as blocks of rows, with one file for each format."""

@@ -1,0 +1,100 @@
+"""Reading data that is already in columns: Parquet, Arrow files, and Arrow tables in memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
+from lightning_text_buckets.corpus.columns import KeyPath, dotted, select_named, select_unnamed, with_inner_paths
+from lightning_text_buckets.corpus.formats.class_labels import class_names, features_of
+from lightning_text_buckets.corpus.formats.objects import values_at
+from lightning_text_buckets.corpus.sources.files import StoredFile
+from lightning_text_buckets.corpus.spec import LARGEST_LIMIT, WantedColumns
+from lightning_text_buckets.corpus.values import Values, typed_blocks
+
+BATCH_ROWS = 16_384
+
+_ARROW_FILE_MAGIC = b"ARROW1"
+
+
+def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
+    """The wanted columns of a Parquet file; the others are not read."""
+    import pyarrow.parquet as pq  # it loads every cloud file system, which other formats need not wait for
+
+    with file.seekable() as stored:
+        parquet = pq.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
+        paths = select_paths(parquet.schema_arrow, wanted, file.name)
+        names = class_names(features_of(parquet.schema_arrow), paths, wanted)
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+        batches = parquet.iter_batches(
+            batch_size=min(BATCH_ROWS, 1 + 2 * BLOCK_BYTES // (1 + row_bytes)),
+            columns=sorted({path[0] for group in paths.values() for path in group}),
+            use_threads=False,
+        )
+        yield from read_batches(
+            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
+        )
+
+
+def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
+    """An Arrow file (Feather) or an Arrow stream, which is what Hugging Face's `datasets` saves."""
+    with file.seekable() as stored:
+        is_file = stored.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
+        stored.seek(0)
+        reader = pa.ipc.open_file(stored) if is_file else pa.ipc.open_stream(stored)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        paths = select_paths(reader.schema, wanted, file.name)
+        names = class_names(features_of(reader.schema), paths, wanted)
+        yield from read_batches(
+            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
+        )
+
+
+def select_paths(columns: pa.Schema | list[KeyPath], wanted: WantedColumns, where: str) -> dict[str, list[KeyPath]]:
+    """The way to each wanted column, through structs and lists. Columns that pandas numbered have no names."""
+    paths = with_inner_paths(columns if isinstance(columns, list) else list(_leaves(columns, ())), wanted)
+    names = [dotted(path) for path in paths]
+    if names and names == [str(index) for index in range(len(names))]:
+        positions = select_unnamed(wanted, len(names), where)
+    else:
+        positions = select_named(wanted, names, where)
+    return {field: [paths[index] for index in indices] for field, indices in positions.items()}
+
+
+def read_batches(
+    batches: Iterable[pa.RecordBatch],
+    paths: dict[str, list[KeyPath]],
+    names: tuple[str, ...] | None,
+    wanted: WantedColumns,
+    name: str,
+    limit: int = LARGEST_LIMIT,
+    errors: str = "strict",
+) -> Iterator[Block]:
+    """Blocks from record batches of any size. `names` are those of the class numbers, if they have any."""
+    done = 0
+    for batch in batches:
+        for start in range(0, len(batch), BATCH_ROWS):
+            rows = batch.slice(start, BATCH_ROWS)
+            places = Places(name, "row", range(done, done + len(rows)))
+            columns = {field: [_column(rows, path, places) for path in group] for field, group in paths.items()}
+            for block in typed_blocks(columns, wanted, places, limit, errors):
+                yield replace(block, class_names=names)
+            done += len(rows)
+
+
+def _column(rows: pa.RecordBatch, path: KeyPath, places: Places) -> Values:
+    top, *deeper = path
+    if any(isinstance(key, int) for key in deeper):
+        return values_at(rows.select([top]).to_pylist(), path, places)
+    return pc.struct_field(rows[top], deeper) if deeper else rows[top]
+
+
+def _leaves(fields: Iterable[pa.Field], prefix: KeyPath) -> Iterator[KeyPath]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _leaves(field.type, (*prefix, field.name))
+        else:
+            yield (*prefix, field.name)

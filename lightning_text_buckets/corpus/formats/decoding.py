@@ -1,0 +1,79 @@
+"""Turning the bytes of a file into UTF-8, and reporting a file that holds no real text."""
+
+import codecs
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_text_buckets.corpus.sources.files import StoredFile
+from lightning_text_buckets.corpus.spec import CorpusError, warn
+
+MAX_BLANK_BYTES = 32 << 20
+
+_FILLER = ' \t\r\n\v\f\xa0\u3000\ufeff,;|"'
+_ENCODING_ADVICE = (
+    "Name the file's encoding with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252', 'utf-16' or, "
+    "for UTF-16 without a byte-order mark, 'utf-16-le'."
+)
+_TWO_BYTE_CHARACTERS = re.compile("\0(?:[^\0]\0){3}|\n\0")
+
+
+def read_utf8(file: StoredFile) -> Iterator[bytes]:
+    """The text of a file in UTF-8, without a byte-order mark, cut between characters."""
+    limit = max(MAX_BLANK_BYTES, file.options.max_record_bytes)
+    filler = (_FILLER + (file.options.delimiter or "")).encode()
+    # Blank chunks wait for the text after them, so that no time is spent on those of a file that will be refused.
+    waiting: list[bytes] = []
+    blank_bytes, empty = 0, True
+    for line, chunk in _decode(file):
+        waiting.append(chunk)
+        empty = empty and not chunk.strip()
+        if not _is_mostly_blank_lines(chunk, filler):
+            yield from waiting
+            waiting.clear()
+        elif (blank_bytes := blank_bytes + len(chunk)) > limit:
+            raise CorpusError(
+                f"{file.name}, line {line}: there are more than {limit:,} bytes of blank lines, or lines of nothing "
+                "but spaces and delimiters. Delete them, or raise the limit with CorpusFile(..., max_record_bytes=)."
+            )
+    if empty:
+        warn(f"{file.name} is empty. If it should hold rows, write or download it again. If not, leave it out.")
+    yield from waiting
+
+
+def _decode(file: StoredFile) -> Iterator[tuple[int, bytes]]:
+    """Each chunk, with the line on which it begins."""
+    encoding, line = file.options.encoding, 1
+    try:
+        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding, file.options.errors)):
+            nuls = "\0" in text and text.count("\0")
+            if nuls > 1 and (20 * nuls > len(text) or _TWO_BYTE_CHARACTERS.search(text)):
+                line += text.count("\n", 0, text.index("\0"))
+                raise CorpusError(
+                    f"{file.name}, line {line}: read as {encoding}, the text has NUL characters in it, so it has "
+                    f"another encoding or is damaged. {_ENCODING_ADVICE}"
+                )
+            yield line, (text if number else text.removeprefix("\ufeff")).encode()
+            line += text.count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise CorpusError(
+            f"{file.name}, line {line}: the bytes are not valid {encoding}. {_ENCODING_ADVICE} "
+            "If only a few characters are damaged, pass errors='replace'."
+        ) from error
+
+
+def _is_mostly_blank_lines(chunk: bytes, filler: bytes) -> bool:
+    """Whether nine tenths of the bytes are in lines of nothing but filler. Padding beside a value does not count."""
+    sample = chunk[::61]
+    if 2 * len(sample.translate(None, filler)) > len(sample):  # spares ordinary text the count
+        return False
+    if not chunk.translate(None, filler):
+        return True
+    raw = np.frombuffer(chunk, np.uint8)
+    ends = np.flatnonzero(raw == ord("\n"))
+    filled = np.zeros(len(ends) + 1, bool)
+    filled[np.searchsorted(ends, np.flatnonzero(~np.isin(raw, list(filler), kind="table")))] = True
+    return bool(10 * np.diff(ends, prepend=-1, append=len(raw))[filled].sum() < len(raw))

@@ -1,0 +1,166 @@
+"""Telling quotes that wrap fields, as in CSV, from quotes that are part of the text."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_text_buckets.corpus.block import Indices, Mask
+from lightning_text_buckets.corpus.formats.records import Dialect, Records
+from lightning_text_buckets.corpus.formats.text import Lines, matches
+from lightning_text_buckets.corpus.sources.files import StoredFile
+from lightning_text_buckets.corpus.spec import CorpusError
+
+# A CSV writer never leaves a stray quote, whereas raw text may look like CSV quoting by chance. So a file is taken
+# as raw text once it has this many stray quotes for each row that looks quoted.
+_STRAYS_PER_QUOTED_ROW = 5
+# Some writers, such as R's, quote every text.
+_NEARLY_ALL_QUOTED = 0.9
+
+_OPEN = r'"[^"]*(?:""[^"]*)*'
+_FIELD = rf'(?:{_OPEN}"|[^"\t][^\t]*|)'
+_WRITTEN_FIELD = rf'(?:{_OPEN}"|[^"\t]*)'
+_ENDS_OPEN = rf"^(?:{_FIELD}\t)*{_OPEN}$"
+_WRAPS_A_FIELD = r'(^|\t)"'
+
+QUOTING_ADVICE = (
+    "Pass CorpusFile(..., quoting=False) if quotes are part of the text, or quoting=True if they wrap fields as in CSV."
+)
+
+
+def settle_quoting(
+    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], file: StoredFile, width: int
+) -> Iterator[tuple[Lines, bool]]:
+    """Say of each run of a TSV's lines whether to read it with CSV quoting.
+
+    Until a field begins with a quote, both readings agree. From there, the whole file decides. A stream
+    cannot wait for that: it goes by what it has seen, and stops if the rest proves that wrong.
+    """
+    evidence = _Evidence(file, width)
+    quoting: bool | None = None
+    for lines in body:
+        if file.stream:
+            evidence.weigh(lines)
+        if quoting is None and b'"' in lines.data and matches(lines.strings(), _WRAPS_A_FIELD).any():
+            if not file.stream:
+                for everything in reread():
+                    evidence.weigh(everything)
+                evidence.give_up_on_open_quote()
+            quoting = evidence.verdict()
+        elif quoting is not None and quoting != evidence.verdict():
+            raise CorpusError(
+                f"{file.name}, lines {lines.first} to {lines.first + len(lines) - 1}: quotes are used "
+                f"differently here than in the rows that have already been streamed. {QUOTING_ADVICE}"
+            )
+        yield lines, bool(quoting)
+
+
+def check_joins(records: Records, dialect: Dialect, width: int, name: str) -> bool:
+    """Whether these records of a CSV prove that it uses quoting. If not, raise where two quotes join whole rows."""
+    lines, delimiter, escaped = records.lines, dialect.delimiter, re.escape(dialect.delimiter)
+    if b'"' not in lines.data:
+        return False
+    spans_lines = records.last_lines > records.first_lines
+    if matches(
+        lines.strings().take(records.first_lines[~spans_lines]),
+        rf'(^|{escaped})"[^"]*(""|{escaped}[^"]*"({escaped}|$))',
+    ).any():
+        return True
+    joins = np.flatnonzero(spans_lines).tolist()
+    for at in joins:
+        ends = lines.line(records.first_lines[at]), lines.line(records.last_lines[at])
+        is_prose = any(f"{delimiter} " in cell for cell in records.cells(at))
+        has_doubled_quote = any('"' in cell and "\n" in cell for cell in records.cells(at))
+        if width == 1 or is_prose or has_doubled_quote or any(line.count(delimiter) != width - 1 for line in ends):
+            return True
+    if joins:
+        raise CorpusError(
+            f"{name}, line {records.line_numbers[joins[0]]}: a quote here would join lines that each look like a "
+            f"whole row. {QUOTING_ADVICE}"
+        )
+    return False
+
+
+class _Evidence:
+    """Counts the rows of a TSV that speak for and against CSV quoting. Only lines with a quote can do either."""
+
+    def __init__(self, file: StoredFile, width: int) -> None:
+        self._file, self._width, self._rows = file, width, 0
+        self._counts = dict.fromkeys(["wrapped", "enclosing", "proof", "broken", "bare"], 0)
+        self._first_lines: dict[str, int] = {}
+        self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
+        self._open: list[str] = []  # the lines of a record whose quote is not closed yet
+        self._open_line = self._open_size = 0
+
+    def weigh(self, lines: Lines) -> None:
+        strings = lines.strings()
+        self._rows += int(np.count_nonzero(~lines.blank("\t")))
+        self._wraps_commas = self._wraps_commas and np.array_equal(
+            matches(strings, ","), matches(strings, _WRAPS_A_FIELD)
+        )
+        quoted = np.flatnonzero(np.diff(np.searchsorted(np.flatnonzero(lines.raw == ord('"')), lines.ends), prepend=0))
+        records, numbers = strings.take(quoted), lines.first + quoted
+        # Most rows have nothing but wrapped fields, and are spared the other searches.
+        plain = matches(records, "^" + r"\t".join([r'("[^"\t]*"|[^"\t]*)'] * self._width) + "$")
+        opens = np.flatnonzero(~plain)[matches(records.filter(~plain), _ENDS_OPEN)]
+        joined, alone = self._join(records, numbers, opens)
+        self._count("wrapped", numbers[plain & alone])
+        records = pa.concat_arrays([records.filter(alone & ~plain), pa.array(joined.values(), pa.string())])
+        numbers = np.concatenate([numbers[alone & ~plain], np.array(list(joined), np.intp)])
+        self._open_size += len(lines.data) if self._open and self._open_line < lines.first else 0
+        if self._open_size > self._file.options.max_record_bytes:
+            self.give_up_on_open_quote()
+
+        whole_line = r"\t".join([r"[^\t\n]*"] * self._width)
+        fits = matches(records, "^" + r"\t".join([_FIELD] * self._width) + r"\r?$")
+        fits &= ~matches(records, rf"(?s)^{whole_line}\n(.*\n)?{whole_line}$")
+        enclosing = fits & ~matches(records, f"^{whole_line}$")
+        self._count("broken", numbers[~fits])
+        self._count("bare", numbers[fits & ~matches(records, rf"^{_WRITTEN_FIELD}(\t{_WRITTEN_FIELD})*\r?$")])
+        self._count("wrapped", numbers[fits & matches(records, _WRAPS_A_FIELD)])
+        self._count("enclosing", numbers[enclosing])
+        self._count("proof", numbers[enclosing | (fits & matches(records, r'(^|\t)"[^"]*""'))])
+
+    def give_up_on_open_quote(self) -> None:
+        self._count("broken", np.array([self._open_line] if self._open else []))
+        self._open, self._open_size = [], 0
+
+    def verdict(self) -> bool:
+        """Whether the table has CSV quoting. Raises if the rows disagree."""
+        counts, lines = self._counts, self._first_lines
+        proof = "wrapped" if counts["wrapped"] >= _NEARLY_ALL_QUOTED * self._rows else "proof"
+        strays = counts["broken"] + counts["bare"]
+        if not strays:
+            return counts[proof] > 0 or (counts["wrapped"] > 0 and self._wraps_commas)
+        if counts["enclosing"] and not counts["broken"]:
+            return True
+        if strays >= _STRAYS_PER_QUOTED_ROW * counts[proof]:
+            return False
+        raise CorpusError(
+            f"{self._file.name}, line {lines.get('broken') or lines['bare']}: a quote here breaks the rules of "
+            f"CSV quoting, which line {lines[proof]} follows. {QUOTING_ADVICE}"
+        )
+
+    def _join(self, lines: pa.Array, numbers: Indices, opens: Indices) -> tuple[dict[int, str], Mask]:
+        """The records that run from an opening quote to a later line, by first line, and which lines are in none."""
+        joined, alone = {}, np.ones(len(lines), bool)
+        for start in [0] * bool(self._open) + opens.tolist():
+            for at in range(start, len(lines)):
+                if not alone[at]:
+                    break
+                line, alone[at] = lines[at].as_py(), False
+                if not self._open:
+                    self._open, self._open_line, self._open_size = [line], numbers[at], 0
+                elif re.match(_ENDS_OPEN, f'"{line}'):
+                    self._open.append(line)
+                else:
+                    joined[self._open_line] = "\n".join([*self._open, line])
+                    self._open, self._open_size = [], 0
+                    break
+        return joined, alone
+
+    def _count(self, kind: str, lines: Indices) -> None:
+        if len(lines):
+            self._counts[kind] += len(lines)
+            self._first_lines.setdefault(kind, int(lines.min()))

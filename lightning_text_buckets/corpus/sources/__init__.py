@@ -1,0 +1,1 @@
+"""Gets a corpus's bytes: from files, archives and URLs."""
