@@ -7,7 +7,12 @@ import lightning_text_buckets
 
 for name in lightning_text_buckets.__all__:
     getattr(lightning_text_buckets, name)
-for name in "hypothesis.strategies", "pytest", "lightning_text_buckets.cli.jobs", "lightning_text_buckets.models":
+for name in (
+    "hypothesis.strategies",
+    "pytest",
+    "lightning_text_buckets.cli.commands.jobs",
+    "lightning_text_buckets.models",
+):
     import_module(name)
 gc.freeze()  # or a rank would copy all of its memory in its first collection
 gc.set_threshold(20_000)

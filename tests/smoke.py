@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens
-from tests.cli.commands import QUICK, SMALL, classification, ltb, metrics_in
+from tests.cli.running import QUICK, SMALL, classification, ltb, metrics_in
 from tests.corpus.hub import TOKEN, mock_hub
 from tests.corpus.serving import drop, refuse
 from tests.ranks import make_trainer

@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from lightning_text_buckets.corpus import http_file
+from lightning_text_buckets.corpus.sources import http_file
 
 CONTENT = b"text,label\none,a\ntwo,b\n"
 ROWS = [("one", "a"), ("two", "b")]

@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_text_buckets import ClassificationDataModule, Field, Seq2SeqDataModule, TokenIds
-from tests.datamodules.test_classification import with_labels
+from tests.tasks.test_classification import with_labels
 from tests.toys import labelled
 
 LONG = [{"text": " ".join(["word"] * 40), "label": "a"}]

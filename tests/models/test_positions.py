@@ -12,7 +12,7 @@ from lightning_text_buckets import (
     Seq2SeqDataModule,
     models,
 )
-from tests.cli.commands import classification, ltb
+from tests.cli.running import classification, ltb
 from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer
 from tests.toys import labelled, pairs, write_csv

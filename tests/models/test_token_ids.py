@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_text_buckets import ClassificationDataModule, Field, Seq2SeqDataModule, TokenIds, WordVocab, models
-from tests.cli.commands import ltb
+from tests.cli.running import ltb
 from tests.models.pretrained import VOCABULARY, save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import labelled, pairs, write_csv

@@ -25,7 +25,7 @@ from lightning_text_buckets import (
     TokenClassificationDataModule,
 )
 from tests.cli.cluster import in_job
-from tests.cli.commands import ltb
+from tests.cli.running import ltb
 from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import FIXTURES, NOTE_STEPS, OneWeight, Steps, digests

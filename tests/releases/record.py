@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.cli.commands import ltb
+from tests.cli.running import ltb
 from tests.ranks import on_ranks
 from tests.releases import cases
 

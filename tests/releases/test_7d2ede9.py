@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.cluster import in_job, steps_taken
-from tests.cli.commands import ltb
+from tests.cli.running import ltb
 from tests.ranks import on_ranks
 from tests.releases import cases_7d2ede9 as cases
 from tests.releases.cases import NOTE_STEPS, Steps
