@@ -1,6 +1,8 @@
 """The uses of Lightning's private state by the DataModules and the callbacks.
 
-``tests/datamodules/test_lightning_facts.py`` pins what they rely on. Those of the commands are in ``lightning_cluster_state.py``.
+``tests/datamodules/test_lightning_facts.py`` pins the facts that they rely on. The commands' uses are in
+``lightning_cluster_state.py``.
+
 Reading a name that Lightning has dropped raises, but writing one would do nothing. So each write is checked first.
 """
 
