@@ -10,7 +10,7 @@ for name in lightning_text_buckets.__all__:
 for name in (
     "hypothesis.strategies",
     "pytest",
-    "lightning_text_buckets.cli.commands.jobs",
+    *(f"lightning_text_buckets.cli.commands.{command}" for command in ("train", "test", "predict")),
     "lightning_text_buckets.models",
 ):
     import_module(name)

@@ -63,11 +63,8 @@ def launch(command: str) -> None:
             warnings.filterwarnings("ignore", message)
         model_target = OmegaConf.select(config, "model._target_", throw_on_resolution_failure=False)
         with withholding_environment(config), short_errors(f"ltb-{command}", str(model_target)):
-            jobs = _import_jobs()
-            if command == "train":
-                jobs.train(config, attempt)
-            else:
-                getattr(jobs, command)(config)
+            job = _import_job(command)
+            job.run(config, attempt) if command == "train" else job.run(config)
 
     with short_errors(f"ltb-{command}"), FolderGuard(command, attempt), redacting_hydra():
         config_name = saved_config.choose_config(command, sys.argv[1:])
@@ -85,11 +82,11 @@ def launch(command: str) -> None:
 
 
 @cache
-def _import_jobs() -> ModuleType:
+def _import_job(command: str) -> ModuleType:
     """Late, since torch takes seconds to import and --help needs none. Half of them would go to collecting garbage."""
     gc.disable()
     try:
-        return import_module(f"{__package__}.commands.jobs")
+        return import_module(f"{__package__}.commands.{command}")
     finally:
         gc.freeze()
         gc.enable()

@@ -27,6 +27,8 @@ from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
+NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
+
 _PLAIN_TYPES = {bool: "true or false", int: "an integer", float: "a number", str: "text", NoneType: "null"}
 _FACTS_OF_DATA = ("vocab_size", "num_classes", "pad_id")
 _KEYS_OF_HYDRA = ("_target_", "_args_", "_convert_", "_partial_", "_recursive_")
@@ -34,6 +36,17 @@ _KEYS_OF_HYDRA = ("_target_", "_args_", "_convert_", "_partial_", "_recursive_")
 
 def run_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
+
+
+def flag(config: DictConfig, key: str, default: bool = False) -> bool:
+    value = config.get(key, default)
+    check_type(key, value, bool)
+    return bool(value)
+
+
+def require_split(data: TextDataModule, split: Any) -> None:
+    if not data.has_split(split):
+        raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
 
 
 def data_node(config: DictConfig, **replaced: Any) -> Any:

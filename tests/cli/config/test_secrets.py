@@ -103,7 +103,7 @@ def test_an_error_shows_no_secret(url, mistake, capfd):
 
 
 def test_the_traceback_of_a_bug_shows_no_secret(url, monkeypatch, capfd):
-    monkeypatch.setattr("lightning_text_buckets.cli.commands.jobs.report", lambda config: 1 / 0)
+    monkeypatch.setattr("lightning_text_buckets.cli.commands.report.run", lambda config: 1 / 0)
     with pytest.raises(SystemExit):
         ltb("report", f"data.test='{url.format('test')}'")
     printed = capfd.readouterr().err

@@ -1,4 +1,4 @@
-"""What each command does with its config."""
+"""The job of ``ltb-train``."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,7 @@ import pytorch_lightning as pl
 from omegaconf import DictConfig
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.utilities.model_helpers import is_overridden
-from rich.console import Console
 
-from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint, check_root_dir, save_shards_whole
 from lightning_text_buckets.cli.cluster.launchers import JobAttempt, launched_rank
 from lightning_text_buckets.cli.cluster.restarts import Restarts
@@ -22,8 +20,6 @@ from lightning_text_buckets.cli.commands.best import (
     forget_old_defaults,
     tested_saver,
 )
-from lightning_text_buckets.cli.commands.class_scores import WriteClassScores
-from lightning_text_buckets.cli.commands.inputs import checked_output
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.commands.rates import with_rates
@@ -34,27 +30,24 @@ from lightning_text_buckets.cli.config.build import (
     build_enabled,
     build_model,
     build_trainer,
-    check_type,
     data_node,
     enabled_nodes,
+    flag,
     model_node,
     prepare,
+    require_split,
     resolved,
     run_folder,
 )
 from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.redaction import save_config
 from lightning_text_buckets.cli.config.trust import check_targets
-from lightning_text_buckets.cli.config.unused_options import unused_options
 from lightning_text_buckets.common.arguments import whole_number
-from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
-_NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
-
-def train(config: DictConfig, attempt: JobAttempt | None) -> None:
+def run(config: DictConfig, attempt: JobAttempt | None) -> None:
     resolved(config)
     forget_old_defaults(config)
     description = saved_config.describe(config) | BEST_MARK  # without what follows from it, since a resume may differ
@@ -64,7 +57,7 @@ def train(config: DictConfig, attempt: JobAttempt | None) -> None:
     whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)
-    _require_split(data, "train")
+    require_split(data, "train")
     validated, restarts, stop = _LastValidation(), Restarts(attempt), StopOnSignal()
     callbacks, saver = _callbacks_to_fit(config)
     trainer = _trainer_to_fit(config, data, [KeepConfig(description), *callbacks, validated, restarts, stop])
@@ -126,42 +119,6 @@ def _fit_and_test(
         export(trainer, model, run_folder() / "model")
 
 
-def test(config: DictConfig) -> None:
-    data = _restored_data(config, "test")
-    if not launched_rank():
-        save_config(config, run_folder() / "config.yaml")
-    prepare(data, "test")
-    trainer, model = _trainer_to_evaluate(config, WriteClassScores(run_folder())), build_model(config, data)
-    if not is_overridden("test_step", model):
-        raise ValueError(f"{type(model).__name__} has no test_step, so it cannot be tested")
-    trainer.test(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, verbose=False)
-    if trainer.is_global_zero:
-        write_metrics(run_folder(), trainer.callback_metrics)
-
-
-def predict(config: DictConfig) -> None:
-    data = _restored_data(config, "predict")
-    writer = OrderedPredictions(checked_output(config, data), scores=_flag(config, "scores"))
-    prepare(data, "predict")
-    trainer, model = _trainer_to_evaluate(config, writer), build_model(config, data)
-    trainer.predict(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, return_predictions=False)
-    if trainer.is_global_zero:
-        print(f"The predictions are in {writer.path}")
-
-
-def report(config: DictConfig) -> None:
-    check_targets(config, {"data": data_node(config, **_NOT_STREAMED)})
-    data = build_data(config, **_NOT_STREAMED)
-    _require_split(data, "train")
-    output = checked_output(config, data)
-    prepare(data, "fit")
-    found = data.report(config.world_size)
-    Console().print(found)
-    with atomic_write(output) as file:
-        found.plot(file)
-    print(f"The plot is in {output}")
-
-
 class _LastValidation(pl.Callback):
     """Knows the step of the last whole validation in this process."""
 
@@ -170,28 +127,6 @@ class _LastValidation(pl.Callback):
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
             self.step = trainer.global_step
-
-
-def _restored_data(config: DictConfig, split: str) -> TextDataModule:
-    """A DataModule of one split, with the tokenizers and the classes of the checkpoint."""
-    if config.ckpt_path is None:
-        raise ValueError("ckpt_path is not set: give it the last.ckpt of a run of ltb-train")
-    checkpoint = saved_config.read_checkpoint(str(config.ckpt_path))
-    replaced = dict.fromkeys(unused_options(config, checkpoint, split)) | _NOT_STREAMED
-    check_targets(config, {"data": data_node(config, **replaced), "model": model_node(config)})
-    pl.seed_everything(whole_number("seed", config.seed, 0), verbose=False)  # for generation that samples
-    # The configs spell out these defaults, and a DataModule takes the checkpoint's only for what it is not given.
-    data = build_data(config, [name for name in ("max_length", "task") if not was_typed(f"data.{name}")], **replaced)
-    _require_split(data, split)
-    if type(data).__qualname__ not in checkpoint:
-        raise ValueError(f"{config.ckpt_path} was not saved with a {type(data).__qualname__}; choose its data=")
-    data.load_state_dict(checkpoint[type(data).__qualname__])
-    return data
-
-
-def _trainer_to_evaluate(config: DictConfig, writer: pl.Callback) -> pl.Trainer:
-    callbacks = [writer, CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention"))]
-    return build_trainer(config, callbacks=callbacks, logger=False, enable_checkpointing=False)
 
 
 def _scored_splits(config: DictConfig, data: TextDataModule, model: pl.LightningModule) -> list[str]:
@@ -214,7 +149,7 @@ def _scored_splits(config: DictConfig, data: TextDataModule, model: pl.Lightning
 
 def _will_export(config: DictConfig, trainer: pl.Trainer, model: Any) -> bool:
     """Raises now for an export that would fail after training."""
-    if not _flag(config, "export", True) or not hasattr(model, "save_pretrained") or config.trainer.get("fast_dev_run"):
+    if not flag(config, "export", True) or not hasattr(model, "save_pretrained") or config.trainer.get("fast_dev_run"):
         return False
     check_exportable(trainer, model)
     if hasattr(model, "export_tokenizer"):
@@ -226,17 +161,6 @@ def _keep_spawned_log(trainer: pl.Trainer) -> None:
     """Under ``ddp_spawn`` each stage gets a new CSVLogger, which would delete the log of the stage before."""
     if lightning_cluster_state.spawns_ranks(trainer) and not launched_rank():
         set_aside(run_folder() / "metrics.csv")
-
-
-def _require_split(data: TextDataModule, split: Any) -> None:
-    if not data.has_split(split):
-        raise ValueError(f"data.{split} is not set: give it a file, as in data.{split}={split}.csv")
-
-
-def _flag(config: DictConfig, key: str, default: bool = False) -> bool:
-    value = config.get(key, default)
-    check_type(key, value, bool)
-    return bool(value)
 
 
 def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | None]:
@@ -252,13 +176,13 @@ def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | 
 
 
 def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[Any]) -> pl.Trainer:
-    own = [CheckSharding(), CudnnAttention(_flag(config, "cudnn_attention")), PrintSteps()]
+    own = [CheckSharding(), CudnnAttention(flag(config, "cudnn_attention")), PrintSteps()]
     own.append(SetAsideResults(run_folder()))
     given: dict[str, Any] = {} if data.has_split("val") else {"limit_val_batches": 0}
-    if monitors_of(callbacks) and _flag(config, "check_monitors", True):
+    if monitors_of(callbacks) and flag(config, "check_monitors", True):
         own.append(CheckMonitors())
         given["num_sanity_val_steps"] = config.trainer.get("num_sanity_val_steps") or 1
-    if _flag(config, "compile"):
+    if flag(config, "compile"):
         own.append(Compile(config.get("compile_backend", "inductor")))
     trainer = build_trainer(
         config,

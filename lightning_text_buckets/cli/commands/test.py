@@ -1,0 +1,28 @@
+"""The job of ``ltb-test``."""
+
+from omegaconf import DictConfig
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from lightning_text_buckets.cli.cluster.launchers import launched_rank
+from lightning_text_buckets.cli.commands.class_scores import WriteClassScores
+from lightning_text_buckets.cli.commands.evaluation import restored_data, trainer_to_evaluate
+from lightning_text_buckets.cli.commands.results import write_metrics
+from lightning_text_buckets.cli.config.build import (
+    build_model,
+    prepare,
+    run_folder,
+)
+from lightning_text_buckets.cli.config.redaction import save_config
+
+
+def run(config: DictConfig) -> None:
+    data = restored_data(config, "test")
+    if not launched_rank():
+        save_config(config, run_folder() / "config.yaml")
+    prepare(data, "test")
+    trainer, model = trainer_to_evaluate(config, WriteClassScores(run_folder())), build_model(config, data)
+    if not is_overridden("test_step", model):
+        raise ValueError(f"{type(model).__name__} has no test_step, so it cannot be tested")
+    trainer.test(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, verbose=False)
+    if trainer.is_global_zero:
+        write_metrics(run_folder(), trainer.callback_metrics)
