@@ -10,20 +10,20 @@ from .callbacks.budget_finder import BudgetFinder as BudgetFinder
 from .callbacks.lr_finder import LRFinder as LRFinder
 from .callbacks.ordered_predictions import OrderedPredictions as OrderedPredictions
 from .callbacks.padding_monitor import PaddingMonitor as PaddingMonitor
+from .core.field import Field as Field
+from .core.template import Template as Template
 from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
-from .datamodules.causal_lm import CausalLMDataModule as CausalLMDataModule
-from .datamodules.classification import ClassificationDataModule as ClassificationDataModule
 from .datamodules.dataset import DatasetDataModule as DatasetDataModule
-from .datamodules.seq2seq import Seq2SeqDataModule as Seq2SeqDataModule
-from .datamodules.token_classification import TokenClassificationDataModule as TokenClassificationDataModule
 from .loading.batch import Batch as Batch
 from .loading.leaks import check_packing as check_packing
 from .loading.padding import PadCollate as PadCollate
 from .loading.sampler import LengthBatchSampler as LengthBatchSampler
 from .report.report import Report as Report
-from .tasks.field import Field as Field
-from .tasks.template import Template as Template
+from .tasks.causal_lm.datamodule import CausalLMDataModule as CausalLMDataModule
+from .tasks.classification.datamodule import ClassificationDataModule as ClassificationDataModule
+from .tasks.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
+from .tasks.token_classification.datamodule import TokenClassificationDataModule as TokenClassificationDataModule
 from .tokens import (
     CharVocab as CharVocab,
     SentencePiece as SentencePiece,

@@ -13,6 +13,7 @@ from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_
 from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.common.states import check_version
+from lightning_text_buckets.core.task import SplitName, Task
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules import checkpoint, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
@@ -31,7 +32,6 @@ from lightning_text_buckets.report.preview import preview
 from lightning_text_buckets.report.report import Report
 from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.table import describe_counts
-from lightning_text_buckets.tasks.base import SplitName, Task
 from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
 
 log = logging.getLogger(__name__)

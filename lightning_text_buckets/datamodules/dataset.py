@@ -11,6 +11,7 @@ from lightning_text_buckets.batching import BatchingPolicy, Packed, RowTooLong
 from lightning_text_buckets.batching.default_budget import budget_for_training, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.common.arguments import flag, whole_number
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch
@@ -19,7 +20,6 @@ from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import Examples
 from lightning_text_buckets.loading.feed import Feed
 from lightning_text_buckets.loading.indexed import IndexedFeed
-from lightning_text_buckets.tasks.base import SplitName
 
 PerExample: TypeAlias = Callable[[Any], Any] | Mapping[str, Any] | ArrayLike
 

@@ -11,6 +11,8 @@ from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, with_bu
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
 from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
+from lightning_text_buckets.core.field import Field
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.loading.buffers import Stream
 from lightning_text_buckets.loading.feed import Feed, Run
@@ -20,8 +22,6 @@ from lightning_text_buckets.loading.sources import TableSource
 from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.store.table import Selection
-from lightning_text_buckets.tasks.base import SplitName
-from lightning_text_buckets.tasks.field import Field
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, lacks_b
 from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.common.states import check_version
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
@@ -23,7 +24,6 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.tasks.base import SplitName
 
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test", "predict")
 _SPLITS_OF_STAGE: dict[str | None, tuple[SplitName, ...]] = {

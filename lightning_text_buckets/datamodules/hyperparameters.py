@@ -8,19 +8,21 @@ from torch.serialization import add_safe_globals
 
 from lightning_text_buckets.batching.description import BUILT_IN
 from lightning_text_buckets.common.frozen import ignore_equal_assignments, loggable
+from lightning_text_buckets.common.moved import MOVED_CLASSES
+from lightning_text_buckets.core.field import Field
+from lightning_text_buckets.core.labels.labels import DEFAULT_KIND
+from lightning_text_buckets.core.limits import DEFAULT_MAX_LENGTH
+from lightning_text_buckets.core.template import Template
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.corpus.sources.urls import redact_urls
-from lightning_text_buckets.tasks.field import Field
-from lightning_text_buckets.tasks.labels import DEFAULT_KIND
-from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH
-from lightning_text_buckets.tasks.template import Template
 from lightning_text_buckets.tokens import CharVocab, SentencePiece, TokenIds, WordVocab
 
 # Making one of these only checks its options, so a checkpoint can run nothing through them.
 _ARGUMENTS: list[Any] = [CorpusFile, Mix, NamedSets, Field, Template, WordVocab, CharVocab, SentencePiece, TokenIds]
 add_safe_globals([*BUILT_IN.values(), *map(loggable, _ARGUMENTS)])
-add_safe_globals([(Field, "lightning_text_buckets.datamodules.fields.Field")])  # its name in older checkpoints
+_BY_NAME = {each.__name__: each for each in _ARGUMENTS}
+add_safe_globals([(_BY_NAME[name], f"{module}.{name}") for module, name in MOVED_CLASSES.items()])
 
 
 def _represent_default(dumper: Any, value: Any) -> Any:

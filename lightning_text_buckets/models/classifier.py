@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from lightning_text_buckets.common.arguments import one_of
-from lightning_text_buckets.datamodules.classification import ClassificationDataModule
-from lightning_text_buckets.datamodules.token_classification import TokenClassificationDataModule
+from lightning_text_buckets.core.labels.classes import declared_classes
+from lightning_text_buckets.core.labels.labels import LabelKind
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.classifying import ClassTask
 from lightning_text_buckets.models.layers import Encoder
-from lightning_text_buckets.tasks.classes import declared_classes
-from lightning_text_buckets.tasks.labels import LabelKind
+from lightning_text_buckets.tasks.classification.datamodule import ClassificationDataModule
+from lightning_text_buckets.tasks.token_classification.datamodule import TokenClassificationDataModule
 
 
 class TransformerClassifier(ReferenceModel):

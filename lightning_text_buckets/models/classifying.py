@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
 
+from lightning_text_buckets.core.labels.labels import LabelKind
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, widened
 from lightning_text_buckets.models.entities import entity_metrics
 from lightning_text_buckets.models.metrics import Outcome
-from lightning_text_buckets.tasks.labels import LabelKind
 
 ClassTask = LabelKind | Literal["token_classification"]
 

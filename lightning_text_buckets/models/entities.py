@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.tag_schemes import OUTSIDE, tag_scheme
+from lightning_text_buckets.tasks.token_classification.tag_schemes import OUTSIDE, tag_scheme
 
 
 def entity_metrics(

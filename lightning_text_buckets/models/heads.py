@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_text_buckets.tasks.classes import spelled_value
+from lightning_text_buckets.core.labels.classes import spelled_value
 
 UNNAMED_BINARY = ("LABEL_0", "LABEL_1")
 

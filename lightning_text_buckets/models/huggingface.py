@@ -19,11 +19,9 @@ except ImportError as error:
     raise ImportError("HuggingFaceModel needs transformers: pip install 'lightning-text-buckets[hf]'") from error
 
 from lightning_text_buckets.common.arguments import one_of
+from lightning_text_buckets.core.labels.classes import declared_classes
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.causal_lm import CausalLMDataModule
-from lightning_text_buckets.datamodules.classification import ClassificationDataModule
-from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
-from lightning_text_buckets.datamodules.token_classification import TokenClassificationDataModule
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
@@ -35,8 +33,10 @@ from lightning_text_buckets.models.metrics import Outcome, perplexity, scored_la
 from lightning_text_buckets.models.search import check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
 from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
-from lightning_text_buckets.tasks.base import SplitName
-from lightning_text_buckets.tasks.classes import declared_classes
+from lightning_text_buckets.tasks.causal_lm.datamodule import CausalLMDataModule
+from lightning_text_buckets.tasks.classification.datamodule import ClassificationDataModule
+from lightning_text_buckets.tasks.seq2seq.datamodule import Seq2SeqDataModule
+from lightning_text_buckets.tasks.token_classification.datamodule import TokenClassificationDataModule
 from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
 Classified = ClassificationDataModule | TokenClassificationDataModule

@@ -7,12 +7,12 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import nn
 
+from lightning_text_buckets.core.labels.classes import declared_classes
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.models import heads
 from lightning_text_buckets.models.classifying import ClassTask
-from lightning_text_buckets.tasks.base import SplitName
-from lightning_text_buckets.tasks.classes import declared_classes
-from lightning_text_buckets.tasks.tag_schemes import tag_scheme
+from lightning_text_buckets.tasks.token_classification.tag_schemes import tag_scheme
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

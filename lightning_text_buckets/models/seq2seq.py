@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
-from lightning_text_buckets.datamodules.seq2seq import Seq2SeqDataModule
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.models.base import ReferenceModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend, same_row
@@ -16,6 +15,7 @@ from lightning_text_buckets.models.metrics import scored_labels, token_loss
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
+from lightning_text_buckets.tasks.seq2seq.datamodule import Seq2SeqDataModule
 
 
 class TransformerSeq2Seq(ReferenceModel):

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.field import as_columns
+from lightning_text_buckets.core.labels.classes import NUMBER
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.store.values import Values, ValueType
-from lightning_text_buckets.tasks.base import SplitName
-from lightning_text_buckets.tasks.classes import NUMBER
-from lightning_text_buckets.tasks.field import as_columns
 
 ExtraColumns = Column | Sequence[Column] | Mapping[Column, Any] | None
 

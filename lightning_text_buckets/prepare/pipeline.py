@@ -12,6 +12,8 @@ import pyarrow as pa
 import xxhash
 
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
+from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.task import READING, SplitName, Task
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
 from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.sets import Mix
@@ -32,8 +34,6 @@ from lightning_text_buckets.store.table import (
     build_table,
     describe_counts,
 )
-from lightning_text_buckets.tasks.base import READING, SplitName, Task
-from lightning_text_buckets.tasks.labels import Labels
 from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer, whole
 
 

@@ -7,12 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from lightning_text_buckets.core.task import SplitName, Task
 from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.corpus.sources.downloads import Downloads
 from lightning_text_buckets.prepare.extras import Extras
-from lightning_text_buckets.tasks.base import SplitName, Task
 
 FileCheck = Callable[[Iterator[Block]], Iterator[Block]]
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.core.task import Task
 from lightning_text_buckets.corpus import Block, CorpusError
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import Selection
-from lightning_text_buckets.tasks.base import Task
 from lightning_text_buckets.tokens import Tokenizer, whole
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 

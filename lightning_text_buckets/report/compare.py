@@ -17,12 +17,12 @@ from lightning_text_buckets.batching.epochs import EpochPlanner
 from lightning_text_buckets.batching.measures import distinct_shapes
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.unknown_tokens import unknown_id
 from lightning_text_buckets.report.findings import FieldSummary, PolicySummary, describe_saving
 from lightning_text_buckets.report.report import Report
 from lightning_text_buckets.store.table import Selection
-from lightning_text_buckets.tasks.base import SplitName
 
 _ROWS_AT_ONCE = 1 << 16
 

@@ -5,11 +5,11 @@ from itertools import islice
 
 from torch import Tensor
 
+from lightning_text_buckets.core.showing import LEGEND, printable
 from lightning_text_buckets.loading.batch import Batch, exact_extras
 from lightning_text_buckets.loading.collator import Padding, padded_inputs
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.showing import LEGEND, printable
 
 Show = Callable[[Mapping[str, Array], Mapping[str, Padding]], dict[str, str]]
 

@@ -1,1 +1,1 @@
-"""All that is particular to one kind of corpus. Each task is one file."""
+"""A folder for each kind of corpus, with its task, its objective, its metrics and its DataModule."""

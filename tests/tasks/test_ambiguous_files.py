@@ -12,7 +12,7 @@ from lightning_text_buckets import (
     TokenClassificationDataModule,
     TokenIds,
 )
-from lightning_text_buckets.tasks.ambiguous_labels import MOST_CLASSES
+from lightning_text_buckets.core.labels.ambiguous import MOST_CLASSES
 from tests.prepare.test_equal_inputs import chat_options
 from tests.ranks import make_trainer, on_ranks
 from tests.tasks.test_classification import labels_by_row, with_labels

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.field import Field, TextColumn, as_columns, as_text_columns, assemble, columns_in
+from lightning_text_buckets.core.limits import GivenLimits, Limits
+from lightning_text_buckets.core.showing import show_ids
+from lightning_text_buckets.core.task import SplitName, Task, Tokenizers, rows_as_text
+from lightning_text_buckets.core.tokenized import is_blank, value_per_token, without_padding
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array, Ragged, common_start
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
-from lightning_text_buckets.tasks.completions import Completions
-from lightning_text_buckets.tasks.field import Field, TextColumn, as_columns, as_text_columns, assemble, columns_in
-from lightning_text_buckets.tasks.limits import GivenLimits, Limits
-from lightning_text_buckets.tasks.showing import show_ids
-from lightning_text_buckets.tasks.tokenized import is_blank, value_per_token, without_padding
+from lightning_text_buckets.tasks.causal_lm.completions import Completions
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, whole
 from lightning_text_buckets.tokens.base import holds_ids
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.labels.classes import NUMBER, spelled_value
 from lightning_text_buckets.corpus import Block, CorpusError
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.classes import NUMBER, spelled_value
 
 _TOTAL = re.compile(r"\W*(grand |sub-? ?)?(totals?|sum|count)\W*", re.IGNORECASE)
 _AVERAGE = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)

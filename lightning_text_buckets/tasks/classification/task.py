@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from lightning_text_buckets.core.field import Field, TextColumn, as_text_columns, columns_in
+from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.labels.scores import checked_probabilities
+from lightning_text_buckets.core.labels.weights import ClassWeights, GivenWeights
+from lightning_text_buckets.core.limits import GivenLimits, Limits
+from lightning_text_buckets.core.showing import printable
+from lightning_text_buckets.core.task import SplitName, Task, Tokenizers
+from lightning_text_buckets.core.tokenized import is_blank, value_per_token, without_padding
 from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers
-from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
-from lightning_text_buckets.tasks.field import Field, TextColumn, as_text_columns, columns_in
-from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tasks.limits import GivenLimits, Limits
-from lightning_text_buckets.tasks.scores import checked_probabilities
-from lightning_text_buckets.tasks.showing import printable
-from lightning_text_buckets.tasks.tokenized import is_blank, value_per_token, without_padding
-from lightning_text_buckets.tasks.totals import refuse_totals
+from lightning_text_buckets.tasks.classification.totals import refuse_totals
 from lightning_text_buckets.tokens import Text
 
 

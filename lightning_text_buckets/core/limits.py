@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from lightning_text_buckets.common.arguments import Default, one_of, whole_number
+from lightning_text_buckets.core.field import per_field
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.field import per_field
 from lightning_text_buckets.tokens.base import Side
 
 MinLength = int | Mapping[str, int]

@@ -5,14 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning_text_buckets.batching import BatchingPolicy
-from lightning_text_buckets.corpus import Column
-from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
-from lightning_text_buckets.tasks.field import Field, TextColumn
-from lightning_text_buckets.tasks.limits import (
+from lightning_text_buckets.core.field import Field, TextColumn
+from lightning_text_buckets.core.limits import (
     DEFAULT_MAX_LENGTH,
     GivenLimits,
     MaxLength,
@@ -20,7 +14,13 @@ from lightning_text_buckets.tasks.limits import (
     Overlong,
     TruncationSide,
 )
-from lightning_text_buckets.tasks.seq2seq import Seq2SeqTask
+from lightning_text_buckets.corpus import Column
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.seq2seq.task import Seq2SeqTask
 
 
 class Seq2SeqDataModule(TextDataModule):

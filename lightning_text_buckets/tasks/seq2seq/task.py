@@ -9,14 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_text_buckets.common.arguments import whole_number
-from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
-from lightning_text_buckets.loading.batch import IGNORED_LABEL
-from lightning_text_buckets.loading.collator import Collator, Padding
-from lightning_text_buckets.store.columns import Strings
-from lightning_text_buckets.store.ragged import Array, distinct, row_lengths
-from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
-from lightning_text_buckets.tasks.field import (
+from lightning_text_buckets.core.field import (
     Field,
     TextColumn,
     as_field,
@@ -26,7 +19,14 @@ from lightning_text_buckets.tasks.field import (
     fixed_texts,
     holds_text_lists,
 )
-from lightning_text_buckets.tasks.limits import GivenLimits, Limits
+from lightning_text_buckets.core.limits import GivenLimits, Limits
+from lightning_text_buckets.core.task import SplitName, Task, Tokenizers, rows_as_text
+from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
+from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.loading.collator import Collator, Padding
+from lightning_text_buckets.store.columns import Strings
+from lightning_text_buckets.store.ragged import Array, distinct, row_lengths
+from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tokens import Joined, Text, Tokenizer, whole
 
 # Each would clash with another field, or with a key of the batch.

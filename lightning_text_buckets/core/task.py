@@ -8,14 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.collator import Collator, Padding
-from lightning_text_buckets.store.columns import TokenColumn
-from lightning_text_buckets.store.ragged import Array, Ragged
-from lightning_text_buckets.store.table import ExampleTable, Selection
-from lightning_text_buckets.tasks.class_weights import ClassWeights
-from lightning_text_buckets.tasks.field import (
+from lightning_text_buckets.core.field import (
     Field,
     TextColumn,
     assemble,
@@ -24,9 +17,16 @@ from lightning_text_buckets.tasks.field import (
     has_default_options,
     per_field,
 )
-from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tasks.limits import Limits
-from lightning_text_buckets.tasks.showing import show_ids
+from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.labels.weights import ClassWeights
+from lightning_text_buckets.core.limits import Limits
+from lightning_text_buckets.core.showing import show_ids
+from lightning_text_buckets.corpus import Block, CorpusError, WantedColumns
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.collator import Collator, Padding
+from lightning_text_buckets.store.columns import TokenColumn
+from lightning_text_buckets.store.ragged import Array, Ragged
+from lightning_text_buckets.store.table import ExampleTable, Selection
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, Tokenizer, whole
 
 SplitName = Literal["train", "val", "test", "predict"]

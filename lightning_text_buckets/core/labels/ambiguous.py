@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from lightning_text_buckets.core.labels.classes import NUMBER, spelled_value
+from lightning_text_buckets.core.labels.parsing import Written
 from lightning_text_buckets.corpus import Column, CorpusError
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.classes import NUMBER, spelled_value
-from lightning_text_buckets.tasks.label_text import Written
 
 Where = Callable[[str], str]
 

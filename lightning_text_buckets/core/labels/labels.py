@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_text_buckets.common.arguments import Default, flag, one_of
-from lightning_text_buckets.corpus import Block, Column, CorpusError
-from lightning_text_buckets.store.columns import Strings
-from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
-from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks import ambiguous_labels, classes as class_rules
-from lightning_text_buckets.tasks.label_text import (
+from lightning_text_buckets.core.labels import ambiguous as ambiguous_labels, classes as class_rules
+from lightning_text_buckets.core.labels.parsing import (
     Written,
     as_lists,
     chosen_positions,
     read_scores,
     refuse_zeros_and_ones,
 )
+from lightning_text_buckets.corpus import Block, Column, CorpusError
+from lightning_text_buckets.store.columns import Strings
+from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
+from lightning_text_buckets.store.table import ExampleTable
 
 LabelKind = Literal["multiclass", "multilabel", "regression"]
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_text_buckets.common.arguments import number_above
+from lightning_text_buckets.core.labels.classes import declared_classes, spelled_value
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.classes import declared_classes, spelled_value
 
 GivenWeights = Literal["balanced"] | Mapping[Any, float] | None
 

@@ -9,20 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.core.field import Field, as_columns
+from lightning_text_buckets.core.labels.parsing import saved_items
+from lightning_text_buckets.core.labels.scores import checked_probabilities
+from lightning_text_buckets.core.labels.weights import ClassWeights, GivenWeights
+from lightning_text_buckets.core.limits import GivenLimits, Limits
+from lightning_text_buckets.core.showing import printable
+from lightning_text_buckets.core.task import SplitName, Task, Tokenizers, rows_as_text
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
 from lightning_text_buckets.loading.collator import Collator, Padding
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
-from lightning_text_buckets.tasks.base import SplitName, Task, Tokenizers, rows_as_text
-from lightning_text_buckets.tasks.class_weights import ClassWeights, GivenWeights
-from lightning_text_buckets.tasks.field import Field, as_columns
-from lightning_text_buckets.tasks.label_text import saved_items
-from lightning_text_buckets.tasks.limits import GivenLimits, Limits
-from lightning_text_buckets.tasks.scores import checked_probabilities
-from lightning_text_buckets.tasks.showing import printable
-from lightning_text_buckets.tasks.tags import Tags
+from lightning_text_buckets.tasks.token_classification.tags import Tags
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text
 from lightning_text_buckets.tokens.base import holds_ids
 

@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_text_buckets.common.spans import spans
+from lightning_text_buckets.core.field import as_columns
+from lightning_text_buckets.core.limits import GivenLimits
+from lightning_text_buckets.core.task import SplitName, Tokenizers
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.corpus.values import parse_json, value_of
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.store.ragged import Array, common_start
-from lightning_text_buckets.tasks.base import SplitName, Tokenizers
-from lightning_text_buckets.tasks.causal_lm import CausalLMTask
-from lightning_text_buckets.tasks.completions import Completions
-from lightning_text_buckets.tasks.field import as_columns
-from lightning_text_buckets.tasks.limits import GivenLimits
+from lightning_text_buckets.tasks.causal_lm.completions import Completions
+from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask
 from lightning_text_buckets.tokens import FieldEncoder, Text
 from lightning_text_buckets.tokens.chat import ChatTemplate, Message, as_messages, text_of
 

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.labels import ambiguous as ambiguous_labels, classes as class_rules
+from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.labels.parsing import Written, as_lists
 from lightning_text_buckets.corpus import Block, Column, CorpusError
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks import ambiguous_labels, classes as class_rules
-from lightning_text_buckets.tasks.label_text import Written, as_lists
-from lightning_text_buckets.tasks.labels import Labels
-from lightning_text_buckets.tasks.tag_schemes import OUTSIDE, tag_scheme
+from lightning_text_buckets.tasks.token_classification.tag_schemes import OUTSIDE, tag_scheme
 
 
 class Tags(Labels):

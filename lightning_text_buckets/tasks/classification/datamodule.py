@@ -7,17 +7,10 @@ from typing import Any
 import torch
 
 from lightning_text_buckets.batching import BatchingPolicy
-from lightning_text_buckets.corpus import Column
-from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
-from lightning_text_buckets.tasks.class_weights import GivenWeights
-from lightning_text_buckets.tasks.classification import ClassificationTask
-from lightning_text_buckets.tasks.field import TextColumn, as_columns
-from lightning_text_buckets.tasks.labels import DEFAULT_KIND, LabelKind, Labels
-from lightning_text_buckets.tasks.limits import (
+from lightning_text_buckets.core.field import TextColumn, as_columns
+from lightning_text_buckets.core.labels.labels import DEFAULT_KIND, LabelKind, Labels
+from lightning_text_buckets.core.labels.weights import GivenWeights
+from lightning_text_buckets.core.limits import (
     DEFAULT_MAX_LENGTH,
     GivenLimits,
     MaxLength,
@@ -25,6 +18,13 @@ from lightning_text_buckets.tasks.limits import (
     Overlong,
     TruncationSide,
 )
+from lightning_text_buckets.corpus import Column
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.classification.task import ClassificationTask
 
 
 class ClassificationDataModule(TextDataModule):

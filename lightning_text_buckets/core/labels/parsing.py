@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.labels.classes import NUMBER, spelled_value
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct
-from lightning_text_buckets.tasks.classes import NUMBER, spelled_value
 
 Locate = Callable[[int], str]
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.core.template import Template
 from lightning_text_buckets.corpus import Column, CorpusError
-from lightning_text_buckets.tasks.template import Template
 from lightning_text_buckets.tokens import Joined, Text
 from lightning_text_buckets.tokens.base import holds_ids
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from lightning_text_buckets.batching import BatchingPolicy
+from lightning_text_buckets.core.labels.weights import GivenWeights
+from lightning_text_buckets.core.limits import DEFAULT_MAX_LENGTH, GivenLimits, MaxLength, MinLength, Overlong
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
 from lightning_text_buckets.prepare.subsets import Subsets
-from lightning_text_buckets.tasks.class_weights import GivenWeights
-from lightning_text_buckets.tasks.limits import DEFAULT_MAX_LENGTH, GivenLimits, MaxLength, MinLength, Overlong
-from lightning_text_buckets.tasks.token_classification import TokenClassificationTask
+from lightning_text_buckets.tasks.token_classification.task import TokenClassificationTask
 
 
 class TokenClassificationDataModule(TextDataModule):

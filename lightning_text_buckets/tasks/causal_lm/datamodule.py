@@ -5,16 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_text_buckets.batching import BatchingPolicy
-from lightning_text_buckets.corpus import Column
-from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
-from lightning_text_buckets.tasks.causal_lm import CausalLMTask, CompletionTask, PlainTextTask
-from lightning_text_buckets.tasks.chat import ChatTask
-from lightning_text_buckets.tasks.field import TextColumn
-from lightning_text_buckets.tasks.limits import (
+from lightning_text_buckets.core.field import TextColumn
+from lightning_text_buckets.core.limits import (
     DEFAULT_MAX_LENGTH,
     GivenLimits,
     MaxLength,
@@ -22,6 +14,14 @@ from lightning_text_buckets.tasks.limits import (
     Overlong,
     TruncationSide,
 )
+from lightning_text_buckets.corpus import Column
+from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.feeds import FeedOptions
+from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
+from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.tasks.causal_lm.chat import ChatTask
+from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask, CompletionTask, PlainTextTask
 
 
 class CausalLMDataModule(TextDataModule):

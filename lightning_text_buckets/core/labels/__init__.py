@@ -1,0 +1,1 @@
+"""From the labels that a file has to class numbers and scores."""

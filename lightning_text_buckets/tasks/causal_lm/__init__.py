@@ -1,0 +1,1 @@
+"""Prompts with completions, chats and plain text, for a decoder-only model."""
