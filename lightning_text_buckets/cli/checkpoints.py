@@ -10,12 +10,17 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
-from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
+from pytorch_lightning.strategies import Strategy
 
 from lightning_text_buckets.cli.cluster.sharded import joined_weights
 from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY, read_checkpoint
+from lightning_text_buckets.cli.namespaces import (
+    Callback,
+    CheckpointCallback,
+    FSDPStrategy,
+    ModelParallelStrategy,
+)
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.atomic import atomic_write
 
@@ -78,7 +83,7 @@ def _save_and_rename(
         raise
 
 
-class LastCheckpoint(Checkpoint):
+class LastCheckpoint(CheckpointCallback):
     """Keeps ``last.ckpt`` in the run folder: saved after each epoch, and every so many optimizer steps."""
 
     def __init__(self, every_n_steps: int | None = 1000) -> None:
@@ -136,7 +141,7 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-class KeepConfig(pl.Callback):
+class KeepConfig(Callback):
     """Puts the config in every checkpoint."""
 
     def __init__(self, description: dict[str, Any]) -> None:

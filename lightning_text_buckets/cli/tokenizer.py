@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from lightning_text_buckets.cli.config.build import pretrained_name
-
 
 def pretrained(name: str | None, src_lang: str | None = None, tgt_lang: str | None = None) -> Any:
     """The name, which a DataModule takes as it is or, given languages, the tokenizer that marks texts with them."""
-    name = pretrained_name(name)
+    if not isinstance(name, str):
+        raise ValueError(f"tokenizer.name must be a Hub name or a path, such as google-t5/t5-small, got {name!r}")
     if src_lang is None and tgt_lang is None:
         return name
     if src_lang is None:

@@ -4,22 +4,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
-from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
 
 from lightning_text_buckets.datamodules.lightning_state import _write
 
 
-class _NoSignalHandlers(_SignalConnector):
-    def register_signal_handlers(self) -> None:
-        pass
-
-
-class _NoHpcCheckpoint(_CheckpointConnector):
-    @property
-    def _hpc_resume_path(self) -> None:
-        return None
+def _nothing(*_: object) -> None:
+    """Unlike a lambda, it can be pickled for the ranks of ``ddp_spawn``."""
 
 
 def leave_signals_alone(trainer: pl.Trainer) -> None:
@@ -27,12 +17,12 @@ def leave_signals_alone(trainer: pl.Trainer) -> None:
 
     Its handlers save and broadcast wherever the signal finds a rank, such as halfway through an optimizer's step.
     """
-    _write(trainer, _signal_connector=_NoSignalHandlers(trainer))
+    _write(trainer._signal_connector, register_signal_handlers=_nothing)
 
 
 def ignore_hpc_checkpoints(trainer: pl.Trainer) -> None:
     """Keep a new Trainer under SLURM from loading an ``hpc_ckpt_*`` that lies in its folder, even to test."""
-    _write(trainer, _checkpoint_connector=_NoHpcCheckpoint(trainer))
+    _write(trainer._checkpoint_connector, _CheckpointConnector__max_ckpt_version_in_folder=_nothing)
 
 
 def cluster_environment(trainer: pl.Trainer) -> ClusterEnvironment:
@@ -42,7 +32,7 @@ def cluster_environment(trainer: pl.Trainer) -> ClusterEnvironment:
 
 def spawns_ranks(trainer: pl.Trainer) -> bool:
     """Whether the ranks get a copy of the Trainer, as under ``ddp_spawn``, and do not run the program themselves."""
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+    return hasattr(trainer.strategy.launcher, "_start_method")  # in either of Lightning's namespaces
 
 
 def waits_for_spawned_ranks(trainer: pl.Trainer) -> bool:

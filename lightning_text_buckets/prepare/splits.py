@@ -10,6 +10,7 @@ from typing import Any
 from lightning_text_buckets.core.task import SplitName, Task
 from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
+from lightning_text_buckets.corpus.mappings import split_from_mapping
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.corpus.sources.downloads import Downloads
 from lightning_text_buckets.prepare.extras import Extras
@@ -86,6 +87,7 @@ class Splits:
         streaming: bool,
         downloads: Path,
     ) -> None:
+        given = {name: split_from_mapping(split, name) for name, split in given.items()}
         for name, split in given.items():
             if isinstance(split, NamedSets) and name in ("train", "predict"):
                 raise ValueError(f"NamedSets is for val and test, got one as {name}; to train on several, use Mix")

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.strategies import ParallelStrategy
 
 from lightning_text_buckets.cli.checkpoints import last_checkpoint_in
 from lightning_text_buckets.cli.cluster.launchers import ATTEMPT_KEY, JobAttempt, lacks_srun, launched_rank
 from lightning_text_buckets.cli.cluster.rendezvous import leave_torchruns_store
 from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.saved_config import read_checkpoint
+from lightning_text_buckets.cli.namespaces import Callback, ParallelStrategy, lightning_class
 from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.datamodules import lightning_cluster_state
 
 VERSION = 1
 
 
-class Restarts(pl.Callback):
+class Restarts(Callback):
     """Notes in each checkpoint which attempt saved it, so that no other run in that folder is taken for this one."""
 
     def __init__(self, attempt: JobAttempt | None) -> None:
@@ -71,7 +71,7 @@ def _connect_ranks(trainer: pl.Trainer) -> None:
         warnings.warn("This waits for SLURM's other tasks, which only `srun ltb-train ...` starts.", stacklevel=1)
     leave_torchruns_store()
     strategy = trainer.strategy
-    strategy.connect(pl.LightningModule())
+    strategy.connect(lightning_class("LightningModule", trainer)())
     if strategy.launcher is None:
         strategy.setup_environment()
     else:

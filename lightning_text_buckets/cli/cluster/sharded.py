@@ -5,8 +5,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
-from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from lightning_text_buckets.cli.namespaces import Callback, FSDPStrategy, ModelParallelStrategy, is_overridden
 
 _PACKAGE = "lightning_text_buckets."
 _WEIGHTS_KEYS = ("state_dict", "model")  # of ModelParallelStrategy, and of FSDPStrategy
@@ -53,7 +53,7 @@ def refuse_deepspeed(strategy: Any) -> None:
         )
 
 
-class CheckSharding(pl.Callback):
+class CheckSharding(Callback):
     """Refuses by name what would fail deep inside Lightning or torch."""
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

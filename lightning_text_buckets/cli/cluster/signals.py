@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any, NoReturn
 
 import pytorch_lightning as pl
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_text_buckets.callbacks.interruptions import SignalHandler, received_on_any_rank
 from lightning_text_buckets.cli.checkpoints import LastCheckpoint
 from lightning_text_buckets.cli.cluster.launchers import slurm_job, under_torchrun
+from lightning_text_buckets.cli.namespaces import Callback, SLURMEnvironment
 from lightning_text_buckets.datamodules import lightning_cluster_state, lightning_state
 
 
-class StopOnSignal(SignalHandler):
+class StopOnSignal(SignalHandler, Callback):
     """After SIGTERM on any rank, all ranks finish their batch, save ``last.ckpt`` and exit with status 143.
 
     SLURM's requeue signal does the same, and requeues the job. Outside training there is nothing to save, so a

@@ -8,13 +8,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig, open_dict
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_text_buckets.cli.commands.results import set_aside
 from lightning_text_buckets.cli.config.build import run_folder
 from lightning_text_buckets.cli.config.interpolations import escaped
 from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY, read_checkpoint, saved_run
+from lightning_text_buckets.cli.namespaces import Callback, EarlyStopping, ModelCheckpoint, lightning_class
 from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.common.atomic import atomic_write
 
@@ -66,7 +66,8 @@ def tested_saver(config: DictConfig, callbacks: Mapping[str, Any]) -> ModelCheck
                 return saver
     if stopper is None:
         raise ValueError(f"test_checkpoint=best needs {_BEST}, or another ModelCheckpoint with a monitor")
-    return ModelCheckpoint(run_folder() / "best", "best", stopper.monitor, mode=stopper.mode)
+    make: type[ModelCheckpoint] = lightning_class("callbacks.ModelCheckpoint", stopper)
+    return make(run_folder() / "best", "best", stopper.monitor, mode=stopper.mode)
 
 
 def _choice(config: DictConfig) -> str:
@@ -79,7 +80,7 @@ def _is_stopper(node: Any) -> bool:
     return bool(is_enabled) and str(node.get("_target_")).endswith("EarlyStopping")
 
 
-class KeepBest(pl.Callback):
+class KeepBest(Callback):
     """Copies what each ``ModelCheckpoint`` kept into its new folder, where Lightning would forget the scores."""
 
     def __init__(self, tested: ModelCheckpoint | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 
+from lightning_text_buckets.cli.namespaces import Callback
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.common.spreadsheets import write_rows
 from lightning_text_buckets.models.classifying import ClassCounts
@@ -16,7 +17,7 @@ _MOST_PLOTTED = 100
 _MOST_WITH_NUMBERS = 20
 
 
-class WriteClassScores(pl.Callback):
+class WriteClassScores(Callback):
     """It is a callback since, under ``ddp_spawn``, only the ranks have the counts."""
 
     def __init__(self, folder: Path) -> None:

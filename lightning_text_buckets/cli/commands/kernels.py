@@ -8,10 +8,11 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
+from lightning_text_buckets.cli.namespaces import Callback, LightningModule
 from lightning_text_buckets.common.arguments import one_of
 
 
-class CudnnAttention(pl.Callback):
+class CudnnAttention(Callback):
     """Keeps attention from cuDNN unless it is allowed: cuDNN builds a plan for each new shape, and we make many."""
 
     def __init__(self, allowed: bool) -> None:
@@ -21,7 +22,7 @@ class CudnnAttention(pl.Callback):
         torch.backends.cuda.enable_cudnn_sdp(self._allowed)
 
 
-class Compile(pl.Callback):
+class Compile(Callback):
     """Trains the model's networks under ``torch.compile``. Their weights keep their names, so checkpoints do not tell.
 
     The LightningModule itself is left alone, because its ``log`` cannot be compiled.
@@ -40,7 +41,7 @@ class Compile(pl.Callback):
 def _networks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost submodules that have weights and can be called. A list of layers cannot."""
     for child in module.children():
-        if isinstance(child, pl.LightningModule) or type(child).forward is nn.Module.forward:
+        if isinstance(child, LightningModule) or type(child).forward is nn.Module.forward:
             yield from _networks(child)
         elif next(child.parameters(), None) is not None:
             yield child

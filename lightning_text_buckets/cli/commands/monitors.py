@@ -7,6 +7,8 @@ from typing import Any
 import pytorch_lightning as pl
 from omegaconf import DictConfig
 
+from lightning_text_buckets.cli.namespaces import Callback
+
 _LOWER_IS_BETTER = re.compile(
     "loss|error|perplexity|inaccura|rows_at_limit|(?<![a-z])(ppl|nll|r?mse|mae|wer|cer)(?![a-z])"
 )
@@ -54,7 +56,7 @@ def monitors_of(callbacks: list[Any]) -> list[str]:
     return [each.monitor for each in callbacks if getattr(each, "monitor", None) and getattr(each, "strict", True)]
 
 
-class CheckMonitors(pl.Callback):
+class CheckMonitors(Callback):
     """Looks for each monitor among what the sanity check logs, which the Trainer must be told to run."""
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

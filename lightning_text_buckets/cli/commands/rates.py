@@ -12,6 +12,7 @@ from lightning_text_buckets.callbacks.rate_recorder import RateRecorder
 from lightning_text_buckets.callbacks.rates import rates_of
 from lightning_text_buckets.cli.config.overrides import leaves
 from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY
+from lightning_text_buckets.cli.namespaces import Callback
 
 _RATE_KEYS = ("lr", "learning_rate")
 _WITHOUT_RATES = ("callbacks", "data", "batching", "tokenizer", "trainer", "logger", "seed")
@@ -33,7 +34,7 @@ def with_rates(config: DictConfig, callbacks: list[pl.Callback]) -> list[pl.Call
     return [ConfiguredRate(config, finders), *([] if finders else [RateRecorder()]), *callbacks]
 
 
-class ConfiguredRate(pl.Callback):
+class ConfiguredRate(Callback):
     """Lets a rate in the config win over the finder and, where the rate is new, over a checkpoint's.
 
     A key sets a rate if it is named for one, or if the optimizer turns out to have the key's value for a rate.

@@ -10,10 +10,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_text_buckets.cli.namespaces import Callback
 from lightning_text_buckets.common.atomic import atomic_write
 
 
-class PrintSteps(pl.Callback):
+class PrintSteps(Callback):
     """Prints how many optimizer steps the run will take, once the budget is settled."""
 
     def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
@@ -30,7 +31,7 @@ class PrintSteps(pl.Callback):
         print(f"Training for {', '.join(parts)}.", flush=True)
 
 
-class SetAsideResults(pl.Callback):
+class SetAsideResults(Callback):
     """Once a finished run trains on in its folder, its metrics and its export are no longer those of its weights."""
 
     def __init__(self, folder: Path) -> None:

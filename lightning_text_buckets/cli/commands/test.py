@@ -1,7 +1,6 @@
 """The job of ``ltb-test``."""
 
 from omegaconf import DictConfig
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from lightning_text_buckets.cli.cluster.launchers import launched_rank
 from lightning_text_buckets.cli.commands.class_scores import WriteClassScores
@@ -13,6 +12,7 @@ from lightning_text_buckets.cli.config.build import (
     run_folder,
 )
 from lightning_text_buckets.cli.config.redaction import save_config
+from lightning_text_buckets.cli.namespaces import is_overridden
 
 
 def run(config: DictConfig) -> None:

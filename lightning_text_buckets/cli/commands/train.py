@@ -5,8 +5,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig
-from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from lightning_text_buckets.cli.checkpoints import KeepConfig, LastCheckpoint, check_root_dir, save_shards_whole
 from lightning_text_buckets.cli.cluster.launchers import JobAttempt, launched_rank
@@ -22,6 +20,7 @@ from lightning_text_buckets.cli.commands.best import (
 )
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
+from lightning_text_buckets.cli.commands.plain_checkpoints import save_plain_hyperparameters
 from lightning_text_buckets.cli.commands.rates import with_rates
 from lightning_text_buckets.cli.commands.results import PrintSteps, SetAsideResults, export, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
@@ -42,6 +41,7 @@ from lightning_text_buckets.cli.config.build import (
 from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.redaction import save_config
 from lightning_text_buckets.cli.config.trust import check_targets
+from lightning_text_buckets.cli.namespaces import Callback, Checkpoint, ModelCheckpoint, is_overridden
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -119,7 +119,7 @@ def _fit_and_test(
         export(trainer, model, run_folder() / "model")
 
 
-class _LastValidation(pl.Callback):
+class _LastValidation(Callback):
     """Knows the step of the last whole validation in this process."""
 
     step: int | None = None
@@ -165,7 +165,7 @@ def _keep_spawned_log(trainer: pl.Trainer) -> None:
 
 def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | None]:
     """The config's callbacks, and the one among them whose best checkpoint is tested."""
-    built = dict(zip(enabled_nodes(config, "callbacks"), build_enabled(config, "callbacks"), strict=True))
+    built = build_enabled(config, "callbacks")
     saver = tested_saver(config, built)
     callbacks = [each for each in built.values() if each is not saver]
     if config.trainer.get("enable_checkpointing") is False or config.trainer.get("fast_dev_run"):
@@ -187,9 +187,10 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[An
     trainer = build_trainer(
         config,
         callbacks=[*own, *callbacks],
-        logger=build_enabled(config, "logger") or False,
+        logger=list(build_enabled(config, "logger").values()) or False,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
         **given,
     )
     save_shards_whole(trainer)
+    save_plain_hyperparameters(trainer)
     return trainer

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
@@ -11,8 +12,7 @@ from typing import Any, Union, get_args, get_origin
 import pytorch_lightning as pl
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object
-from omegaconf import DictConfig, open_dict
-from pytorch_lightning.plugins import TorchCheckpointIO
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
 from lightning_text_buckets.cli.cluster.launchers import launched_rank
@@ -20,10 +20,15 @@ from lightning_text_buckets.cli.cluster.sharded import refuse_deepspeed
 from lightning_text_buckets.cli.commands.monitors import monitor_options
 from lightning_text_buckets.cli.commands.rates import without_null_rates
 from lightning_text_buckets.cli.config.hyperparameters import RedactHyperparameters
-from lightning_text_buckets.cli.config.interpolations import resolved as resolved
-from lightning_text_buckets.cli.config.saved_config import SPLITS
-from lightning_text_buckets.corpus import CorpusFile
-from lightning_text_buckets.corpus.sets import Mix, NamedSets
+from lightning_text_buckets.cli.config.interpolations import map_texts, resolved as resolved
+from lightning_text_buckets.cli.namespaces import (
+    STANDALONE,
+    UNIFIED,
+    LightningModule,
+    in_namespace,
+    lightning_class,
+    namespaces_of,
+)
 from lightning_text_buckets.datamodules import lightning_cluster_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
@@ -72,45 +77,45 @@ def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
 
 def build_data(config: DictConfig, omit_if_default: Collection[str] = (), **replaced: Any) -> TextDataModule:
     """The DataModule of ``data_node``. An option in ``omit_if_default`` is not passed where it equals the default."""
-    make = _partial(data_node(config, **replaced), "data")
+    make = _partial(_options(data_node(config, **replaced), "data"), "data")
     for name, parameter in inspect.signature(make.func).parameters.items():
         if name in omit_if_default and name in make.keywords and make.keywords[name] == parameter.default:
             del make.keywords[name]
-    splits = {name: _as_split(make.keywords[name], name) for name in SPLITS if name in make.keywords}
-    data = _call(make, "data", **splits)
+    data = _call(make, "data")
     if not isinstance(data, TextDataModule):
         raise ValueError(f"data must be a text DataModule, such as ClassificationDataModule, got {data!r}")
     return data
 
 
-def build_model(config: DictConfig, data: TextDataModule) -> pl.LightningModule:
-    """The model, given whichever of ``data``, ``vocab_size``, ``num_classes`` and ``pad_id`` it asks for."""
-    node = model_node(config)
-    make = _partial(node, "model")
-    asked = inspect.signature(make.func).parameters.keys() - node.keys()
-    facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
-    model = _call(make, "model", **facts, **({"data": data} if "data" in asked else {}))
-    if not isinstance(model, pl.LightningModule):
-        raise ValueError(f"model must be a pytorch_lightning.LightningModule, got a {type(model).__name__}")
+def build_model(config: DictConfig, data: TextDataModule) -> Any:
+    """The LightningModule, given whichever of ``data``, ``vocab_size``, ``num_classes`` and ``pad_id`` it asks for."""
+    options = _with_facts(without_null_rates(_options(model_node(config), "model")), data)
+    model = _call(_partial(options, "model"), "model")
+    if not isinstance(model, LightningModule):
+        raise ValueError(f"model must be a LightningModule, got a {type(model).__name__}")
+    if _namespace(config) not in (own := namespaces_of(type(model))):
+        raise ValueError(f"{options['_target_']} gives a module of {own[0]}, so set trainer._target_={own[0]}.Trainer")
     return model
 
 
 def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
-    for package in "pytorch_lightning", "lightning.pytorch":  # which advertise their services in every run
+    for package in STANDALONE, UNIFIED:  # which advertise their services in every run
         logging.getLogger(f"{package}.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
     refuse_deepspeed(config.trainer.get("strategy"))
-    make = _partial(config.trainer, "trainer")
+    make = _partial_beside_model(config, config.trainer, "trainer")
     given["callbacks"] = [RedactHyperparameters(config), *given.get("callbacks", ())]
     trainer = _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
     lightning_cluster_state.ignore_hpc_checkpoints(trainer)
     lightning_cluster_state.leave_signals_alone(trainer)
-    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a strategy or a plugin may bring its own
-        trainer.strategy.checkpoint_io = CheckpointFiles()
+    if type(trainer.strategy.checkpoint_io) is lightning_class("plugins.TorchCheckpointIO", trainer):
+        trainer.strategy.checkpoint_io = CheckpointFiles()  # unless a strategy or a plugin has brought its own
     return trainer
 
 
-def build_enabled(config: DictConfig, group: str) -> list[Any]:
-    return [_call(_partial(node, key), key) for key, node in enabled_nodes(config, group).items()]
+def build_enabled(config: DictConfig, group: str) -> dict[str, Any]:
+    """The callbacks or the loggers of ``enabled_nodes``, by key."""
+    nodes = enabled_nodes(config, group)
+    return {key: _call(_partial_beside_model(config, node, key), key) for key, node in nodes.items()}
 
 
 def prepare(data: TextDataModule, *stages: str) -> None:
@@ -119,25 +124,50 @@ def prepare(data: TextDataModule, *stages: str) -> None:
         _call(data.setup, "data", stage=stage)
 
 
-def pretrained_name(name: str | None) -> str:
-    """What ``tokenizer=huggingface`` builds: a DataModule takes the name itself."""
-    if not isinstance(name, str):
-        raise ValueError(f"tokenizer.name must be a Hub name or a path, such as google-t5/t5-small, got {name!r}")
-    return name
+def _namespace(config: DictConfig) -> str:
+    """The namespace of the model's class. For a function, or a class of both, the Trainer's target chooses."""
+    for key in "model", "trainer":
+        kind = _receiver(get_object(target)) if (target := OmegaConf.select(config, f"{key}._target_")) else None
+        if isinstance(kind, type) and len(own := namespaces_of(kind)) == 1:
+            return own[0]
+    return STANDALONE
 
 
-def _as_split(value: Any, stage: str) -> Any:
-    """A mapping with ``path`` is a CorpusFile, and one with ``corpora`` a Mix or NamedSets."""
-    if isinstance(value, list):
-        return [_as_split(item, stage) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if isinstance(value.get("corpora"), Mapping):
-        corpora = {name: _as_split(corpus, stage) for name, corpus in value["corpora"].items()}
-        return _call(Mix if stage == "train" else NamedSets, f"data.{stage}", **{**value, "corpora": corpora})
-    if "path" in value:
-        return _call(CorpusFile, f"data.{stage}", **value)
-    return {field: _as_split(files, stage) for field, files in value.items()}
+def _partial_beside_model(config: DictConfig, node: Any, key: str) -> Any:
+    """``_partial``, with Lightning's own classes taken from the model's namespace."""
+    namespace = _namespace(config)
+    options = _options(node, key)
+    return _partial(
+        map_texts(options, lambda keys, text: in_namespace(text, namespace) if keys[-1] == "_target_" else text), key
+    )
+
+
+def _with_facts(options: Any, data: TextDataModule, is_part: bool = False) -> Any:
+    """A model's options, with what only the data knows.
+
+    A part, such as a nested ``net``, may have defaults that mean something else. So it gets only the facts that it
+    cannot do without, and those that its config leaves null.
+    """
+    if isinstance(options, list):
+        return [_with_facts(item, data, True) for item in options]
+    if not isinstance(options, dict):
+        return options
+    if options.get("_recursive_", True):
+        options = {name: _with_facts(value, data, True) for name, value in options.items()}
+    if not isinstance(options.get("_target_"), str):
+        return options
+    asked = {name for name, value in options.items() if value is None}
+    if not (is_part and (options.get("_partial_") or options.get("_args_"))):
+        with suppress(ValueError):  # a builtin has no signature
+            parameters = inspect.signature(get_object(options["_target_"])).parameters.values()
+            asked |= {each.name for each in parameters if not is_part or each.default is each.empty} - options.keys()
+    facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
+    return options | facts | ({"data": data} if "data" in asked else {})
+
+
+def _receiver(target: Any) -> Any:
+    """A classmethod such as ``from_data`` hands its options on to the class."""
+    return target.__self__ if inspect.ismethod(target) else target
 
 
 def _edited(node: Any, changes: Mapping[str, Any], without: tuple[str, ...] = ()) -> Any:
@@ -153,18 +183,19 @@ def _edited(node: Any, changes: Mapping[str, Any], without: tuple[str, ...] = ()
     return node
 
 
-def _partial(node: Any, key: str) -> Any:
-    """The target with its options, which are built, and checked where the target annotates a plain type."""
+def _options(node: Any, key: str) -> Any:
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ValueError(f"{key} must be a config with a _target_, got {node!r:.80}")
-    options = without_null_rates(resolved(node)) if key == "model" else resolved(node)
+    return resolved(node)
+
+
+def _partial(options: dict[str, Any], key: str) -> Any:
+    """The target with its options, which are built, and checked where the target annotates a plain type."""
     target = get_object(options["_target_"])
     names = dict.fromkeys(name for name in options if name not in _KEYS_OF_HYDRA)
     _call(inspect.signature(target).bind_partial, key, **names)  # so that an unknown option is not built
     make = _bound(options, key)
-    # A classmethod such as from_data hands its options on to the class.
-    receiver: Any = target.__self__ if inspect.ismethod(target) else target
-    parameters = inspect.signature(receiver).parameters
+    parameters = inspect.signature(_receiver(target)).parameters
     for name in make.keywords.keys() & parameters.keys():
         check_type(f"{key}.{name}", make.keywords[name], parameters[name].annotation)
     return make

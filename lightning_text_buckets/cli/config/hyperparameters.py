@@ -7,10 +7,11 @@ from omegaconf import DictConfig
 
 from lightning_text_buckets.cli.config.interpolations import interpolations, map_texts
 from lightning_text_buckets.cli.config.redaction import redact_config
+from lightning_text_buckets.cli.namespaces import Callback
 from lightning_text_buckets.corpus.sources.urls import redact_urls, redacted
 
 
-class RedactHyperparameters(pl.Callback):
+class RedactHyperparameters(Callback):
     """Redacts URLs, and puts ``${oc.env:NAME}`` back in place of its value. The model keeps the values that it uses."""
 
     def __init__(self, config: DictConfig) -> None:

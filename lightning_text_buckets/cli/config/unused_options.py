@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from lightning_text_buckets.cli.config.build import pretrained_name, resolved
+from lightning_text_buckets.cli.config.build import resolved
 from lightning_text_buckets.cli.config.overrides import leaves, typed_values, was_typed
 from lightning_text_buckets.cli.config.saved_config import saved_run
 from lightning_text_buckets.cli.tokenizer import pretrained
@@ -38,7 +38,7 @@ def _is_ours(node: DictConfig) -> bool:
 def _builds(node: Any) -> bool:
     """Whether a config stands for more than names and other plain values."""
     targets = (str(value) for key, value in leaves(resolved(node)) if key.endswith("_target_"))
-    return any(not target.endswith((f".{pretrained_name.__name__}", f".{pretrained.__name__}")) for target in targets)
+    return any(not target.endswith(f".{pretrained.__name__}") for target in targets)
 
 
 def _holds_tokenizers(state: Mapping[str, Any]) -> bool:
