@@ -45,14 +45,17 @@ class Downloads:
         self.root = Path(root).absolute()
         self._used: dict[str, str] = {}  # from a URL's key to the checksum of its copy
         self._saved: dict[str, str] = {}
-        self._resumes_unrecorded = False
+        self._reads_earliest = False
+        self._silent: dict[str, str] = {}  # the servers that did not answer, each with the reason
 
     def fetch(self, url: str, sha256: str | None, open_remote: OpenRemote) -> Path:
         """The copy to read. The server is asked unless a version is fixed, and in the cache."""
         download, key = Download(url, sha256, self.root), _key(url, sha256)
         fixed = self._used.get(key) or (self._saved.get(key) if is_redacted(url) else None)
-        copy = self._find(fixed) if fixed else download.first_copy() if self._resumes_unrecorded else None
-        copy = copy or download.fetch(open_remote)
+        copy = (
+            _first_intact(self._named(fixed)) if fixed else download.earliest_copy() if self._reads_earliest else None
+        )
+        copy = copy or download.fetch(open_remote, self._silent)
         self._used[key] = copy.name
         return copy
 
@@ -65,7 +68,7 @@ class Downloads:
         except Exception as error:  # every remote file system has exceptions of its own
             if not listing.is_file() or is_redacted(pattern):
                 raise
-            _go_on_without_server(pattern, error, "its last list of files is used.")
+            _go_on_without_server(pattern, _reason(error, pattern), "its last list of files is used.")
             return [folder + name for name in json.loads(listing.read_bytes())["matches"]]
         names = [match.removeprefix(folder) for match in matches]
         if matches != [pattern] and not any(re.search("[?@]|://", name) for name in names):
@@ -91,19 +94,16 @@ class Downloads:
     def resume(self, state: Mapping[str, str] | None) -> bool:
         """Read the copies that a checkpoint's run read. Returns whether other versions may have been read so far.
 
-        A checkpoint with no such state is of a release that read its first copy of a URL for ever.
+        None, from a checkpoint that recorded no versions, chooses the earliest copy of each URL.
         """
         self.load_state(state)
         if state is None:
-            is_stale = bool(self._used) and not self._resumes_unrecorded
-            self._resumes_unrecorded, self._used = True, {} if is_stale else self._used
+            is_stale = bool(self._used) and not self._reads_earliest
+            self._reads_earliest, self._used = True, {} if is_stale else self._used
             return is_stale
         is_stale = any(self._used.get(key, name) != name for key, name in state.items())
         self._used |= state
         return is_stale
-
-    def _find(self, name: str) -> Path | None:
-        return _first_intact(self._named(name))
 
     def _named(self, name: str) -> list[Path]:
         return list(self.root.glob(f"v2/*/{name}")) if re.fullmatch("[0-9a-f]{32}", name) else []
@@ -121,14 +121,13 @@ class Download:
         """What is stored for the URL, be it intact or not."""
         return list(self._folder.glob("*"))
 
-    def first_copy(self) -> Path | None:
-        """The earliest version that was downloaded."""
+    def earliest_copy(self) -> Path | None:
         return _first_intact([*self._superseded(0).glob("*"), *self.copies()])
 
-    def fetch(self, open_remote: OpenRemote) -> Path:
+    def fetch(self, open_remote: OpenRemote, silent: dict[str, str]) -> Path:
         """The copy, which is downloaded unless an intact and current one is there. An empty file is not kept."""
         seen = self._record()
-        if (copy := _first_intact(self.copies())) and self._may_use(copy, seen):
+        if (copy := _first_intact(self.copies())) and self._may_use(copy, seen, silent):
             return copy
         partial = locks.partial_of(self._folder)
         with ExitStack() as stack:
@@ -160,20 +159,27 @@ class Download:
             stored.close()
             return self._publish(partial, copy, validators)
 
-    def _may_use(self, copy: Path, record: Mapping[str, Any]) -> bool:
+    def _may_use(self, copy: Path, record: Mapping[str, Any], silent: dict[str, str]) -> bool:
         """Whether the copy is pinned, is what the server has, or must do because the server does not say."""
         is_recorded = record.get("xxh3") == copy.name
         if self.sha256 or names_commit(self.url) or (is_recorded and _is_of_this_launch(record)):
             return True
-        try:
-            if not is_unchanged(self.url, record["validators"] if is_recorded else {}):
-                return False
-        except Exception as error:  # every remote file system has exceptions of its own
-            _go_on_without_server(self.url, error, f"the cached copy is used: {copy}")
-            return True
-        with suppress(OSError):  # the cache may be read-only
-            self._write_record(copy, record["validators"])
+        server = "/".join(without_secrets(self.url).split("/")[:3])
+        if (reason := silent.get(server)) is None:  # or else each of its shards would wait for the timeout
+            try:
+                return self._is_current(copy, record["validators"] if is_recorded else {})
+            except Exception as error:  # every remote file system has exceptions of its own
+                reason = _reason(error, self.url)
+        _go_on_without_server(self.url, reason, f"the cached copy is used: {copy}")
+        if not reason.startswith("HTTP status"):
+            silent[server] = reason
         return True
+
+    def _is_current(self, copy: Path, validators: Validators) -> bool:
+        if is_current := is_unchanged(self.url, validators):
+            with suppress(OSError):  # the cache may be read-only
+                self._write_record(copy, validators)
+        return is_current
 
     def _has_same_bytes(self, copy: Path, open_remote: OpenRemote) -> bool:
         """How a read-only cache is revalidated against a server that gives no validators."""
@@ -245,8 +251,12 @@ def _first_intact(copies: list[Path]) -> Path | None:
     return None
 
 
-def _go_on_without_server(url: str, error: Exception, instead: str) -> None:
-    name, reason = withhold(without_secrets(url)), hide_secrets(explain_failure(error, url), url)
+def _reason(error: Exception, url: str) -> str:
+    return hide_secrets(explain_failure(error, url), url)
+
+
+def _go_on_without_server(url: str, reason: str, instead: str) -> None:
+    name = withhold(without_secrets(url))
     if re.match("no such file|HTTP status 4(04|10)", reason):
         raise CorpusError(f"{name} is gone from its server: {reason.rstrip('.')}.") from None
     log.warning("%s cannot be reached (%s), so %s", name, reason, instead)

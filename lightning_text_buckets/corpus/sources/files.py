@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -24,6 +24,7 @@ from lightning_text_buckets.corpus.block import BLOCK_BYTES
 from lightning_text_buckets.corpus.sources.archives import expand_members, has_glob, open_member
 from lightning_text_buckets.corpus.sources.compression import DECOMPRESSORS
 from lightning_text_buckets.corpus.sources.downloads import Downloads, checksum
+from lightning_text_buckets.corpus.sources.pieces import PIECE_BYTES, Pieces, as_file
 from lightning_text_buckets.corpus.sources.remote import (
     Validators,
     expand_url,
@@ -93,7 +94,8 @@ class StoredFile:
     def chunks(self) -> Iterator[bytes]:
         """The decompressed content, in pieces of a fixed size."""
         with self._reporting(), ExitStack() as stack:
-            content = stack.enter_context(self._open_streamed() if self.stream else self._open_unchanged())
+            from_start = self.stream and not self._members
+            content = stack.enter_context(self._open_checked({}) if from_start else self._open_seekable())
             if self.compression:
                 content = stack.enter_context(DECOMPRESSORS[self.compression](content))
             while chunk := content.read(BLOCK_BYTES):
@@ -104,7 +106,7 @@ class StoredFile:
         """Open the file for a format that keeps its index at the end."""
         if self.compression:
             raise CorpusError(f"{self.name}: this format compresses itself, so decompress the file first.")
-        with self._reporting(), self._open_by_ranges() or self._open_unchanged() as stored:
+        with self._reporting(), self._open_seekable() as stored:
             if not self._members:
                 yield stored
                 return
@@ -157,11 +159,6 @@ class StoredFile:
             if expected is not None and self._checksum(stored) != expected:
                 raise changed_in_use(self.name)
 
-    def _open_streamed(self) -> AbstractContextManager[BinaryIO]:
-        if self._members:
-            return self._open_by_ranges() or self._open_unchanged()
-        return self._open_checked({})
-
     @contextmanager
     def _open_checked(self, validators: Validators) -> Iterator[BinaryIO]:
         """Open the source from its start. If it is the file itself, raise at its end unless `sha256` matches."""
@@ -171,20 +168,21 @@ class StoredFile:
             if is_url(self.source)
             else io.BufferedReader(_WatchedFile(self.source, self.name))
         ) as stored:
-            yield io.BufferedReader(_Checked(stored, self.name, sha256))
-
-    def _open_by_ranges(self) -> AbstractContextManager[BinaryIO] | None:
-        """Open a streamed URL without a download, if its server sends ranges. A tar file has no index for that."""
-        only_zip = all(member.protocol == "zip" for member in self._members)
-        if not (self.stream and is_url(self.source) and only_zip) or self.options.sha256 or "_local" in vars(self):
-            return None
-        remote = open_by_ranges(self.source)
-        return remote and self._open_remote_member(remote)
+            yield as_file(_checked(stored, self.name, sha256))
 
     @contextmanager
-    def _open_remote_member(self, remote: BinaryIO) -> Iterator[BinaryIO]:
-        with remote, self._unpack(remote, self._members) as content:
+    def _open_seekable(self) -> Iterator[BinaryIO]:
+        with (
+            self._open_by_ranges() as remote,
+            self._unpack(remote, self._members) if remote else self._open_unchanged() as content,
+        ):
             yield content
+
+    def _open_by_ranges(self) -> AbstractContextManager[BinaryIO | None]:
+        """Open a streamed URL without a download, if its server sends ranges. A tar file has no index for that."""
+        only_zip = all(member.protocol == "zip" for member in self._members)
+        needs_copy = self.options.sha256 or "_local" in vars(self) or not only_zip
+        return open_by_ranges(self.source) if self.stream and is_url(self.source) and not needs_copy else nullcontext()
 
     def _unpack(self, stored: BinaryIO, members: list[Member]) -> AbstractContextManager[BinaryIO]:
         return open_member(stored, without_secrets(self.source), members)
@@ -207,8 +205,7 @@ class StoredFile:
             path = self.downloads.fetch(self.source, sha256, self._open_checked)
         if sha256 and (self._members or not is_url(self.source)):  # any other was checked as it was downloaded
             with path.open("rb") as stored, self._unpack(stored, self._members) as content:
-                checked = _Checked(content, self.name, sha256)
-                while checked.read(BLOCK_BYTES):
+                for _ in _checked(content, self.name, sha256):
                     pass
         return path
 
@@ -249,27 +246,18 @@ class _WatchedFile(io.FileIO):
         return count
 
 
-class _Checked(io.RawIOBase):
-    """Passes a file through, and raises at its end if the digest is not the expected one."""
-
-    def __init__(self, stored: BinaryIO, name: str, sha256: str | None) -> None:
-        self._stored, self._name, self._expected = stored, name, sha256
-        self._digest = hashlib.sha256()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stored.read(len(buffer))
-        buffer[: len(data)] = data
-        if self._expected:
-            self._digest.update(data)
-            if not data and (found := self._digest.hexdigest()) != self._expected.lower():
-                raise CorpusError(
-                    f"{self._name}: the SHA-256 is {found}, but sha256={self._expected!r} was expected. "
-                    "The file has changed or is damaged."
-                )
-        return len(data)
+def _checked(stored: BinaryIO, name: str, sha256: str | None) -> Pieces:
+    """Pass a file through, and raise at its end unless it has the digest."""
+    digest = hashlib.sha256()
+    while data := stored.read(PIECE_BYTES):
+        if sha256:
+            digest.update(data)
+        yield data
+    if sha256 and digest.hexdigest() != sha256.lower():
+        raise CorpusError(
+            f"{name}: the SHA-256 is {digest.hexdigest()}, but sha256={sha256!r} was expected. "
+            "The file has changed or is damaged."
+        )
 
 
 def find_files(file: CorpusFile, downloads: Downloads | Path, stream: bool) -> list[StoredFile]:
@@ -297,7 +285,7 @@ def _expand_archive(pattern: StoredFile, members: list[Member], source: str) -> 
     if not has_glob(members):
         return [file]
     archive = replace(file, options=replace(file.options, sha256=None))._at([], source)
-    with file._reporting("listed"), archive._open_by_ranges() or archive._open_local() as stored:
+    with file._reporting("listed"), archive._open_by_ranges() as remote, remote or archive._open_local() as stored:
         return [file._at(found, source) for found in expand_members(stored, archive.name, members)]
 
 

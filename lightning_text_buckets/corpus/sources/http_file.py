@@ -1,13 +1,12 @@
 """Reading one version of a file over HTTP, through dropped connections and a busy server."""
 
-import io
+import math
 import re
 import ssl
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import requests
 import xxhash
@@ -16,6 +15,7 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError
 
 from lightning_text_buckets.corpus.block import BLOCK_BYTES
+from lightning_text_buckets.corpus.sources.pieces import PIECE_BYTES, Pieces
 from lightning_text_buckets.corpus.spec import changed_in_use
 
 # The waits double, and add up to two minutes unless the server sends Retry-After.
@@ -23,23 +23,122 @@ RETRY = Retry(total=8, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502,
 _FIRST_CONTACT_RETRIES = 3  # a server that has never answered is more likely mistyped than down
 _STALL_SECONDS = 60
 _ASKING_SECONDS = 10  # a copy is at hand, so a run without a network should not wait long
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
-
-T = TypeVar("T")
 
 
-def has_version(url: str, headers: Mapping[str, str], validators: Mapping[str, str]) -> bool:
-    """Whether the file still has these validators. No body is read, and a server that does not say is an error."""
-    conditions = {"If-None-Match": validators["ETag"]} if "ETag" in validators else {}
-    with _session(headers) as session:
-        for method in "HEAD", "GET":  # a signed URL may be good for GET alone
+class HttpFile:
+    """A file whose every response must be of the same version as the first.
+
+    Attributes:
+        validators: What the first response said of the version.
+        is_gzipped: Whether the server declared ``Content-Encoding: gzip``. The bytes are given as they were sent.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
+        self._url, self._name, self._session = url, name, requests.Session()
+        self._session.headers.update(headers)
+        self._session.verify = ssl.get_default_verify_paths().cafile or True  # which may hold a company's own roots
+        self._status, self._version, self._size = 0, "", math.inf
+        self.validators: dict[str, str] = {}
+        self.is_gzipped = False
+
+    def close(self) -> None:
+        self._session.close()
+
+    def has_version(self, validators: Mapping[str, str]) -> bool:
+        """Whether the file still has these validators. No body is read, and a server that does not say is an error."""
+        asked = {"If-None-Match": validators["ETag"]} if "ETag" in validators else {}
+        for send in self._session.head, self._session.get:  # a signed URL may be good for GET alone
             try:
-                with session.request(method, url, headers=conditions, stream=True, timeout=_ASKING_SECONDS) as got:
+                with send(self._url, headers=asked, stream=True, allow_redirects=True, timeout=_ASKING_SECONDS) as got:
                     if got.ok:
                         return bool(validators) and (got.status_code == 304 or _validators(got) == validators)
             except (requests.ConnectionError, requests.Timeout) as error:
                 raise OSError(_reason(error)) from None
-    raise OSError(f"HTTP status {got.status_code}")
+        raise OSError(f"HTTP status {got.status_code}")
+
+    def seekable(self) -> Any:
+        """A file that fetches each part by itself. None unless the server sends parts, and says of which version."""
+        with closing(self.pieces(0, 1)) as first_byte:
+            next(first_byte, None)
+        is_possible = self._status == 206 and self._version and self._size < math.inf and not self.is_gzipped
+        return _Parts(self) if is_possible else None
+
+    def pieces(self, position: int = 0, end: float = math.inf) -> Pieces:
+        """The bytes up to `end`, taken up where they stopped whenever the connection is lost."""
+        digest, retry = xxhash.xxh3_128(), RETRY
+        while (start := position) < min(end, self._size):
+            try:
+                with self._get(position, end) as response:
+                    if response.status_code == 416 and not self._status:  # an empty file has no first byte
+                        return
+                    self._move_to(position, response, digest.digest())
+                    while data := response.raw.read1(PIECE_BYTES):
+                        position, retry = position + len(data), RETRY
+                        digest.update(data)
+                        yield data
+                if self._size == math.inf:
+                    return
+                if position == start and self._size:
+                    raise ProtocolError("the connection was closed before the end of the file")
+            except (requests.HTTPError, requests.ConnectionError, requests.Timeout, HTTPError) as error:
+                retry = self._wait(retry, error)
+
+    def _get(self, start: int, end: float) -> requests.Response:
+        # Without a version to compare, or where the server may compress anew, only the bytes can show a change.
+        can_resume = start and self._version and not (self.is_gzipped and self._version.startswith("W/"))
+        last = "" if end == math.inf else end - 1
+        headers = {"Range": f"bytes={start}-{last}"} if can_resume or last != "" else {}
+        return self._session.get(self._url, headers=headers, stream=True, timeout=_STALL_SECONDS)
+
+    def _move_to(self, position: int, response: requests.Response, digest_so_far: bytes) -> None:
+        """Check that the response is of the same file, and read past what it sends again."""
+        if response.status_code == 416:  # the file has shrunk
+            raise changed_in_use(self._name)
+        response.raise_for_status()
+        headers, start, size = response.headers, 0, response.raw.length_remaining
+        if response.status_code == 206:
+            part = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
+            if not part or (start := int(part[1])) not in (0, position):
+                raise OSError("the server sent another part of the file than was asked for.")
+            size = None if part[2] == "*" else int(part[2])
+        version = headers.get("ETag") or headers.get("Last-Modified", "")
+        is_gzipped = headers.get("Content-Encoding", "").lower() == "gzip"
+        if not self._status:
+            self._status, self._version, self.is_gzipped = response.status_code, version, is_gzipped
+            self.validators = _validators(response)
+        self._size = size if self._size == math.inf and size is not None else self._size
+        again, left = xxhash.xxh3_128(), position - start
+        is_same = (version, is_gzipped) == (self._version, self.is_gzipped) and size in (None, self._size)
+        while is_same and left and (data := response.raw.read(min(left, BLOCK_BYTES))):
+            again.update(data)
+            left -= len(data)
+        if not is_same or (start < position and again.digest() != digest_so_far):
+            raise changed_in_use(self._name)
+
+    def _wait(self, retry: Retry, error: Exception) -> Retry:
+        """An adapter that is given `RETRY` would not cover the body, and would log the URL with its secrets."""
+        refusal = error.response.raw if isinstance(error, requests.HTTPError) and error.response is not None else None
+        reason = f"HTTP status {refusal.status}" if refusal else _reason(error)
+        is_there = self._status or len(retry.history) < _FIRST_CONTACT_RETRIES
+        if not (retry.is_retry("GET", refusal.status) if refusal else is_there):
+            raise OSError(reason) from None
+        try:
+            retry = retry.increment("GET", response=refusal)
+        except MaxRetryError:
+            raise OSError(f"{reason}, after {len(retry.history)} retries") from None
+        retry.sleep(refusal)
+        return retry
+
+
+class _Parts(AbstractBufferedFile):
+    """fsspec seeks and buffers. Its own file for HTTP would neither retry nor notice a change between two parts."""
+
+    def __init__(self, file: HttpFile) -> None:
+        super().__init__(None, file._name, block_size=BLOCK_BYTES, size=file._size)
+        self._file = file
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return b"".join(self._file.pieces(start, min(end, self.size)))[: end - start]
 
 
 def _validators(response: requests.Response) -> dict[str, str]:
@@ -54,171 +153,6 @@ def _validators(response: requests.Response) -> dict[str, str]:
     return {name: headers[name] for name in names if name in headers}
 
 
-def _session(headers: Mapping[str, str]) -> requests.Session:
-    session = requests.Session()
-    session.headers.update(headers)
-    session.verify = ssl.get_default_verify_paths().cafile or True  # which may hold a company's own roots
-    return session
-
-
 def _reason(error: Exception) -> str:
     """Why a connection failed, without the URL."""
     return str(getattr(error.args[0], "reason", error))
-
-
-class _HttpFile(io.RawIOBase):
-    """Checks that every response is about the same file as the first.
-
-    Attributes:
-        is_gzipped: Whether the server declared ``Content-Encoding: gzip``. The bytes are given as they were sent.
-    """
-
-    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
-        self._session, self._response = _session(headers), requests.Response()
-        self._url, self._name, self._position = url, name, 0
-        self._has_answered = False
-        self._version: str | None = None
-        self._size: int | None = None
-        self.is_gzipped = False
-
-    def readable(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        self._disconnect()
-        self._session.close()
-        super().close()
-
-    def _disconnect(self) -> None:
-        if self._response.raw is not None:
-            self._response.close()
-        self._response = requests.Response()
-
-    def _request(self, span: str | None) -> int:
-        """Ask for a range of bytes, such as ``100-``, and return the position at which the body begins."""
-        self._disconnect()
-        headers = {"Range": f"bytes={span}"} if span else {}
-        self._response = response = self._session.get(self._url, headers=headers, stream=True, timeout=_STALL_SECONDS)
-        if response.status_code == 416 and self._has_answered:  # the file has shrunk
-            raise changed_in_use(self._name)
-        response.raise_for_status()
-        start, size = 0, response.raw.length_remaining
-        if response.status_code == 206:
-            if not (part := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))):
-                raise OSError("the server sent a part of the file, and did not say which.")
-            start, size = int(part[1]), None if part[2] == "*" else int(part[2])
-        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
-        is_gzipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
-        if not self._has_answered:
-            self._has_answered, self._version, self.is_gzipped = True, version, is_gzipped
-        self._size = size if self._size is None else self._size
-        if (version, is_gzipped) != (self._version, self.is_gzipped) or size not in (None, self._size):
-            raise changed_in_use(self._name)
-        return start
-
-    def _retrying(self, attempt: Callable[[], T]) -> T:
-        # An adapter that is given RETRY would not cover the body, and would log the URL with its secrets.
-        retry = RETRY
-        while True:
-            try:
-                return attempt()
-            except requests.HTTPError:
-                refusal, reason = self._response.raw, f"HTTP status {self._response.status_code}"
-                is_passing = retry.is_retry("GET", refusal.status)
-            except (requests.ConnectionError, requests.Timeout, HTTPError) as error:
-                refusal, reason = None, _reason(error)
-                is_passing = self._has_answered or len(retry.history) < _FIRST_CONTACT_RETRIES
-            self._disconnect()
-            if not is_passing:
-                raise OSError(reason)
-            try:
-                retry = retry.increment("GET", response=refusal)
-            except MaxRetryError:
-                raise OSError(f"{reason}, after {len(retry.history)} retries") from None
-            retry.sleep(refusal)
-
-
-class HttpStream(_HttpFile):
-    """Reads from the start over one connection, and takes up where it stopped if that is lost."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
-        super().__init__(url, headers, name)
-        self._digest = xxhash.xxh3_128()
-        self._retrying(self._connect)
-        self.validators = _validators(self._response)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._retrying(partial(self._read, len(buffer)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        self._digest.update(data)
-        return len(data)
-
-    def _read(self, count: int) -> bytes:
-        if self._position == self._size:
-            return b""
-        if self._response.raw is None:
-            self._connect()
-        data = self._response.raw.read1(count)
-        if not data and self._size is not None:
-            raise ProtocolError("the connection was closed before the end of the file")
-        return data
-
-    def _connect(self) -> None:
-        # Without a version to compare, or where the server may compress anew, only the bytes can show a change.
-        can_resume = self._position and self._version and not (self.is_gzipped and self._version.startswith("W/"))
-        start = self._request(f"{self._position}-" if can_resume else None)
-        if start == self._position:
-            return
-        if start:
-            raise OSError("the server sent another part of the file than was asked for.")
-        digest, left = xxhash.xxh3_128(), self._position
-        while left and (data := self._response.raw.read(min(left, BLOCK_BYTES))):
-            digest.update(data)
-            left -= len(data)
-        if digest.digest() != self._digest.digest():
-            raise changed_in_use(self._name)
-
-
-class HttpRanges(_HttpFile):
-    """Fetches any part with a request of its own, where the server `sends_ranges`."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], name: str) -> None:
-        super().__init__(url, headers, name)
-        self.sends_ranges = self._retrying(self._probe)
-
-    def fetch(self, start: int, end: int) -> bytes:
-        data, end = b"", min(end, self._size or 0)
-        while start + len(data) < end:  # a server may send less than was asked for
-            data += self._retrying(partial(self._read, start + len(data), end))
-        return data
-
-    def _read(self, start: int, end: int) -> bytes:
-        if self._request(f"{start}-{end - 1}") != start:
-            raise OSError("the server sent another part of the file than was asked for.")
-        if not (data := self._response.raw.read(end - start)):
-            raise ProtocolError("the connection was closed before the end of the file")
-        return data
-
-    def _probe(self) -> bool:
-        try:
-            self._request("0-0")
-        except requests.HTTPError:
-            if self._response.status_code != 416:  # an empty file has no range
-                raise
-        return self._response.status_code == 206 and self._size is not None and not self.is_gzipped
-
-
-class SeekableFile(AbstractBufferedFile):
-    """fsspec seeks and buffers. Its own file for HTTP would neither retry nor notice a change between two ranges."""
-
-    def __init__(self, ranges: HttpRanges) -> None:
-        super().__init__(None, ranges._name, block_size=BLOCK_BYTES, size=ranges._size)
-        self._ranges = ranges
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        return self._ranges.fetch(start, end)
-
-    def close(self) -> None:
-        self._ranges.close()
-        super().close()

@@ -3,20 +3,23 @@
 import glob
 import gzip
 import io
-import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import fsspec
 
-from lightning_text_buckets.corpus.sources.compression import GZIP_MAGIC
+from lightning_text_buckets.corpus.sources.pieces import as_file
 from lightning_text_buckets.corpus.sources.urls import is_http, is_redacted, is_url, links, without_secrets
 from lightning_text_buckets.corpus.spec import CorpusError
 
-HEAD_BYTES = 1 << 13
+if TYPE_CHECKING:
+    from lightning_text_buckets.corpus.sources.http_file import HttpFile
+
+_HEAD_BYTES = 1 << 13
+_GZIP_MAGIC = b"\x1f\x8b"
 
 # What a server says of a file's version, such as its ETag. Empty if it says nothing that a change would alter.
 Validators = dict[str, str]
@@ -31,30 +34,20 @@ _HTML_START = re.compile(
 @contextmanager
 def open_url(url: str, validators: Validators, *, allow_html: bool) -> Iterator[BinaryIO]:
     """Read a file from its start, as the server stores it. Its version is put in `validators`."""
-    if not (is_http(url) or is_hub(url)):
+    if not _is_over_http(url):
         with suppress(Exception):  # a server may send a file that it does not list
             validators |= _listed_validators(url)
         with _open(url) as remote:
             yield remote
         return
-    from lightning_text_buckets.corpus.sources.http_file import (
-        HttpStream,  # requests is slow to import, and most runs need no download
-    )
-
-    allow_html = allow_html or is_hub(url)  # the Hub refuses with a status, and never with a page
-    with HttpStream(*_request(url), without_secrets(url)) as remote:
-        validators |= remote.validators
-        body: Any = io.BufferedReader(remote)
-        # Many servers call a .gz "Content-Encoding: gzip", and to decode that would give another file than was named.
-        if remote.is_gzipped and not is_gzip(url):
-            body = gzip.open(body)  # noqa: SIM115
-        body = io.BufferedReader(body, HEAD_BYTES)  # the inner reader waits for as many bytes as this one peeks at
+    with closing(_http_file(url)) as file, as_file(file.pieces()) as sent:
+        body = io.BufferedReader(sent, _HEAD_BYTES)  # the inner reader waits for as many bytes as this one peeks at
         head = body.peek()
-        if is_gzip(url) and head.startswith(GZIP_MAGIC):
-            content = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
-            if content.startswith(GZIP_MAGIC) or (not allow_html and is_web_page(url, content)):
-                body, head = gzip.open(body), content  # the server did compress what it sent  # noqa: SIM115
-        if not allow_html and is_web_page(url, head):
+        validators |= file.validators
+        if file.is_gzipped and not _is_stored_gzip(url, head):
+            body = io.BufferedReader(gzip.GzipFile(fileobj=body), _HEAD_BYTES)
+        # The Hub refuses with a status, and never with a page.
+        if not (allow_html or _is_hub(url) or _is_named(url, ".html", ".htm")) and _HTML_START.match(body.peek()):
             raise CorpusError(
                 f"{without_secrets(url)}: the server sent an HTML page, such as a login or a preview, and it was not "
                 "kept. Use the URL of the raw file. If the page is the corpus, give CorpusFile(..., sha256=)."
@@ -64,11 +57,10 @@ def open_url(url: str, validators: Validators, *, allow_html: bool) -> Iterator[
 
 def is_unchanged(url: str, validators: Validators) -> bool:
     """Whether the server vouches that the file is still that version. It is asked once, and briefly."""
-    if is_http(url) or is_hub(url):
-        from lightning_text_buckets.corpus.sources.http_file import has_version
-
-        return has_version(*_request(url), validators)
-    return _listed_validators(url) == validators and bool(validators)
+    if not _is_over_http(url):
+        return _listed_validators(url) == validators and bool(validators)
+    with closing(_http_file(url)) as file:
+        return file.has_version(validators)
 
 
 def names_commit(url: str) -> bool:
@@ -76,25 +68,15 @@ def names_commit(url: str) -> bool:
     return re.match(r"hf://[^@]+@[0-9a-f]{40}/", url) is not None
 
 
-def open_by_ranges(url: str) -> BinaryIO | None:
-    """Open a file so that any part of it can be read, if the server allows that."""
-    if is_http(url) or is_hub(url):
-        from lightning_text_buckets.corpus.sources.http_file import HttpRanges, SeekableFile
-
-        ranges = HttpRanges(*_request(url), without_secrets(url))
-        if ranges.sends_ranges:
-            return SeekableFile(ranges)
-        ranges.close()
-        return None
-    remote = _open(url)
-    try:
-        remote.seek(-1, os.SEEK_END)
-        remote.read(1)
-    except ValueError:  # the server sends whole files only
-        remote.close()
-        return None
-    remote.seek(0)
-    return remote
+@contextmanager
+def open_by_ranges(url: str) -> Iterator[BinaryIO | None]:
+    """Open a file so that any part of it can be read. None if the server does not allow that."""
+    if _is_over_http(url):
+        with closing(_http_file(url)) as file:
+            yield file.seekable()
+        return
+    with _open(url) as remote:
+        yield remote if remote.seekable() else None
 
 
 def expand_url(pattern: str) -> list[str]:
@@ -115,24 +97,27 @@ def explain_failure(error: Exception, url: str) -> str:
         return "no such file"
     status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
     reason = f"HTTP status {status}" if status else str(cause) or repr(cause)
-    if is_hub(url) and re.fullmatch("HTTP status 40[134]", reason):
+    if _is_hub(url) and re.fullmatch("HTTP status 40[134]", reason):
         return f"{reason}. Check its name and revision. If it is private or gated, set HF_TOKEN to a token for it."
     return reason
 
 
-def is_hub(url: str) -> bool:
-    """Whether a URL names a file on the Hugging Face Hub."""
+def _is_hub(url: str) -> bool:
     return url.startswith("hf://")
 
 
-def is_gzip(url: str) -> bool:
-    """Whether a URL is named as a gzip file is."""
-    return without_secrets(url).lower().endswith((".gz", ".tgz"))
+def _is_over_http(url: str) -> bool:
+    return is_http(url) or _is_hub(url)
 
 
-def is_web_page(url: str, head: bytes) -> bool:
-    """Whether a file that begins so is HTML, though its URL does not ask for that."""
-    return bool(_HTML_START.match(head)) and not without_secrets(url).lower().endswith((".html", ".htm"))
+def _is_named(url: str, *suffixes: str) -> bool:
+    return without_secrets(url).lower().endswith(suffixes)
+
+
+def _is_stored_gzip(url: str, head: bytes) -> bool:
+    """Many servers call a .gz "Content-Encoding: gzip", and others do compress it, or their login page, again."""
+    inside = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
+    return _is_named(url, ".gz", ".tgz") and not (inside.startswith(_GZIP_MAGIC) or _HTML_START.match(inside))
 
 
 def _listed_validators(url: str) -> Validators:
@@ -168,16 +153,17 @@ def _file_system(url: str) -> Iterator[tuple[Any, str]]:
         raise
 
 
-def _request(url: str) -> tuple[str, dict[str, str]]:
-    """The HTTP address of a file, and the headers to send there."""
+def _http_file(url: str) -> "HttpFile":
+    from lightning_text_buckets.corpus.sources.http_file import HttpFile  # requests is slow to import
+
     _refuse_redacted(url)
-    headers = {"Accept-Encoding": "gzip" if is_gzip(url) else "identity"}  # some servers would unpack a .gz
+    headers = {"Accept-Encoding": "gzip" if _is_named(url, ".gz", ".tgz") else "identity"}  # or a .gz may be unpacked
     if is_http(url):
-        return url, headers | fsspec.config.conf.get("http", {}).get("headers", {})
+        return HttpFile(url, headers | fsspec.config.conf.get("http", {}).get("headers", {}), without_secrets(url))
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     # The Hub's own file objects do not notice a commit between two of their requests.
     with _file_system(url) as (hub, path):
         if hub.info(path)["type"] != "file":
             raise CorpusError(f"{url} is a folder. Name its files with a glob, such as '{url.rstrip('/')}/*.parquet'.")
-        return hub.url(path), headers | build_hf_headers(token=hub.token)
+        return HttpFile(hub.url(path), headers | build_hf_headers(token=hub.token), url)

@@ -91,7 +91,8 @@ def redacted(url: str) -> str:
     if not re.match(r"\s*(\w+::)*[A-Za-z][\w+.-]+://", source):
         return url
     # Outside HTTP, a name without a password is no token, and may be a container or a repository.
-    hidden = _LOGIN.sub(lambda login: _REDACTED_LOGIN if ":" in login[0] or "http" in source else login[0], source)
+    takes_token = "http" in source.lower()
+    hidden = _LOGIN.sub(lambda login: _REDACTED_LOGIN if takes_token or ":" in login[0] else login[0], source)
     if (query := _query(hidden)) and not _REDACTED_QUERY.fullmatch(query):
         hidden = f"{hidden.removesuffix(query)}?REDACTED={hashlib.sha256(query.encode()).hexdigest()[:16]}"
     return url if hidden == source else join_chain(members, hidden)

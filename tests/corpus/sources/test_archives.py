@@ -57,7 +57,7 @@ def test_members_and_globs(server, chain, place, stream):
     name = chain.rpartition("}")[2]
     packed = ARCHIVES[chain](files | SHARDS | {"__MACOSX/data/._part-1.csv": b"\0"})
     write(name, packed)
-    server.files[f"/{name}"], server.ranges = packed, "ranges" in place
+    server.files[f"/{name}"], server.ranges, server.version_header = packed, "ranges" in place, "ETag"
     folder = "" if place == "folder" else f"{server.url}/"
     for member in files:
         assert read(chain.format(member, folder), stream=stream) == ROWS

@@ -85,7 +85,7 @@ def test_a_file_that_changes_between_connections_is_an_error(server, new, ranges
 
 @pytest.mark.parametrize("kind", ["parquet", "zip"])
 def test_ranges_are_retried(server, kind):
-    server.files[f"/a.{kind}"], server.ranges = packed(kind), True
+    server.files[f"/a.{kind}"], server.ranges, server.version_header = packed(kind), True, "ETag"
     server.faults = [refuse(503), None, drop(3), refuse(429), drop(0, "reset"), None, refuse(502), drop(1000)]
     assert read(url_of(server, kind), TEXT_ONLY, stream=True) == TEXTS
     assert (server.faults, kept()) == ([], [])

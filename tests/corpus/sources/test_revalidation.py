@@ -9,6 +9,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from lightning_text_buckets import ClassificationDataModule
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sources.urls import is_redacted, redact_urls, redacted
 from tests.corpus.reading import read, refusal, write
@@ -57,6 +58,14 @@ def test_a_server_that_is_down_leaves_the_copy_and_a_line_in_the_log(server, cap
     assert "hunter2" not in caplog.text
 
 
+def test_a_server_that_hangs_up_is_asked_once_for_all_its_shards(server, monkeypatch):
+    server.files = {f"/{number}.csv": CONTENT for number in range(3)}
+    shards = [server.url + name for name in server.files]
+    classes, asked = ClassificationDataModule(shards).classes, []
+    monkeypatch.setattr(Handler, "do_HEAD", lambda handler: asked.append(handler.path))
+    assert (ClassificationDataModule(shards).classes, asked) == (classes, ["/0.csv"])
+
+
 def test_a_server_that_refuses_head_is_asked_with_a_condition(server, monkeypatch, caplog):
     monkeypatch.setattr(Handler, "do_HEAD", refuse(403))
     url, server.version_header, server.faults = f"{server.url}/a.csv", "ETag", [None, refuse(304), refuse(503)]
@@ -97,6 +106,7 @@ def test_the_ranks_of_one_launch_take_the_answer_that_the_first_got(server, monk
     [
         "http://me:hunter2@{}/a.csv",
         "http://hunter2@{}/a.csv",
+        "HTTP://hunter2@{}/a.csv",
         "http://{}/a.csv?token=hunter2",
         "zip://*.csv::simplecache::http://me:hunter2@{}/a.zip?sig=hunter3",
         "ftp://me:hunter2/3@{}/*.csv",

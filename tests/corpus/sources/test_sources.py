@@ -146,13 +146,13 @@ def test_a_stream_gives_rows_before_the_file_has_arrived(server):
     assert (server.downloads, kept()) == (1, [])
 
 
-@pytest.mark.parametrize("ranges", [False, True])
-def test_parquet_is_streamed_where_the_server_sends_ranges(server, ranges):
+@pytest.mark.parametrize(("ranges", "version_header"), [(False, "ETag"), (True, None), (True, "ETag")])
+def test_parquet_is_streamed_where_the_server_sends_ranges_of_a_known_version(server, ranges, version_header):
     file, texts = io.BytesIO(), [f"{n:0100}" for n in range(20_000)]
     pq.write_table(pa.table({"text": texts}), file, compression="none")
-    server.files["/a.parquet"], server.ranges = file.getvalue(), ranges
+    server.files["/a.parquet"], server.ranges, server.version_header = file.getvalue(), ranges, version_header
     assert read(f"{server.url}/a.parquet", TEXT_ONLY, stream=True) == [(text,) for text in texts]
-    assert len(kept()) == (not ranges)
+    assert len(kept()) == (not (ranges and version_header))
 
 
 def test_a_glob_on_another_file_system(tmp_path):
