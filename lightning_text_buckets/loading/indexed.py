@@ -7,7 +7,7 @@ from typing import Any
 from lightning_text_buckets.batching import BatchingPolicy, describe_policy, restore_policy, worst_batches
 from lightning_text_buckets.batching.epochs import EpochPlanner, Segment
 from lightning_text_buckets.batching.mixing import EpochRows
-from lightning_text_buckets.common.states import warn_of_other_batches
+from lightning_text_buckets.common.states import refuse_other_batches
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position, Run
 from lightning_text_buckets.loading.sources import BatchSource
@@ -71,7 +71,7 @@ class IndexedFeed(Feed):
             segment = planner.plan(epoch) if segment is None else planner.plan_rest(segment, steps_done)
             steps_done = saved["steps"]
             if segment.digest != saved["digest"]:
-                warn_of_other_batches(f"epoch {epoch}", "that epoch")
+                refuse_other_batches(f"epoch {epoch}", "that epoch")
                 return Position(epoch, 0)
         if segment is None:
             return Position(epoch, 0)

@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 
 from lightning_text_buckets.batching import BatchingPolicy, Packed, PackedLayout, Plan, Planner, describe_policy
 from lightning_text_buckets.batching.description import BUILT_IN
-from lightning_text_buckets.common.states import check_version, warn_of_other_batches
+from lightning_text_buckets.common.states import check_version, refuse_other_batches
 from lightning_text_buckets.loading.feed import Run
 
 STATE_VERSION = 1
@@ -125,7 +125,7 @@ class LengthBatchSampler(Sampler[list[int]]):
             self._iterator = _EpochIterator(self, epoch=self.epoch, step=0)
             return
         if 0 < step < len(self) and self._plan(epoch).digest != state_dict["digest"]:
-            warn_of_other_batches(f"epoch {epoch}", "that epoch")
+            refuse_other_batches(f"epoch {epoch}", "that epoch")
             step = 0
         self._iterator = _EpochIterator(self, epoch=epoch, step=step)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_text_buckets.batching import describe_policy, worst_batches
 from lightning_text_buckets.common.plain import plain
-from lightning_text_buckets.common.states import warn_of_other_batches
+from lightning_text_buckets.common.states import refuse_other_batches
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.buffers import Buffer, BufferStart, Stream, read_buffers
 from lightning_text_buckets.loading.collator import Collator
@@ -165,7 +165,7 @@ def _is_as_saved(found: BufferStart, saved: BufferStart) -> bool:
     if saved.text_checksum not in (None, found.text_checksum) or saved.text_digest not in (None, found.text_digest):
         raise _stream_changed()
     if saved.digest not in (None, found.digest):
-        warn_of_other_batches("the stream", "the current buffer", text_may_differ=saved.text_digest is None)
+        refuse_other_batches("the stream", "the current buffer", text_may_differ=saved.text_digest is None)
         return False
     return True
 

@@ -93,12 +93,15 @@ def test_resumes_inside_a_stateful_dataloader(workers):
         assert list(run(resumed, epochs)) == unbroken[done:]
 
 
-def test_a_state_from_other_settings_is_refused_and_another_plan_restarts():
+def test_a_state_from_other_settings_is_refused_and_so_is_another_plan_unless_rows_may_repeat(monkeypatch):
     saving = sampler()
     next(iter(saving))
     with pytest.raises(ValueError, match="other world_size and seed"):
         sampler(world_size=2, seed=1).load_state_dict(saving.state_dict())
     resumed = sampler()
+    with pytest.raises(ValueError, match="LTB_REPEAT_ROWS=1"):
+        resumed.load_state_dict(saving.state_dict() | {"digest": "other"})
+    monkeypatch.setenv("LTB_REPEAT_ROWS", "1")
     with pytest.warns(UserWarning, match="starts again"):
         resumed.load_state_dict(saving.state_dict() | {"digest": "other"})
     assert list(resumed) == list(sampler())

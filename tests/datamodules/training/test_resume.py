@@ -196,9 +196,12 @@ def edit_state(path, edit):
     torch.save(checkpoint, path)
 
 
-def test_another_plan_restarts_the_epoch_with_a_warning():
+def test_another_plan_is_refused_unless_the_epoch_may_start_again(monkeypatch):
     stop_after(4, None, "a.ckpt")
     edit_state("a.ckpt", lambda state: state["progress"]["loader"]["legs"][0].update(digest="other"))
+    with pytest.raises(ValueError, match="unknown which rows are left"):
+        stop_after(999, "a.ckpt", "b.ckpt")
+    monkeypatch.setenv("LTB_REPEAT_ROWS", "1")
     with pytest.warns(UserWarning, match="epoch starts again"):
         check_epochs_are_whole([[stop_after(999, "a.ckpt", "b.ckpt")]])
 
