@@ -30,10 +30,10 @@ class BareRun(Run):
         _current_run().on_iter(loader)
 
     def on_epoch_start(self) -> None:
-        if loop := lightning_state.calling_fit_loop("on_advance_start"):
-            lightning_state.settle_restart(loop)
+        if trainer := lightning_state.running_trainer():
+            lightning_state.settle_restart(trainer.fit_loop)
 
 
 def _current_run() -> Run:
-    trainer = lightning_state.calling_trainer()
+    trainer = lightning_state.running_trainer()
     return Run() if trainer is None else WatchedRun(trainer)

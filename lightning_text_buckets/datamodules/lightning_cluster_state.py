@@ -5,7 +5,7 @@ from typing import Any
 import pytorch_lightning as pl
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
-from lightning_text_buckets.datamodules.lightning_state import _write
+from lightning_text_buckets.datamodules.lightning_state import write
 
 
 def _nothing(*_: object) -> None:
@@ -17,12 +17,12 @@ def leave_signals_alone(trainer: pl.Trainer) -> None:
 
     Its handlers save and broadcast wherever the signal finds a rank, such as halfway through an optimizer's step.
     """
-    _write(trainer._signal_connector, register_signal_handlers=_nothing)
+    write(trainer._signal_connector, register_signal_handlers=_nothing)
 
 
 def ignore_hpc_checkpoints(trainer: pl.Trainer) -> None:
     """Keep a new Trainer under SLURM from loading an ``hpc_ckpt_*`` that lies in its folder, even to test."""
-    _write(trainer._checkpoint_connector, _CheckpointConnector__max_ckpt_version_in_folder=_nothing)
+    write(trainer._checkpoint_connector, _CheckpointConnector__max_ckpt_version_in_folder=_nothing)
 
 
 def cluster_environment(trainer: pl.Trainer) -> ClusterEnvironment:

@@ -250,7 +250,8 @@ class StepWatcher:
         end()
 
     def _dump_checkpoint(self, dump: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = dump(*args, **kwargs)
+        with lightning_state.saving(self._trainer):
+            checkpoint = dump(*args, **kwargs)
         loaders = [self._train_loader, *lightning_state.train_loaders(self._trainer)]
         loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
         if loader is not None and "optimizer_states" in checkpoint:
