@@ -26,11 +26,10 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - tutorial.md
-  - glossary.md
+  - Start: [tutorial.md, own_module.md, migrating.md]
   - DataModules: [classification.md, token_classification.md, seq2seq.md, causal_lm.md, datasets.md]
-  - Data: [corpora.md, columns.md, subsets.md, formats.md, urls.md, tokenizers.md, streaming.md, cache.md]
-  - Batching: [policies.md, packing.md, batches.md]
-  - Training: [own_module.md, models.md, pretrained.md, callbacks.md, predictions.md, hydra.md, trust.md, troubleshooting.md]
+  - Data: [corpora.md, formats.md, urls.md, columns.md, tokenizers.md, streaming.md, cache.md]
+  - Batching: [policies.md, packing.md]
+  - Training: [models.md, callbacks.md, predictions.md, hydra.md, trust.md, troubleshooting.md]
   - Many devices: [distributed.md, clusters.md]
-  - Reference: [api.md, migrating.md, benchmarks.md, architecture.md]
+  - Reference: [api.md, benchmarks.md, architecture.md, CHANGELOG.md]

@@ -18,6 +18,7 @@ def on_files(files, config):
     """The README is the first page, and the files that pages link to come along."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme.replace("](LICENSE)", "](LICENSE.txt)")))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     files.append(File.generated(config, "LICENSE.txt", abs_src_path=str(ROOT / "LICENSE")))
     for script in ROOT.glob("examples/*.py"):
         files.append(File.generated(config, f"examples/{script.name}", abs_src_path=str(script)))

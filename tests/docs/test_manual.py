@@ -68,7 +68,7 @@ def test_the_tutorials_commands(monkeypatch):
     """Its training is interrupted, and the step after its resume must score the final weights."""
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = [shlex.split(line) for line in re.findall(r"^ltb-(.*)", page, re.MULTILINE)]
-    first, *others = (line for line in lines if "model=huggingface" not in line)  # docs/pretrained.md trains that
+    first, *others = (line for line in lines if "model=huggingface" not in line)  # docs/models.md trains that
 
     def interrupt(model):
         if model.current_epoch == 1:
