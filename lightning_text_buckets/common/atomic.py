@@ -38,6 +38,18 @@ def atomic_write(target: str | os.PathLike[str]) -> Iterator[Path]:
         raise
 
 
+def append_whole(path: Path, data: bytes) -> None:
+    """Add to a file with one write, and take back the part that fitted if the rest does not."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError as error:
+        os.truncate(path, size)
+        error.filename = os.fspath(path)  # a full disk names no file
+        raise
+
+
 def remove_unfinished(folder: Path) -> None:
     """Remove what killed writers left in ``folder``. No other process may be writing there."""
     for scratch in folder.glob(f"{_PREFIX}*{_SUFFIX}"):

@@ -31,8 +31,8 @@ def slurm_tasks() -> int:
 
 
 def lacks_srun() -> bool:
-    """Whether this is the job's script itself, which is one process however many tasks the job has."""
-    return slurm_tasks() > 1 and "SLURM_STEP_ID" not in os.environ
+    """Whether this is the script that sbatch runs, which is one process however many tasks the job has."""
+    return slurm_tasks() > 1 and os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
 
 
 def slurm_job() -> str | None:

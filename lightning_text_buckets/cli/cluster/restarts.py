@@ -1,6 +1,5 @@
 """Lets a command that SLURM or torchrun has started again go on where it stopped."""
 
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -68,7 +67,9 @@ class Restarts(Callback):
 def _connect_ranks(trainer: pl.Trainer) -> None:
     """Do what ``fit`` would do first, and will then find done."""
     if lacks_srun():
-        warnings.warn("This waits for SLURM's other tasks, which only `srun ltb-train ...` starts.", stacklevel=1)
+        raise ValueError(
+            "This job has several tasks, and would wait for ever for the others. Use `srun ltb-train ...`."
+        )
     leave_torchruns_store()
     strategy = trainer.strategy
     strategy.connect(lightning_class("LightningModule", trainer)())

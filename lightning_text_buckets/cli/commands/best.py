@@ -12,26 +12,12 @@ from omegaconf import DictConfig, open_dict
 from lightning_text_buckets.cli.commands.results import set_aside
 from lightning_text_buckets.cli.config.build import run_folder
 from lightning_text_buckets.cli.config.interpolations import escaped
-from lightning_text_buckets.cli.config.overrides import was_typed
-from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY, read_checkpoint, saved_run
+from lightning_text_buckets.cli.config.saved_config import read_checkpoint
 from lightning_text_buckets.cli.namespaces import Callback, EarlyStopping, ModelCheckpoint, lightning_class
 from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.common.atomic import atomic_write
 
-# Beside a checkpoint's config, it tells that `test_checkpoint: last` and `monitor: val/loss` there were chosen.
-BEST_MARK = {"best_follows_stopper": True}
 _BEST = "callbacks.best_checkpoint"
-
-
-def forget_old_defaults(config: DictConfig) -> None:
-    """A config without ``BEST_MARK`` spells out defaults that would now pass for the user's choices."""
-    if saved_run(config) is None or BEST_MARK.keys() <= read_checkpoint(str(config.ckpt_path))[CHECKPOINT_KEY].keys():
-        return
-    best = (config.get("callbacks") or {}).get("best_checkpoint")
-    if config.test_checkpoint == "last" and not was_typed("test_checkpoint"):
-        config.test_checkpoint = "auto"
-        if best and best.get("monitor") == "val/loss" and not was_typed(f"{_BEST}.monitor"):
-            best.monitor = None
 
 
 def complete_best_checkpoint(config: DictConfig) -> None:

@@ -16,8 +16,10 @@ _HIGHER_IS_BETTER = re.compile(
     "accuracy|f1|precision|recall|exact_?match|pearson|spearman|bleu|chrf|rouge"
     "|(?<![a-z])(acc|em|auc|auroc|mcc|mrr|ndcg)(?![a-z])"
 )
-_NEGATED = re.compile("(?<![a-z])(neg|negative|minus|inv|inverse)(?![a-z])")
+# Beside one of these words, a metric's name no longer tells the direction.
+_QUALIFIED = re.compile("(?<![a-z])(neg|negative|minus|inv|inverse|no|non|free|drop|gap|diff|delta|gain|std)(?![a-z])")
 _SPLIT_AT_END = re.compile(r"(/(train|val|valid|validation|dataloader_idx_\d+))+$")
+_STOPPER = re.compile(r"(pytorch_)?lightning\..*\.EarlyStopping")
 _OWN_TRAINING_METRICS = ("train/loss", "epoch", "step")
 
 
@@ -28,7 +30,7 @@ def monitor_options(node: Any) -> dict[str, Any]:
     # Without a mode, Lightning's callbacks would keep the lowest accuracy.
     default = "auto" if str(node.get("_target_")).endswith((".EarlyStopping", ".ModelCheckpoint")) else None
     options: dict[str, Any] = {"mode": mode_for(node.monitor)} if node.get("mode", default) == "auto" else {}
-    if node.get("_target_") == "pytorch_lightning.callbacks.EarlyStopping" and str(node.monitor).startswith("val"):
+    if _STOPPER.fullmatch(str(node.get("_target_"))) and str(node.monitor).startswith("val"):
         # An epoch that max_steps cuts short is not validated, and at its end the missing metric would be an error.
         options["check_on_train_epoch_end"] = node.get("check_on_train_epoch_end", False)
     return options
@@ -40,7 +42,7 @@ def mode_for(monitor: str | None) -> str:
         return "min"
     name = _SPLIT_AT_END.sub("", str(monitor).lower()).rpartition("/")[2]
     lower, higher = list(_LOWER_IS_BETTER.finditer(name)), _HIGHER_IS_BETTER.search(name)
-    if not _NEGATED.search(name):
+    if not _QUALIFIED.search(name):
         if lower and (not higher or lower[-1].end() == len(name)):  # f1_loss is a loss, but error_f1 may be either
             return "min"
         if higher and not lower:
@@ -81,6 +83,6 @@ def _refuse_missing(trainer: Any, model: pl.LightningModule, logged: list[str], 
 
 def _is_known(part: object) -> bool:
     """Whether it logs nothing in training but ``train/loss``."""
-    return type(part).__module__.partition(".")[0] in ("lightning_text_buckets", "pytorch_lightning") and (
-        type(part).__name__ not in ("LearningRateMonitor", "LambdaCallback")
-    )
+    package, name = type(part).__module__.partition(".")[0], type(part).__name__
+    is_library = package in ("lightning_text_buckets", "pytorch_lightning", "lightning")
+    return is_library and name not in ("LearningRateMonitor", "LambdaCallback")

@@ -1,17 +1,20 @@
 """What a run prints before it trains, and the metrics and the model that it leaves."""
 
+import csv
+import io
 import itertools
 import json
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.cli.namespaces import Callback
-from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.cli.namespaces import Callback, lightning_class
+from lightning_text_buckets.common.atomic import append_whole, atomic_write
 
 
 class PrintSteps(Callback):
@@ -31,18 +34,42 @@ class PrintSteps(Callback):
         print(f"Training for {', '.join(parts)}.", flush=True)
 
 
-class SetAsideResults(Callback):
-    """Once a finished run trains on in its folder, its metrics and its export are no longer those of its weights."""
+class GuardResults(Callback):
+    """Keeps ``metrics.csv`` whole, and sets a finished run's metrics and export aside once its weights train on."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._is_done = False
+
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if type(logger) is lightning_class("loggers.CSVLogger", trainer) and "://" not in logger.log_dir:
+                logger.experiment.save = partial(_save_whole_rows, logger.experiment)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero and not self._is_done:
             for name in "metrics.json", "model":
                 set_aside(self._folder / name)
         self._is_done = True
+
+
+def _save_whole_rows(writer: Any) -> None:
+    """Lightning's CSV writer would empty the file to add a column, and leave half a row on a full disk."""
+    if not writer.metrics:
+        return
+    path, text = Path(writer.metrics_file_path), io.StringIO()
+    columns = sorted(set(writer.metrics_keys).union(*writer.metrics))
+    table = csv.DictWriter(text, columns)
+    if columns == writer.metrics_keys and path.exists():
+        table.writerows(writer.metrics)
+        append_whole(path, text.getvalue().encode())
+    else:
+        table.writeheader()
+        table.writerows(csv.DictReader(io.StringIO(path.read_bytes().decode() if path.exists() else "", newline="")))
+        table.writerows(writer.metrics)
+        with atomic_write(path) as new:
+            new.write_bytes(text.getvalue().encode())
+    writer.metrics, writer.metrics_keys = [], columns
 
 
 def set_aside(path: Path) -> None:

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_text_buckets.cli.cluster.launchers import ATTEMPT_KEY, JobAttempt, launched_rank
 from lightning_text_buckets.cli.config.interpolations import escaped
+from lightning_text_buckets.cli.config.redaction import CONFIG_HEADER
 from lightning_text_buckets.cli.config.saved_config import read_checkpoint
 from lightning_text_buckets.common.atomic import atomic_write, remove_unfinished
 
@@ -62,8 +63,11 @@ class FolderGuard(Callback):
                 return
             self._lock(folder)
             resumed = config.get("ckpt_path") if self._command == "train" else None
-            if resumed is None or Path(str(resumed)).resolve() not in map(Path.resolve, _find([folder], _CHECKPOINTS)):
+            # To resume from an earlier checkpoint would replace the latest.
+            latest = list(_find([folder], _CHECKPOINTS[:2])) or _find([folder], _CHECKPOINTS)
+            if resumed is None or Path(str(resumed)).resolve() not in map(Path.resolve, latest):
                 self._refuse_if_used(folder, _find([folder], _RESULTS), "hydra.run.dir")
+                self._refuse_other_config(folder)
             self._take_over(folder)
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -108,6 +112,12 @@ class FolderGuard(Callback):
         if self._command == "train" and (folder / "last.ckpt").exists():
             advice += f" To go on with that run, add ckpt_path={folder / 'last.ckpt'}."
         raise FileExistsError(f"{folder} is the folder of another run: it already has {result}. {advice}")
+
+    def _refuse_other_config(self, folder: Path) -> None:
+        file = folder / "config.yaml"
+        is_other = file.exists() and not file.read_text("utf-8", "replace").startswith(CONFIG_HEADER)
+        if is_other and not self._is_restart(folder):
+            raise FileExistsError(f"The run would replace {file}. Choose another hydra.run.dir, or move that file.")
 
     def _is_restart(self, folder: Path) -> bool:
         if self._attempt is None:

@@ -12,17 +12,15 @@ from lightning_text_buckets.cli.cluster.restarts import Restarts
 from lightning_text_buckets.cli.cluster.sharded import CheckSharding, check_exportable, check_resumable
 from lightning_text_buckets.cli.cluster.signals import StopOnSignal
 from lightning_text_buckets.cli.commands.best import (
-    BEST_MARK,
     KeepBest,
     complete_best_checkpoint,
-    forget_old_defaults,
     tested_saver,
 )
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.commands.plain_checkpoints import save_plain_hyperparameters
 from lightning_text_buckets.cli.commands.rates import with_rates
-from lightning_text_buckets.cli.commands.results import PrintSteps, SetAsideResults, export, set_aside, write_metrics
+from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, export, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
 from lightning_text_buckets.cli.config.build import (
     build_data,
@@ -49,8 +47,7 @@ from lightning_text_buckets.datamodules.base import TextDataModule
 
 def run(config: DictConfig, attempt: JobAttempt | None) -> None:
     resolved(config)
-    forget_old_defaults(config)
-    description = saved_config.describe(config) | BEST_MARK  # without what follows from it, since a resume may differ
+    description = saved_config.describe(config)  # without what follows from it, since a resume may differ
     complete_best_checkpoint(config)
     parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
     check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
@@ -177,7 +174,7 @@ def _callbacks_to_fit(config: DictConfig) -> tuple[list[Any], ModelCheckpoint | 
 
 def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[Any]) -> pl.Trainer:
     own = [CheckSharding(), CudnnAttention(flag(config, "cudnn_attention")), PrintSteps()]
-    own.append(SetAsideResults(run_folder()))
+    own.append(GuardResults(run_folder()))
     given: dict[str, Any] = {} if data.has_split("val") else {"limit_val_batches": 0}
     if monitors_of(callbacks) and flag(config, "check_monitors", True):
         own.append(CheckMonitors())

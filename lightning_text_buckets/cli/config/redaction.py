@@ -17,6 +17,8 @@ from lightning_text_buckets.cli.config.interpolations import escaped, interpolat
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.corpus.sources.urls import WITHHELD, redact_urls, redacted
 
+CONFIG_HEADER = "# The settings of a run of lightning-text-buckets.\n"  # tells it from a config.yaml of the user's
+
 _INTERPOLATION = r"(?<!\\)\$\{(?:[^{}]|\{[^{}]*\})*\}"
 _URL_IN_TEXT = re.compile(
     rf"""(['"])((?:(?!\1)\S)*(?:://|\$\{{)(?:\\.|(?!\1).)*)\1"""
@@ -47,7 +49,7 @@ def save_config(config: DictConfig, path: Path) -> None:
     values = {keys: escaped(value) for keys, _, value, variables in interpolations(config) if not variables}
     settings = map_texts(OmegaConf.to_container(config), lambda keys, text: values.get(keys, text))
     with atomic_write(path) as file:
-        OmegaConf.save(redact_config(settings), file)
+        file.write_text(CONFIG_HEADER + OmegaConf.to_yaml(redact_config(settings)), encoding="utf-8")
 
 
 @contextmanager

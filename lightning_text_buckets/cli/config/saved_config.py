@@ -24,7 +24,7 @@ from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.common.states import check_version
 
 CHECKPOINT_KEY = "ltb_config"
-VERSION = 1
+VERSION = 2
 
 SPLITS = ("train", "val", "test", "predict")
 _TRAINING_ONLY = ("trainer", "callbacks", "logger")
@@ -47,8 +47,11 @@ def describe(config: DictConfig) -> dict[str, Any]:
     return {"version": VERSION, "folder": str(Path.cwd()), "config": redact_config(OmegaConf.to_container(config))}
 
 
-def read_checkpoint(path: str) -> dict[str, Any]:
-    """A checkpoint whose tensors are mapped, not read. Of a sharded one, all but the weights and the optimizers."""
+def read_checkpoint(path: str, trusted: bool | None = None) -> dict[str, Any]:
+    """A checkpoint whose tensors are mapped, not read. Of a sharded one, all but the weights and the optimizers.
+
+    ``trusted=None`` takes ``trust_checkpoint`` from the command line.
+    """
     import torch
 
     is_sharded = Path(path, _UNSHARDED_PART).is_file()
@@ -71,7 +74,7 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         ) from error
     if not isinstance(checkpoint, dict) or not (is_sharded or "state_dict" in checkpoint):
         raise ValueError(f"ckpt_path={path} is not a Lightning checkpoint")
-    if is_sharded and not _is_trusted():
+    if is_sharded and not (_is_trusted() if trusted is None else trusted):
         _check_shards(path)
     return checkpoint
 
@@ -85,7 +88,7 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
     checkpoint = {} if path is None else read_checkpoint(str(OmegaConf.create({"path": path}).path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
-    name, settings = command + _FROM_CHECKPOINT, _run_in(checkpoint).settings
+    name, settings = command + _FROM_CHECKPOINT, saved_settings(checkpoint, _is_trusted()).settings
     if command in ("test", "predict") and any(argument.startswith(f"data.{command}=") for argument in arguments):
         settings["data"][command] = None  # Hydra would merge two mappings, and filter a new file by the saved where=
     for key in (argument.partition("=")[0] for argument in arguments):
@@ -97,7 +100,23 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
 def saved_run(config: DictConfig) -> SavedRun | None:
     """The run that this job's config was made from, if there is one."""
     is_saved = str(HydraConfig.get().job.config_name).endswith(_FROM_CHECKPOINT)
-    return _run_in(read_checkpoint(str(config.ckpt_path))) if is_saved else None
+    return saved_settings(read_checkpoint(str(config.ckpt_path)), _is_trusted()) if is_saved else None
+
+
+def saved_settings(checkpoint: Mapping[str, Any], trusted: bool) -> SavedRun:
+    """What a checkpoint may set. This needs no running command."""
+    saved = checkpoint[CHECKPOINT_KEY]
+    check_version(saved, VERSION, "checkpoint's config")
+    config = migrate_config(plain(saved["config"]), saved["version"])
+    settings = {key: value for key, value in config.items() if key not in _NEVER_RESTORED}
+    folder, data, model = Path(saved["folder"]), settings["data"], settings["model"]
+    if not (isinstance(data, dict) and isinstance(model, dict)):
+        raise ValueError("The checkpoint's config is not that of a run: its data or its model is no mapping.")
+    data |= {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
+    if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
+        model["architecture"] = escaped(plain(checkpoint.get("hyper_parameters", {}).get("architecture")))
+    settings, moved = (settings, []) if trusted else vetted(settings)
+    return SavedRun(settings, folder, moved)
 
 
 def under(folder: Path, name: str) -> str:
@@ -129,22 +148,6 @@ def _check_shards(path: str) -> None:
             f"ckpt_path={path} is a sharded checkpoint whose pickles are damaged, or hold objects that could run "
             "code. If you would run a program from its author, pass trust_checkpoint=true."
         ) from error
-
-
-def _run_in(checkpoint: Mapping[str, Any]) -> SavedRun:
-    saved = checkpoint[CHECKPOINT_KEY]
-    check_version(saved, VERSION, "checkpoint's config")
-    settings = {
-        key: value for key, value in migrate_config(plain(saved["config"])).items() if key not in _NEVER_RESTORED
-    }
-    folder, data, model = Path(saved["folder"]), settings["data"], settings["model"]
-    if not (isinstance(data, dict) and isinstance(model, dict)):
-        raise ValueError("The checkpoint's config is not that of a run: its data or its model is no mapping.")
-    data |= {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
-    if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
-        model["architecture"] = escaped(plain(checkpoint.get("hyper_parameters", {}).get("architecture")))
-    settings, moved = (settings, []) if _is_trusted() else vetted(settings)
-    return SavedRun(settings, folder, moved)
 
 
 def _make_room(settings: dict[str, Any], key: str) -> None:

@@ -13,28 +13,21 @@ from lightning_text_buckets.cli.config.interpolations import interpolations, res
 from lightning_text_buckets.cli.config.overrides import as_typed, leaves, typed_values, was_typed
 from lightning_text_buckets.cli.config.redaction import redact_text
 from lightning_text_buckets.cli.config.vetting import REFUSED, is_ours, shipped_texts
-from lightning_text_buckets.corpus.sources.urls import is_redacted
+from lightning_text_buckets.corpus.sources.urls import is_redacted, is_url, links, split_chain
+
+_PLAIN_PROTOCOLS = ("http", "https", "ftp", "hf", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hdfs", "memory")
 
 
 def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
     """Raise unless the command can build ``nodes``, which are all that it needs, by key. Nothing is imported."""
     trusted = config.get("trust_checkpoint", False)
     check_type("trust_checkpoint", trusted, bool)
-    own = {key: value for key, value in config.items_ex(resolve=False) if isinstance(value, str) and REFUSED in value}
     needed = {key: resolved(node) for key, node in nodes.items()}
-    refused = {key: value for key, value in leaves(own | needed) if isinstance(value, str) and REFUSED in value}
     saved = saved_config.saved_run(config)
-    if saved and not trusted:
-        refused |= _leading_to_secrets(config, saved.settings)
-    if refused:
-        lines = (f"  {key.removesuffix('._target_')}: {value.replace(REFUSED, '')}" for key, value in refused.items())
-        raise ValueError(
-            f"{config.get('ckpt_path')} is not trusted, and these of its settings would run code from outside "
-            "lightning-text-buckets, read the environment or choose where to write:\n"
-            + "\n".join(line if line.isprintable() else ascii(line) for line in lines)
-            + "\nType them again or override them. Or, if you would run a program from the checkpoint's author, "
-            "pass trust_checkpoint=true."
-        )
+    doubtful = [*_leading_to_secrets(config, saved.settings), *_unusual_urls(needed)] if saved and not trusted else []
+    own = {key: value for key, value in config.items_ex(resolve=False) if isinstance(value, str)}
+    marked = {key: REFUSED + value for key, value in doubtful}
+    refuse_untrusted(own | needed | marked, config.get("ckpt_path"), "trust_checkpoint=true")
     for group, node in needed.items():
         for key, url in _redacted_urls(node, group):
             raise ValueError(f"{key} was saved as {url}, without its password or query. Give the whole URL again.")
@@ -42,6 +35,29 @@ def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
         key = ".".join(map(str, keys))
         if not was_typed(key) and any(key.startswith(f"{node}.") for node in nodes):
             print(f"The checkpoint's {key!a} is ignored. To write there, type it again.", file=sys.stderr)
+
+
+def refuse_untrusted(settings: Mapping[str, Any], path: object, remedy: str) -> None:
+    """Raise if these plain settings hold a value that ``vetted`` has refused."""
+    refused = {key: value for key, value in leaves(settings) if isinstance(value, str) and REFUSED in value}
+    lines = [f"  {key.removesuffix('._target_')}: {value.replace(REFUSED, '')}" for key, value in refused.items()]
+    if lines:
+        raise ValueError(
+            f"{path} is not trusted, and these of its settings would run code from outside lightning-text-buckets, "
+            "read the environment or choose where to write:\n"
+            + "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+            + f"\nIf you made the checkpoint, or would run a program from its author, pass {remedy}. "
+            "Or give those settings again."
+        )
+
+
+def _unusual_urls(needed: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Some of fsspec's protocols do more than fetch a file: ``reference://`` renders the templates in one."""
+    for split in saved_config.SPLITS:
+        for key, value in () if was_typed(f"data.{split}") else leaves(needed.get("data", {}).get(split), split):
+            source = split_chain(str(value))[1]
+            if is_url(source) and (len(links(source)) > 1 or source.partition("://")[0] not in _PLAIN_PROTOCOLS):
+                yield f"data.{key}", redact_text(value)
 
 
 def _leading_to_secrets(config: DictConfig, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -22,7 +22,7 @@ REFUSED = "<not trusted> "
 
 _RUN_FOLDER = "${hydra:runtime.output_dir}"
 _HARMLESS_INTERPOLATION = re.compile(
-    r"\$\{(?:[\w.\[\]-]+|oc\.select:[\w.]+(?:, ?[\w.-]*)?|hydra:runtime\.(?:output_dir|cwd)|now:[\w%.-]+)\}"
+    r"\$\{(?:[\w.\[\]-]+|oc\.select:[\w.]+(?:, ?[\w.:/-]*)?|hydra:runtime\.(?:output_dir|cwd)|now:[\w%.-]+)\}"
 )
 _FILE_NAME = r"(?!\.)(?:[\w=. -]|\{\w[\w/]*(?::[\d.]*[def])?\})*"  # with ModelCheckpoint's fields, such as {epoch:02d}
 _IN_RUN_FOLDER = re.escape(_RUN_FOLDER) + r"(?:/\w[\w.-]*)*"
@@ -40,26 +40,32 @@ _WRITERS = ("OrderedPredictions",)  # public classes that exist to write where t
 _RUNS_CODE = re.compile(r"_args_|trust_.*|custom_generate|allow_all_kernels|use_kernels|kernel_config")
 _LIKE_A_PLACE = re.compile(r"(?:.*_)?(?:dir|dirpath|directory|folder|path|file|filename|output|root|uri)")
 
-_TRAINER = "pytorch_lightning.Trainer"
-_STRATEGIES = "pytorch_lightning.strategies"
+_OPTIMIZER = re.compile(r"torch\.optim\.(?:[A-Z]\w+|lr_scheduler\.\w+(?:LR|WarmRestarts|OnPlateau))")
+_LIGHTNING_CLASS = re.compile(
+    r"(?:pytorch_lightning|lightning(?:\.pytorch)?)"
+    r"(?:\.(?:trainer|callbacks|loggers|strategies)(?:\.[a-z_]+)?)?\.(\w+)"
+)
 # Lightning's classes that need no trust, each with the options that need none.
 _LIGHTNING_OPTIONS = {
-    _TRAINER: """accelerator strategy devices num_nodes precision fast_dev_run max_epochs min_epochs max_steps min_steps
+    "Trainer": """accelerator strategy devices num_nodes precision fast_dev_run max_epochs min_epochs max_steps min_steps
         max_time limit_train_batches limit_val_batches limit_test_batches limit_predict_batches overfit_batches
         val_check_interval check_val_every_n_epoch num_sanity_val_steps log_every_n_steps enable_checkpointing
         enable_progress_bar enable_model_summary accumulate_grad_batches gradient_clip_val gradient_clip_algorithm
         deterministic benchmark inference_mode use_distributed_sampler detect_anomaly barebones sync_batchnorm
         reload_dataloaders_every_n_epochs enable_autolog_hparams default_root_dir""",
-    "pytorch_lightning.callbacks.ModelCheckpoint": """dirpath filename monitor mode verbose save_last save_top_k
+    "ModelCheckpoint": """dirpath filename monitor mode verbose save_last save_top_k
         save_on_exception save_weights_only auto_insert_metric_name every_n_train_steps every_n_epochs
         save_on_train_epoch_end enable_version_counter""",
-    "pytorch_lightning.callbacks.EarlyStopping": """monitor mode min_delta patience verbose strict check_finite
+    "EarlyStopping": """monitor mode min_delta patience verbose strict check_finite
         stopping_threshold divergence_threshold check_on_train_epoch_end log_rank_zero_only""",
-    "pytorch_lightning.loggers.CSVLogger": "save_dir name version prefix flush_logs_every_n_steps",
-    "pytorch_lightning.loggers.TensorBoardLogger": "save_dir name version sub_dir prefix log_graph default_hp_metric",
-    f"{_STRATEGIES}.DDPStrategy": "start_method find_unused_parameters gradient_as_bucket_view static_graph",
-    f"{_STRATEGIES}.FSDPStrategy": "sharding_strategy state_dict_type cpu_offload use_orig_params",
-    f"{_STRATEGIES}.ModelParallelStrategy": "data_parallel_size tensor_parallel_size save_distributed_checkpoint",
+    "LearningRateMonitor": "logging_interval log_momentum log_weight_decay",
+    **dict.fromkeys(["ModelSummary", "RichModelSummary"], "max_depth"),
+    **dict.fromkeys(["TQDMProgressBar", "RichProgressBar"], "refresh_rate leave"),
+    "CSVLogger": "save_dir name version prefix flush_logs_every_n_steps",
+    "TensorBoardLogger": "save_dir name version sub_dir prefix log_graph default_hp_metric",
+    "DDPStrategy": "start_method find_unused_parameters gradient_as_bucket_view static_graph",
+    "FSDPStrategy": "sharding_strategy state_dict_type cpu_offload use_orig_params",
+    "ModelParallelStrategy": "data_parallel_size tensor_parallel_size save_distributed_checkpoint",
 }
 _OF_ANY_TARGET = ("_partial_", "_convert_", "_recursive_", "enabled")
 
@@ -77,7 +83,9 @@ def vetted(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Keys]]:
             return value if _is_harmless(value) else _refused(value)
         # The command's config gives the trainer a target, and the user may type one for whatever else is built.
         is_built = keys in (("data",), ("model",)) or keys[:-1] in (("callbacks",), ("logger",))
-        target = _TRAINER if keys == ("trainer",) else value.get("_target_", "" if is_built else None)
+        target = (
+            "pytorch_lightning.Trainer" if keys == ("trainer",) else value.get("_target_", "" if is_built else None)
+        )
         if not isinstance(target, str):
             return {name: vet(item, (*keys, name)) for name, item in value.items()} | _code_in(value)
         options, places = {}, _places_of(target)
@@ -113,20 +121,25 @@ def shipped_texts() -> set[tuple[str, str]]:
     return {(key.rpartition(".")[2], value) for key, value in leaves(settings) if isinstance(value, str)}
 
 
+def _lightning_name(target: str) -> str:
+    """The class's own name, under either of Lightning's namespaces. Empty for any other target."""
+    return found[1] if (found := _LIGHTNING_CLASS.fullmatch(target)) else ""
+
+
 def _places_of(target: str) -> dict[str, tuple[str, str | None]]:
-    if target.startswith("pytorch_lightning.loggers."):
+    if _lightning_name(target).endswith("Logger"):
         return _LOGGER_PLACES
     return _CHECKPOINT_PLACES if target.endswith(".ModelCheckpoint") else _PLACES
 
 
 def _may_set(target: str, option: str, value: Any) -> bool:
     if option == "_target_":
-        return isinstance(value, str) and (value in _LIGHTNING_OPTIONS or is_ours(value))
+        name = str(value)
+        return _lightning_name(name) in _LIGHTNING_OPTIONS or bool(_OPTIMIZER.fullmatch(name)) or is_ours(name)
     if value is None or option in _OF_ANY_TARGET:
         return True
-    if target in _LIGHTNING_OPTIONS:
-        is_profiler = option == "profiler" and value in ("simple", "advanced")
-        return is_profiler or option in _LIGHTNING_OPTIONS[target].split()
+    if allowed := _LIGHTNING_OPTIONS.get(_lightning_name(target)):
+        return option in allowed.split() or (option == "profiler" and value in ("simple", "advanced"))
     # A class that the user vouches for is unknown here, so its options can be told only by their names.
     return is_ours(target) or not (isinstance(value, str) and _LIKE_A_PLACE.fullmatch(option))
 

@@ -58,8 +58,8 @@ def test_a_job_without_srun_is_requeued_too(scontrol):
 def _without_enough_tasks(folder, arguments):
     os.chdir(folder)
     one_task = in_job(*arguments, SLURM_NTASKS_PER_NODE=None)
-    with pytest.warns(UserWarning, match="only `srun ltb-train"):  # the group of the first run spares it the wait
-        in_job(*arguments, "data.train=absent.csv", SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_STEP_ID=None)
+    script = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_STEP_ID": None, "ENVIRONMENT": "BATCH"}
+    assert "Use `srun ltb-train" in in_job(*arguments, **script)
     return one_task
 
 

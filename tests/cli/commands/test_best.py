@@ -81,7 +81,7 @@ def test_a_resume_keeps_a_chosen_last_but_not_the_old_default():
     train("test_checkpoint=last", "trainer.max_epochs=1")
     assert resume(STOPPING, "trainer.max_epochs=6", folder="chosen") == 3
     checkpoint = checkpoint_in("run")
-    del checkpoint["ltb_config"]["best_follows_stopper"]
+    checkpoint["ltb_config"]["version"] = 1
     checkpoint["ltb_config"]["config"]["callbacks"]["best_checkpoint"]["monitor"] = "val/loss"
     torch.save(checkpoint, "run/last.ckpt")
     assert resume(STOPPING, "trainer.max_epochs=6", folder="old") == 1
@@ -89,6 +89,8 @@ def test_a_resume_keeps_a_chosen_last_but_not_the_old_default():
 
 def test_a_resume_needs_the_best_checkpoint_that_it_will_test():
     train(STOPPING, "trainer.max_epochs=3")
+    with pytest.raises(SystemExit, match="run is the folder of another run"):  # whose last.ckpt is later
+        resume("ckpt_path=run/best/best.ckpt", folder="run")
     shutil.move("run/best", "away")
     with pytest.raises(SystemExit, match=r"best\.ckpt is gone.*test_checkpoint=last"):
         resume("trainer.max_epochs=6", folder="run")
@@ -133,7 +135,9 @@ def test_the_mode_follows_from_the_metrics_name(mode, names):
     assert {name: mode_for(name) for name in names.split()} == dict.fromkeys(names.split(), mode)
 
 
-@pytest.mark.parametrize("name", ["val/reward", "val/errors/reward", "val/error_detection_f1", "val/neg_loss"])
+@pytest.mark.parametrize(
+    "name", ["reward", "errors/reward", "error_detection_f1", "neg_loss", "error_free", "acc_drop"]
+)
 def test_a_name_that_tells_no_mode_is_an_error(name):
     with pytest.raises(ValueError, match="mode to max or min"):
-        mode_for(name)
+        mode_for(f"val/{name}")

@@ -1,5 +1,6 @@
 """No run damages another's folder, and what a run leaves is whole."""
 
+import csv
 import os
 import resource
 import signal
@@ -52,6 +53,13 @@ def test_a_used_folder_is_refused_and_left_as_it_was():
         ltb(*line)
         assert_refused("run", *line)
     assert before.items() < contents("run").items()
+
+
+def test_a_config_of_the_users_is_not_replaced():
+    Path("config.yaml").write_text("mine: true")
+    with pytest.raises(SystemExit, match=r"would replace config\.yaml"):
+        ltb("train", *classification(), *QUICK, "hydra.run.dir=.")
+    assert Path("config.yaml").read_text() == "mine: true"
 
 
 def test_the_jobs_of_a_sweep_share_no_output(monkeypatch):
@@ -175,3 +183,27 @@ def test_predictions_that_do_not_fit_leave_the_earlier_ones(suffix):
     with pytest.raises(OSError, match="too large"), full_disk(2000):
         write_predictions(path, [f"row {number}" for number in range(5000)], {}, {})
     assert contents("out") == before
+
+
+class FillDisk(pl.Callback):
+    """Has the log grow by rows and by a column, where there is room for a part of each."""
+
+    def on_train_start(self, trainer, pl_module):
+        logger, path = trainer.logger, Path("run/metrics.csv")
+        for step in range(20):
+            logger.log_metrics({"first": 0.5}, step)
+        logger.save()
+        for name in "first", "second":
+            before = path.read_bytes()
+            logger.log_metrics({name: 0.123456789}, 20)
+            with pytest.raises(OSError, match=r"too large.*metrics\.csv"), full_disk(len(before) + 5):
+                logger.save()
+            assert path.read_bytes() == before
+            logger.save()
+
+
+def test_a_full_disk_leaves_whole_rows_in_the_log():
+    ltb("train", *classification(), *QUICK, "trainer.max_steps=1", f"+callbacks.fill._target_={__name__}.FillDisk", RUN)
+    rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
+    assert [row["first"] for row in rows[:22]] == [*["0.5"] * 20, "0.123456789", ""]
+    assert (rows[21]["second"], float(rows[-1]["test/loss"])) == ("0.123456789", metrics_in("run")["test/loss"])

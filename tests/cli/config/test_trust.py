@@ -77,6 +77,8 @@ def test_other_code_is_refused_however_it_is_named():
         ({"data.transform": {"_target_": "lightning_text_buckets.cli.config.build.get_object"}}, "get_object"),
         ({"data.transform": {"_target_": "lightning_text_buckets.cli.config.build._call"}}, "_call"),
         ({"data.transform": {"_target_": "lightning_text_buckets_extra.Field"}}, "extra.Field"),
+        ({"data.transform": {"_target_": "torch.optim.lr_scheduler.partial"}}, "partial"),
+        ({"data.transform": {"_target_": "lightning.pytorch.callbacks.LambdaCallback"}}, "Lambda"),
         ({"data.transform": THEIRS, "trust_checkpoint": True}, "their_code"),
     ]:
         edit(changes)
@@ -104,7 +106,9 @@ def test_a_resumed_run_and_a_report_refuse_it_too():
 
 def test_our_own_classes_and_those_that_the_user_types_need_no_trust():
     model = "lightning_text_buckets.models.classifier.TransformerClassifier.from_data"
-    edit({"model._target_": model, "callbacks.off": THEIRS | {"enabled": False}})
+    rates = {"_target_": "lightning.pytorch.callbacks.LearningRateMonitor", "logging_interval": "step"}
+    logger = {"logger.csv._target_": "lightning.pytorch.loggers.csv_logs.CSVLogger"}
+    edit({"model._target_": model, "callbacks.off": THEIRS | {"enabled": False}, "callbacks.rates": rates} | logger)
     ltb("train", "ckpt_path=edited.ckpt", "trainer.max_epochs=2")
     ltb(*PREDICT)
     edit({"data.transform": THEIRS})
@@ -112,6 +116,19 @@ def test_our_own_classes_and_those_that_the_user_types_need_no_trust():
     assert not Path("imported").exists()
     ltb(*PREDICT, "data.transform._target_=their_code.unchanged")
     assert Path("imported").exists()
+
+
+def test_the_optimizers_and_schedulers_of_torch_need_no_trust():
+    names = {"optimizer": "torch.optim.Adam", "scheduler": "torch.optim.lr_scheduler.ReduceLROnPlateau"}
+    settings = {"model": {key: {"_target_": name, "_partial_": True, "eps": 0.1} for key, name in names.items()}}
+    assert vetting.vetted(settings) == (settings, [])
+
+
+def test_a_protocol_that_does_more_than_fetch_needs_trust():
+    for url in "reference://a.csv::theirs.json", "zip://a.csv::${kind}://a.zip", "memory://a.csv::reference":
+        edit({"data.test": [{"path": url}], "kind": "reference"})
+        with pytest.raises(SystemExit, match=f"(?s)data.test.0.path: .*reference.*{REMEDY}"):
+            ltb("test", "ckpt_path=edited.ckpt")
 
 
 def test_prediction_builds_only_what_it_needs():
