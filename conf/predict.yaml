@@ -5,7 +5,7 @@ defaults:
   - trainer: default
   - batching: max_tokens
   - tokenizer: word
-  - model: classifier
+  - model: ${oc.select:data/reference_model,classifier}
   - data: classification
 
 ckpt_path: null

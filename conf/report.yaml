@@ -4,7 +4,7 @@ defaults:
   - _self_
   - batching: max_tokens
   - tokenizer: word
-  - model: classifier
+  - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
 
 ckpt_path: null # report on the data of this checkpoint's run

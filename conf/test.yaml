@@ -5,10 +5,11 @@ defaults:
   - trainer: default
   - batching: max_tokens
   - tokenizer: word
-  - model: classifier
+  - model: ${oc.select:data/reference_model,classifier}
   - data: classification
 
 ckpt_path: null
+optimized_metric: null # what a sweep's job returns to a sweeper that optimises: a metric's name, or a list of them
 cudnn_attention: false # it builds a plan for each new shape of batch, so allow it only where there are few
 
 trainer:

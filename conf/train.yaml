@@ -1,17 +1,21 @@
-# A group may choose for those above it: data=seq2seq brings its model, and model=huggingface its tokenizer.
+# The data chooses the default model, and model=huggingface the tokenizer.
 defaults:
   - common
   - _self_
   - trainer: default
   - callbacks: default
+  - optional ltb_command: train # only a name, which callbacks/default.yaml reads
   - logger: csv
+  - optimizer: null
+  - scheduler: null
   - batching: max_tokens
   - tokenizer: word
-  - model: classifier
+  - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
 
 ckpt_path: null # go on from this checkpoint, with its run's settings
 test_checkpoint: auto # the weights to test and export: best or last; auto is best under early stopping
+optimized_metric: null # what a sweep's job returns to a sweeper that optimises: a metric's name, or a list of them
 check_monitors: true # false lets your own code log a monitored metric only after the sanity check
 export: true # whether a Hugging Face model is written to model/
 compile: false # true trains the model's networks under torch.compile

@@ -1,5 +1,6 @@
 # Random batches from within ranges of length.
 _target_: lightning_text_buckets.Buckets
+_convert_: all
 num_buckets: null # 10, unless boundaries are given
 boundaries: null # the longest length of each bucket, such as [16, 32, 64]
 spacing: optimal # or quantile, uniform

@@ -1,5 +1,6 @@
 # Rows that are alike in all fields, as many as the budget allows.
 _target_: lightning_text_buckets.MaxTokens
+_convert_: all
 max_tokens: null # rows x padded width, for each field and rank; null is 4096, or less for a small corpus
 field: null # apply max_tokens to this field alone
 per_field: null # budgets for single fields, such as {target: 1024}

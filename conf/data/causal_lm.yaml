@@ -1,8 +1,10 @@
 # Your own prompts and completions, chats, or plain text.
 defaults:
-  - override /model@_global_.model: decoder
+  - optional reference_model: decoder # only a name, by which the commands choose their default model
+  - _self_
 
 _target_: lightning_text_buckets.CausalLMDataModule
+_convert_: all
 
 # A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
 # {prompt: ..., completion: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
@@ -25,15 +27,15 @@ val_fraction: null
 fold: null # [0, 5] validates on the first of five folds
 train_fraction: null
 
-tokenizer: ${tokenizer} # or a Hub name or a path
-batching: ${batching}
+tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
+batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
 max_length: 512
 min_length: 0
 overlong: truncate # or drop, error
 truncation_side: null # right keeps the start of a long prompt, and left the end of a plain text
 header: null # files have one, unless the columns are positions
-seed: ${seed}
+seed: ${oc.select:seed,0}
 cache_dir: null
 transform: null
 scale_loss: null # whether a step's plain loss is a mean; null tells by its graph

@@ -1,8 +1,10 @@
 # Your own sources and targets.
 defaults:
-  - override /model@_global_.model: seq2seq
+  - optional reference_model: seq2seq # only a name, by which the commands choose their default model
+  - _self_
 
 _target_: lightning_text_buckets.Seq2SeqDataModule
+_convert_: all
 
 # A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
 # {source: ..., target: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
@@ -25,15 +27,15 @@ val_fraction: null
 fold: null # [0, 5] validates on the first of five folds
 train_fraction: null
 
-tokenizer: ${tokenizer} # or a Hub name, a path, or a mapping by field
-batching: ${batching}
+tokenizer: ${oc.select:tokenizer,null} # or a Hub name, a path, or a mapping by field
+batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
 max_length: 512 # or a mapping by field, as is min_length
 min_length: 0
 overlong: truncate # or drop, error
 truncation_side: null # left keeps the end of a long text
 header: null # files have one, unless the columns are positions
-seed: ${seed}
+seed: ${oc.select:seed,0}
 cache_dir: null
 transform: null
 scale_loss: null # whether a step's plain loss is a mean; null tells by its graph

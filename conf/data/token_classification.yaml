@@ -1,8 +1,10 @@
 # Your own sentences, with a tag for each word.
 defaults:
-  - override /model@_global_.model: tagger
+  - optional reference_model: tagger # only a name, by which the commands choose their default model
+  - _self_
 
 _target_: lightning_text_buckets.TokenClassificationDataModule
+_convert_: all
 
 # A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
 # {words: ..., tags: ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
@@ -22,14 +24,14 @@ val_fraction: null
 fold: null # [0, 5] validates on the first of five folds
 train_fraction: null
 
-tokenizer: ${tokenizer} # or a Hub name or a path
-batching: ${batching}
+tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
+batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
 max_length: 512
 min_length: 0
 overlong: truncate # which cuts a sentence into several rows; or drop, error
 header: null # files have one, unless the columns are positions
-seed: ${seed}
+seed: ${oc.select:seed,0}
 cache_dir: null
 transform: null
 scale_loss: null # whether a step's plain loss is a mean; null tells by its graph

@@ -20,12 +20,13 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_text_buckets.cli.cluster import launchers
 from lightning_text_buckets.cli.commands.errors import FULL_ERROR, short_errors
 from lightning_text_buckets.cli.commands.run_folders import FolderGuard
-from lightning_text_buckets.cli.commands.sweep_table import Job, conclude_sweep
+from lightning_text_buckets.cli.commands.sweep_table import Job, conclude_sweep, optimized_value
 from lightning_text_buckets.cli.config import saved_config
 from lightning_text_buckets.cli.config.interpolations import escaped
 from lightning_text_buckets.cli.config.overrides import as_typed
 from lightning_text_buckets.cli.config.redaction import redact_text, redacting_hydra, withholding_environment
 
+_SCORING = ("train", "test")  # the commands that write metrics.json
 # Advice from Lightning that does not apply to a run of ours.
 _NEEDLESS_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",
@@ -48,11 +49,11 @@ def launch(command: str) -> None:
     def run_folder(dated: str) -> str:
         return dated if attempt is None else str(attempt.claim_folder(Path(dated).parent))
 
-    def run(config: DictConfig) -> None:
+    def run(config: DictConfig) -> float | list[float] | None:
         os.environ[FULL_ERROR] = full_error
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             _run_apart(command, swept)
-            return
+            return optimized_value(swept[-1], config) if command in _SCORING else None
         if launchers.slurm_tasks() > 1 and _has_one_device(config):
             _run_as_only_task(command, arguments)
         os.environ.update(launchers.port_setting())
@@ -65,6 +66,7 @@ def launch(command: str) -> None:
         with withholding_environment(config), short_errors(f"ltb-{command}", str(model_target)):
             job = _import_job(command)
             job.run(config, attempt) if command == "train" else job.run(config)
+        return None
 
     with short_errors(f"ltb-{command}"), FolderGuard(command, attempt), redacting_hydra():
         config_name = saved_config.choose_config(command, sys.argv[1:])
@@ -75,7 +77,7 @@ def launch(command: str) -> None:
         try:
             hydra.main(f"pkg://{saved_config.CONFIG_PACKAGE}", config_name, version_base="1.3")(run)()
         finally:
-            if swept and command in ("train", "test") and not launchers.launched_rank():
+            if swept and command in _SCORING and not launchers.launched_rank():
                 conclude_sweep(
                     swept, Path(os.path.commonpath([swept[0].folder.parent, *(job.folder for job in swept)]))
                 )

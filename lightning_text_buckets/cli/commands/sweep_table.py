@@ -1,10 +1,13 @@
-"""The table that a sweep ends with. This imports no torch."""
+"""What a sweep learns from its jobs, and the table that it ends with. This imports no torch."""
 
 import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from hydra.errors import CompactHydraException
+from omegaconf import DictConfig, ListConfig
 
 from lightning_text_buckets.cli.commands.tables import print_table
 from lightning_text_buckets.common.spreadsheets import write_rows
@@ -18,6 +21,18 @@ class Job(NamedTuple):
     overrides: list[str]
     folder: Path
     succeeded: bool
+
+
+def optimized_value(job: Job, config: DictConfig) -> float | list[float] | None:
+    """The job's score by ``optimized_metric``. A list of names gives a list of scores."""
+    if (chosen := config.get("optimized_metric")) is None:
+        return None
+    names, metrics = list(chosen) if isinstance(chosen, ListConfig) else [chosen], _metrics_of(job)
+    if missing := [str(name) for name in names if name not in metrics]:
+        raise CompactHydraException(
+            f"optimized_metric: the job in {job.folder} has no {', '.join(missing)}. It has {', '.join(metrics)}."
+        )
+    return [metrics[name] for name in names] if isinstance(chosen, ListConfig) else metrics[chosen]
 
 
 def conclude_sweep(jobs: Sequence[Job], folder: Path) -> None:

@@ -36,6 +36,7 @@ from lightning_text_buckets.cli.config.build import (
     resolved,
     run_folder,
 )
+from lightning_text_buckets.cli.config.optimization import check_optimization
 from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.redaction import save_config
 from lightning_text_buckets.cli.config.trust import check_targets
@@ -51,6 +52,7 @@ def run(config: DictConfig, attempt: JobAttempt | None) -> None:
     complete_best_checkpoint(config)
     parts = {"data": data_node(config), "model": model_node(config), "trainer": config.trainer}
     check_targets(config, parts | enabled_nodes(config, "callbacks") | enabled_nodes(config, "logger"))
+    check_optimization(config)
     whole_number("seed", config.seed, 0)
     pl.seed_everything(config.seed, verbose=False)
     data = build_data(config)

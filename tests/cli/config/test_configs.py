@@ -66,7 +66,7 @@ def test_every_data_config_builds(option):
 def test_every_argument_of_a_datamodule_is_a_key(kind):
     data = composed(f"data={kind}").data
     arguments = inspect.signature(get_object(data._target_)).parameters.keys()
-    assert data.keys() - {"_target_"} == arguments
+    assert data.keys() - {"_target_", "_convert_"} == arguments
 
 
 @pytest.mark.parametrize("name", ["lr_finder", "budget_finder", "padding_monitor"])
