@@ -8,7 +8,6 @@ from lightning_text_buckets.corpus.spec import (
     Wanted as Wanted,
     WantedColumns as WantedColumns,
     changed_in_use as changed_in_use,
-    warn as warn,
 )
 from lightning_text_buckets.corpus.splits import (
     READER_VERSION as READER_VERSION,

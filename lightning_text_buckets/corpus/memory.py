@@ -13,8 +13,7 @@ import xxhash
 
 from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
 from lightning_text_buckets.corpus.columns import KeyPath
-from lightning_text_buckets.corpus.formats.class_labels import class_names, features_of
-from lightning_text_buckets.corpus.formats.columnar import BATCH_ROWS, read_batches, select_paths
+from lightning_text_buckets.corpus.formats.columnar import BATCH_ROWS, class_names, read_batches, select_paths
 from lightning_text_buckets.corpus.formats.objects import ObjectReader, values_at
 from lightning_text_buckets.corpus.spec import CorpusError, Request, changed_in_use
 from lightning_text_buckets.corpus.values import Values, typed_blocks
@@ -76,17 +75,10 @@ class MemoryPart:
     def _read(self) -> Iterator[Block]:
         if self._kept:
             return iter(self._kept)
-        names = self._class_names()
-        return (replace(block, class_names=names) for block in self._read_rows())
-
-    def _class_names(self) -> tuple[str, ...] | None:
         features, schema = getattr(self.container, "features", None), getattr(self.container, "schema", None)
         schema = getattr(features, "arrow_schema", schema)
-        if not isinstance(schema, pa.Schema) or not features_of(schema):
-            return None
-        # A transform may add the label or the text, so neither need be among the features.
-        labels = {field: replace(want, required=False) for field, want in self.wanted.items() if want.kind == "label"}
-        return class_names(features_of(schema), select_paths(schema, labels, self.name), labels)
+        names = class_names(schema, self.wanted, self.name) if isinstance(schema, pa.Schema) else None
+        return (replace(block, class_names=names) for block in self._read_rows())
 
     def _read_rows(self) -> Iterator[Block]:
         rows = self.container
@@ -96,16 +88,13 @@ class MemoryPart:
         if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type", "custom") != "custom":
             tables = rows.with_format("arrow").iter(BATCH_ROWS)
             batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-            return self._from_arrow(rows.data.schema, batches)
+            return read_batches(batches, rows.data.schema, self.wanted, self.name)
         if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
             table = pa.table(rows)
-            return self._from_arrow(table.schema, table.to_batches())
+            return read_batches(table.to_batches(), table.schema, self.wanted, self.name)
         if isinstance(rows, Iterable):
             return self._from_objects(iter(rows))
         return self._from_objects(rows[index] for index in range(len(rows)))
-
-    def _from_arrow(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
-        return read_batches(batches, select_paths(schema, self.wanted, self.name), None, self.wanted, self.name)
 
     def _from_pandas(self) -> Iterator[Block]:
         frame = self.container

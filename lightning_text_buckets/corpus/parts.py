@@ -1,21 +1,18 @@
 """Choosing the reader for a file."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_text_buckets.corpus.block import Block
-from lightning_text_buckets.corpus.columns import fold, named_columns, required_columns
 from lightning_text_buckets.corpus.formats.columnar import read_arrow, read_parquet
-from lightning_text_buckets.corpus.formats.conll import format_of_sentences, read_conll
+from lightning_text_buckets.corpus.formats.conll import read_conll
 from lightning_text_buckets.corpus.formats.decoding import read_utf8
 from lightning_text_buckets.corpus.formats.delimited import read_delimited
+from lightning_text_buckets.corpus.formats.detection import text_format
 from lightning_text_buckets.corpus.formats.json_files import read_json
-from lightning_text_buckets.corpus.formats.layout import DELIMITERS
-from lightning_text_buckets.corpus.formats.lines import LABEL_PREFIX, read_fasttext, read_label_text, read_lines
-from lightning_text_buckets.corpus.formats.markup import refuse_markup
-from lightning_text_buckets.corpus.formats.text import first_lines, peek
+from lightning_text_buckets.corpus.formats.lines import read_fasttext, read_label_text, read_lines
+from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.formats.workbooks import read_workbook
 from lightning_text_buckets.corpus.row_filter import RowFilter
 from lightning_text_buckets.corpus.sources.files import StoredFile
@@ -52,8 +49,6 @@ _UNREADABLE = {
     **dict.fromkeys([".7z", ".rar"], "an archive: unpack it first"),
     **dict.fromkeys([".xls", ".xlsb", ".ods"], "a spreadsheet of another kind: save it as CSV or .xlsx first"),
 }
-_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_LABEL_FIRST = re.compile(r"[-+]?\d{1,2} +[^\d\s][^\t]*$")
 
 
 @dataclass(frozen=True)
@@ -91,14 +86,14 @@ class FilePart:
 
     def identity(self) -> object:
         options = self.file.options
-        # Checkpoints hold this, so an option enters only where it is used.
-        newer: dict[str, object] = {
+        # Checkpoints hold the identity, so an option enters it only where it is used.
+        optional = {
             "records": options.records,
             "sheet": options.sheet,
             "keep_blank": self.request.keep_blank or None,
+            "where": self._filter and self._filter.identity(),
         }
-        newer["where"] = self._filter and self._filter.identity()
-        used = [(option, value) for option, value in newer.items() if value is not None]
+        used = [(option, value) for option, value in optional.items() if value is not None]
         return self.file.identity(), self._format, self.request.header, *used, *text_identity(options)
 
     def blocks(self) -> Iterator[Block]:
@@ -126,57 +121,12 @@ class FilePart:
         elif self._format == "xlsx":
             yield from read_workbook(file, request)
         else:
-            head, text = peek(read_utf8(file))
+            head, text = peek(read_utf8(file, request))
             if head:
-                yield from _TEXT_READERS[_text_format(head, file, self._format, request)](text, file, request)
+                yield from _TEXT_READERS[text_format(head, file, self._format, request)](text, file, request)
 
     @property
     def _format(self) -> str | None:
         options = self.file.options
         by_option = "json" if options.records else "xlsx" if options.sheet is not None else None
         return options.format or _BY_EXTENSION.get(self.file.extension) or by_option
-
-
-def _text_format(head: bytes, file: StoredFile, named: str | None, request: Request) -> str:
-    """The reader for a text that begins with `head`. `named` is the format that its options or extension give."""
-    kinds = [want.kind for want in request.wanted.values()]
-    if file.options.format == "conll" and "words" not in kinds:
-        raise CorpusError(f"{file.name}: format='conll' is for TokenClassificationDataModule.")
-    is_json = named in ("json", "jsonl") or _JSON_START.match(head) is not None
-    # Words and their tags are often in CoNLL, whatever the file is called.
-    if "words" in kinds and not (file.options.format or is_json):
-        named = format_of_sentences(head, file, request.wanted) or named
-    if named or file.options.delimiter or file.options.quote or is_json:
-        return named or ("table" if file.options.delimiter or file.options.quote else "json")
-
-    lines = first_lines(head)
-    refuse_markup(lines, file)
-    labels = [column for want in request.wanted.values() if want.kind == "label" for column in want.columns]
-    if labels and lines and any(word.startswith(LABEL_PREFIX) for word in lines[0].split()):
-        return "fasttext"
-    columns = required_columns(request.wanted)
-    one_column = len(columns) == 1 and not (isinstance(columns[0], int) and columns[0] > 0)
-    found = "lines" if one_column and not (lines and _has_columns(lines, file, request)) else "table"
-    if labels and (found == "lines" or labels == [0]) and len(lines) > 2 and all(map(_LABEL_FIRST.match, lines)):
-        request.doubt(
-            f"{file.name}: each line begins with a number. If that is its label, pass CorpusFile(..., "
-            "format='label_text'). If not, pass format='lines' or delimiter=."
-        )
-    return found
-
-
-def _has_columns(lines: list[str], file: StoredFile, request: Request) -> bool:
-    """Whether lines that could each be a text are more likely the rows of a table."""
-    names = named_columns(request.wanted)
-    if request.header is None and fold(lines[0]) in names:
-        raise CorpusError(
-            f"{file.name}, line 1: {lines[0].strip()!r} may be a header or the first text. "
-            "Say which with header=True or header=False."
-        )
-    cells = re.split(f"[{DELIMITERS}]", lines[0])
-    if (len(cells) > 1 and names & set(map(fold, cells))) or 2 * sum("\t" in line.strip() for line in lines) > len(
-        lines
-    ):
-        return True
-    # In prose, a space follows a comma or a semicolon.
-    return len(lines) > 2 and any(all(re.search(rf"[{mark}]\S", line) for line in lines) for mark in ",;|")

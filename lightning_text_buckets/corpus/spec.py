@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
@@ -134,11 +133,6 @@ class Request:
         """Refuse a file that can be read in two ways. If this returns, the reader goes on with the plainer way."""
         if self.strict:
             raise CorpusError(message)
-
-
-def warn(message: str) -> None:
-    """Every warning comes from this line, so that Python shows it once however many passes read the file."""
-    warnings.warn(message, stacklevel=1)
 
 
 def too_large(where: str, limit: int, advice: str = "") -> CorpusError:

@@ -22,7 +22,7 @@ from lightning_text_buckets.corpus.sources.files import StoredFile, find_files
 from lightning_text_buckets.corpus.spec import CorpusError, CorpusFile, Request, WantedColumns
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
-READER_VERSION = 3
+READER_VERSION = 4
 _FINGERPRINT_VERSION = 1
 
 Part = FilePart | AlignedPart | MemoryPart
@@ -101,7 +101,7 @@ class Corpus:
         """Opening a text warns if it is empty. With a warm cache nothing else would open it."""
         for part in self.parts:
             for file in part.text_files:
-                next(read_utf8(file), None)
+                next(read_utf8(file, Request(self.wanted)), None)
 
 
 @contextmanager
@@ -133,8 +133,8 @@ def open_corpus(
         download_dir: Where URLs are kept once they are downloaded.
         stream: Read URLs as they arrive, and make no pass over a file before its first block.
         keep_blank: Read a blank row as a row of empty texts, so that each row of a file gets its prediction.
-        strict: Refuse a file that can be read in two ways. False is for a checkpoint that was trained on the plainer
-            reading. It is no part of the fingerprint.
+        strict: Refuse a file that can be read in two ways. If False, it is read in the plainer way. This is no part
+            of the fingerprint.
     """
     if not isinstance(header, bool | None):
         raise CorpusError(f"`header` must be True, False or None, but is {header!r}.")
@@ -150,7 +150,7 @@ def open_corpus(
     request = Request(wanted, header, keep_blank, strict)
     parts: Sequence[Part]
     if isinstance(split, Mapping):
-        parts = _aligned_parts(split, wanted, find)
+        parts = _aligned_parts(split, request, find)
     elif files := _as_files(split):
         parts = [part_of(file) for pattern in files for file in find(pattern)]
     else:
@@ -174,8 +174,9 @@ def _as_files(value: Any) -> list[Any]:
     return list(value)
 
 
-def _aligned_parts(split: Mapping[Any, Any], wanted: WantedColumns, find: _Finder) -> list[AlignedPart]:
+def _aligned_parts(split: Mapping[Any, Any], request: Request, find: _Finder) -> list[AlignedPart]:
     """A list gives a field several columns. A glob gives shards, or columns beside a single first file."""
+    wanted = request.wanted
     given = {field: value for field, value in split.items() if value is not None}
     unknown = [str(field) for field in given if field not in wanted]
     missing = [field for field, want in wanted.items() if want.required and field not in given]
@@ -196,11 +197,11 @@ def _aligned_parts(split: Mapping[Any, Any], wanted: WantedColumns, find: _Finde
 
     first_field, shards = columns[0][0], len(columns[0][1])
     if shards == 1:
-        return [AlignedPart([(field, file) for field, found in columns for file in found], wanted)]
+        return [AlignedPart([(field, file) for field, found in columns for file in found], request)]
     for field, found in columns:
         if len(found) != shards:
             raise CorpusError(
                 f"Aligned globs must match the same number of files, but `{first_field}` matches {shards} "
                 f"and `{field}` matches {len(found)}."
             )
-    return [AlignedPart([(field, found[shard]) for field, found in columns], wanted) for shard in range(shards)]
+    return [AlignedPart([(field, found[shard]) for field, found in columns], request) for shard in range(shards)]

@@ -1,5 +1,6 @@
 """Reading data that is already in columns: Parquet, Arrow files, and Arrow tables in memory."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -8,7 +9,6 @@ import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
 from lightning_text_buckets.corpus.columns import KeyPath, dotted, select_named, select_unnamed, with_inner_paths
-from lightning_text_buckets.corpus.formats.class_labels import class_names, features_of
 from lightning_text_buckets.corpus.formats.objects import values_at
 from lightning_text_buckets.corpus.sources.files import StoredFile
 from lightning_text_buckets.corpus.spec import LARGEST_LIMIT, WantedColumns
@@ -26,7 +26,6 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
     with file.seekable() as stored:
         parquet = pq.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True)
         paths = select_paths(parquet.schema_arrow, wanted, file.name)
-        names = class_names(features_of(parquet.schema_arrow), paths, wanted)
         groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
         row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
         batches = parquet.iter_batches(
@@ -34,9 +33,7 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
             columns=sorted({path[0] for group in paths.values() for path in group}),
             use_threads=False,
         )
-        yield from read_batches(
-            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
-        )
+        yield from _file_blocks(batches, parquet.schema_arrow, file, wanted)
 
 
 def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
@@ -46,11 +43,34 @@ def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
         stored.seek(0)
         reader = pa.ipc.open_file(stored) if is_file else pa.ipc.open_stream(stored)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        paths = select_paths(reader.schema, wanted, file.name)
-        names = class_names(features_of(reader.schema), paths, wanted)
-        yield from read_batches(
-            batches, paths, names, wanted, file.name, file.options.max_record_bytes, file.options.errors
-        )
+        yield from _file_blocks(batches, reader.schema, file, wanted)
+
+
+def _file_blocks(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: StoredFile, wanted: WantedColumns
+) -> Iterator[Block]:
+    names, options = class_names(schema, wanted, file.name), file.options
+    for block in read_batches(batches, schema, wanted, file.name, options.max_record_bytes, options.errors):
+        yield replace(block, class_names=names)
+
+
+def class_names(schema: pa.Schema, wanted: WantedColumns, where: str) -> tuple[str, ...] | None:
+    """The name of each number in the label column, if `datasets` wrote the table and the column is a `ClassLabel`."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+    # A dataset's transform may add the label, so it need not be in the schema.
+    labels = {field: replace(want, required=False) for field, want in wanted.items() if want.kind == "label"}
+    paths = [path for group in select_paths(schema, labels, where).values() for path in group] if features else []
+    if len(paths) != 1:
+        return None
+    for key in paths[0]:
+        features = features.get(key) if isinstance(features, dict) else None
+    match features:
+        case [feature, *_] | {"feature": feature}:  # the two ways to write a list of labels
+            features = feature
+    match features:
+        case {"_type": "ClassLabel", "names": [*names]} if names:
+            return tuple(str(name).strip() for name in names)
+    return None
 
 
 def select_paths(columns: pa.Schema | list[KeyPath], wanted: WantedColumns, where: str) -> dict[str, list[KeyPath]]:
@@ -66,22 +86,20 @@ def select_paths(columns: pa.Schema | list[KeyPath], wanted: WantedColumns, wher
 
 def read_batches(
     batches: Iterable[pa.RecordBatch],
-    paths: dict[str, list[KeyPath]],
-    names: tuple[str, ...] | None,
+    schema: pa.Schema,
     wanted: WantedColumns,
     name: str,
     limit: int = LARGEST_LIMIT,
     errors: str = "strict",
 ) -> Iterator[Block]:
-    """Blocks from record batches of any size. `names` are those of the class numbers, if they have any."""
-    done = 0
+    """Blocks from record batches of any size."""
+    paths, done = select_paths(schema, wanted, name), 0
     for batch in batches:
         for start in range(0, len(batch), BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS)
             places = Places(name, "row", range(done, done + len(rows)))
             columns = {field: [_column(rows, path, places) for path in group] for field, group in paths.items()}
-            for block in typed_blocks(columns, wanted, places, limit, errors):
-                yield replace(block, class_names=names)
+            yield from typed_blocks(columns, wanted, places, limit, errors)
             done += len(rows)
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import chain
 
 from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
-from lightning_text_buckets.corpus.columns import fold, listing, named_columns, required_columns, select_named
-from lightning_text_buckets.corpus.formats.text import first_lines, split_lines
+from lightning_text_buckets.corpus.columns import fold, listing, named_columns, select_named
+from lightning_text_buckets.corpus.formats.text import split_lines
 from lightning_text_buckets.corpus.sources.files import StoredFile
-from lightning_text_buckets.corpus.spec import CorpusError, Request, Wanted, WantedColumns, too_large
+from lightning_text_buckets.corpus.spec import CorpusError, Request, Wanted, too_large
 from lightning_text_buckets.corpus.values import Values, typed_blocks
 
 _Line = tuple[int, str]
@@ -28,38 +28,15 @@ _ENTITY_TAG = re.compile(r"O|[BIESLUM][-_]\S+")
 _PHRASE_TAG = re.compile(r".-(NP|VP|PP)")
 _NAME_OF_WORDS = re.compile(r"(word|token|form)s?")
 _WORDS_FOR_TAGS_TO_REPEAT = 100
-_SEVERAL_WORDS = re.compile(r"[^\s,;] +[^\s,;]")
+_LONGEST_LONE_SENTENCE = 300
 _QUOTED_CELL = re.compile(r'"[^"]+"')
-_BLANK_LINE = re.compile(rb"\n[ \t\r,;]*\n")
 _OTHER_FORMATS = "If the file has a sentence a line, pass CorpusFile(..., format=) with 'lines', 'tsv' or 'csv'."
-
-
-def format_of_sentences(head: bytes, file: StoredFile, wanted: WantedColumns) -> str | None:
-    """Whether a text file of no declared format is `conll` or `lines`. None if it is a table, with a sentence a row."""
-    lines = [line.strip() for line in first_lines(head) if not line.startswith("#")]
-    if not lines or file.extension.startswith(".conll"):
-        return "conll"
-    has_breaks = _BLANK_LINE.search(head.strip()) is not None
-    names = named_columns(wanted, required_only=True)
-    has_header = bool(names) and names <= set(map(fold, re.split("[\t,;|]", lines[0])))
-    if has_header or file.extension == ".csv":
-        has_single_words = 2 * len(list(filter(_SEVERAL_WORDS.search, lines[1:]))) < len(lines[1:])
-        return "conll" if has_breaks and has_single_words else None
-    # What is left to tell is whether a file to predict has a sentence on each line, or is one sentence of CoNLL.
-    wants_only_words = len(required_columns(wanted)) == len(names) == 1
-    if has_breaks or not wants_only_words or file.options.delimiter or any("\t" in line for line in lines):
-        return "conll"
-    widths = {len(line.split()) for line in lines}
-    if len(lines) > 1 and len(widths) == 1 and widths != {1}:
-        raise CorpusError(
-            f"{file.name}: each line may be a sentence, or a word with its tags. "
-            "Say which with CorpusFile(..., format='lines') or format='conll'."
-        )
-    return "conll" if widths == {1} else "lines"
 
 
 def read_conll(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Each sentence as a row, in which each column is a list. Its place is the line of its first word."""
+    if all(want.kind != "words" for want in request.wanted.values()):
+        raise CorpusError(f"{file.name}: format='conll' gives words and their tags, which this task does not read.")
     groups = _groups_of_lines(text, file)
     head = []
     for lines in groups:
@@ -121,16 +98,20 @@ class _Table:
         cells = self._cells(number, line)
         self._width = len(cells)
         self._header = cells if header or (header is None and self._is_header(number, cells)) else None
-        if request.strict:
-            is_numbered = self._width >= len(_CONLL_U) and _FIRST_ID.match(line) is not None
-            standard = _CONLL_U if is_numbered and self._width == len(_CONLL_U) else []
-            self._conll_u = declared if len(declared) == self._width else standard
-        else:
-            is_numbered = self._width == len(_CONLL_U) and line.startswith(("1\t", "1-"))
-            self._conll_u = _CONLL_U if is_numbered else []
+        # In the plainer reading, only the ten standard columns that begin with word 1 are CoNLL-U.
+        is_numbered = self._width >= len(_CONLL_U) and _FIRST_ID.match(line) is not None
+        if not request.strict:
+            declared, is_numbered = [], is_numbered and self._width == len(_CONLL_U) and line.startswith("1")
+        standard = _CONLL_U if is_numbered and self._width == len(_CONLL_U) else []
+        self._conll_u = declared if len(declared) == self._width else standard
         self._has_ids = is_numbered or self._conll_u[:1] == ["ID"]
         found = {field: self._position(field, want) for field, want in wanted.items()}
         self._positions = {field: position for field, position in found.items() if position is not None}
+        by_kind = {wanted[field].kind: field for field in self._positions}
+        self._words, self._tags = (self._positions.get(by_kind.get(kind, "")) for kind in ("words", "label"))
+        self._defaults = {
+            want.kind: field for field, want in wanted.items() if want.required and want.position is not None
+        }
         self._has_checked_columns = False
 
     def words_of(self, lines: list[_Line]) -> list[tuple[int, list[str]]]:
@@ -147,7 +128,7 @@ class _Table:
                     f"{self._file.name}, line {number}: expected {self._width} columns, as the other words have, "
                     f"but found {len(cells)}: {listing(cells)}. {_OTHER_FORMATS}"
                 )
-            if any(" " in cells[at] for field, at in self._positions.items() if field != "words"):
+            if self._tags is not None and " " in cells[self._tags]:
                 raise CorpusError(f"{self._file.name}, line {number}: a tag has a space in it. {_OTHER_FORMATS}")
             if number <= _LINES_OF_A_TITLE and len(self._names) > 1 and self._names <= set(map(fold, cells)):
                 raise CorpusError(
@@ -163,6 +144,7 @@ class _Table:
             self._has_checked_columns = True
             self._check_default_columns(sentences, places(0))
             self._check_first_word(sentences, places(0))
+            self._check_breaks(sentences, places(0))
         self._check_comments(sentences, places)
         columns: dict[str, list[Values]] = {
             field: [[[cells[at] for cells in sentence] for sentence in sentences]]
@@ -228,32 +210,31 @@ class _Table:
         """Many corpora have their words or their tags elsewhere than first and last."""
         columns = list(zip(*chain.from_iterable(sentences), strict=True))
         with_tags = [at for at, column in enumerate(columns) if _has_entity_tags(column)]
-        unnamed = [field for field, want in self._wanted.items() if want.required and want.position is not None]
-        defaults = {field: self._positions[field] for field in unnamed}
-        if defaults.get("words") == 0 and self._width > 1:
+        words, tags = self._defaults.get("words"), self._defaults.get("label")
+        if words and self._words == 0 and self._width > 1:
             if 0 in with_tags:
-                self._request.doubt(f"{where}: the first column has the tags. Pass words=1 and tags=0.")
+                self._request.doubt(f"{where}: the first column has the tags. Pass {words}=1 and {tags or 'tags'}=0.")
             if len(columns[0]) > (3 if self._width == 2 else 1) and all(map(_counts_up, sentences)):
-                self._request.doubt(f"{where}: the first column numbers the words. Pass words=1.")
+                self._request.doubt(f"{where}: the first column numbers the words. Pass {words}=1.")
         last = self._width - 1
-        if defaults.get("tags") != last or (self._header and fold(self._header[last]) == "tags"):
+        if not tags or self._tags != last or (self._header and fold(self._header[last]) == tags):
             return
         for at in with_tags:
             # CoNLL-2003 has its phrase chunks before its entities.
             is_chunks = any(map(_PHRASE_TAG.fullmatch, set(columns[at]))) and (
                 last in with_tags or "O" in columns[last]
             )
-            if at not in (last, self._positions.get("words")) and not is_chunks:
+            if at not in (last, self._words) and not is_chunks:
                 self._request.doubt(
                     f"{where}: the tags may be in the last column or in column {at}, which has "
-                    f"{listing(sorted(set(columns[at]))[:3])}. Say which with tags={at} or tags={last}."
+                    f"{listing(sorted(set(columns[at]))[:3])}. Say which with {tags}={at} or {tags}={last}."
                 )
 
     def _check_first_word(self, sentences: list[_Sentence], where: str) -> None:
         """A header with other names than those that are wanted would be a word, with a tag of its own."""
-        if self._request.header is not None or self._header or self._has_ids or "tags" not in self._positions:
+        if self._request.header is not None or self._header or self._has_ids or self._tags is None:
             return
-        first, at = sentences[0][0], self._positions["tags"]
+        first, at = sentences[0][0], self._tags
         tag, *others = (cells[at] for sentence in sentences for cells in sentence)
         if tag in others or _ENTITY_TAG.fullmatch(tag):
             return
@@ -262,9 +243,19 @@ class _Table:
         if is_named or has_scheme or len(others) >= _WORDS_FOR_TAGS_TO_REPEAT:
             self._request.doubt(f"{where}: {_may_be_header(first)}")
 
+    def _check_breaks(self, sentences: list[_Sentence], where: str) -> None:
+        """A table of words may have no blank line, and tell its sentences apart in its first column or not at all."""
+        numbers = [cells[0] for cells in sentences[0] if self._words and self._tags != 0 and cells[0].isdigit()]
+        has_several = len(sentences[0]) > _LONGEST_LONE_SENTENCE or len(set(numbers)) < len(numbers)
+        if len(sentences) == 1 and has_several and self._file.options.format is None:
+            self._request.doubt(
+                f"{where}: no blank line ends a sentence, so all {len(sentences[0]):,} words would be one. Put a "
+                "blank line after each sentence or, if there is only one, pass CorpusFile(..., format='conll')."
+            )
+
     def _check_comments(self, sentences: list[_Sentence], places: Places) -> None:
         """Between spaces, a comment such as `# part two` can have as many columns as a word."""
-        at = self._positions.get("tags")
+        at = self._tags
         doubtful = [row for row, sentence in enumerate(sentences) if sentence[0][0] == "#"]
         if at is None or self._delimiter != " " or self._file.options.delimiter or not doubtful:
             return
@@ -283,7 +274,7 @@ def _may_be_header(cells: list[str]) -> str:
 
 def _has_entity_tags(cells: Sequence[str]) -> bool:
     """Whether at least half of a column is `O` and tags such as `B-PER`, and it is not all `O`."""
-    counts = Counter(cells)
+    counts = Counter(map(str.upper, cells))
     tags = sum(count for cell, count in counts.items() if _ENTITY_TAG.fullmatch(cell))
     return 2 * tags >= len(cells) > counts["O"]
 

@@ -2,15 +2,15 @@
 
 import codecs
 import re
+import warnings
 from collections.abc import Iterator
 
-import numpy as np
-
 from lightning_text_buckets.corpus.sources.files import StoredFile
-from lightning_text_buckets.corpus.spec import CorpusError, warn
+from lightning_text_buckets.corpus.spec import CorpusError, Request
 
 MAX_BLANK_BYTES = 32 << 20
 
+_LINES_PER_CHARACTER = 10  # past this, a chunk counts as blank
 _FILLER = ' \t\r\n\v\f\xa0\u3000\ufeff,;|"'
 _ENCODING_ADVICE = (
     "Name the file's encoding with CorpusFile(..., encoding=), such as 'latin-1', 'cp1252', 'utf-16' or, "
@@ -19,17 +19,20 @@ _ENCODING_ADVICE = (
 _TWO_BYTE_CHARACTERS = re.compile("\0(?:[^\0]\0){3}|\n\0")
 
 
-def read_utf8(file: StoredFile) -> Iterator[bytes]:
-    """The text of a file in UTF-8, without a byte-order mark, cut between characters."""
+def read_utf8(file: StoredFile, request: Request) -> Iterator[bytes]:
+    """The text of a file in UTF-8, cut between characters, and without byte-order marks."""
     limit = max(MAX_BLANK_BYTES, file.options.max_record_bytes)
     filler = (_FILLER + (file.options.delimiter or "")).encode()
     # Blank chunks wait for the text after them, so that no time is spent on those of a file that will be refused.
     waiting: list[bytes] = []
-    blank_bytes, empty = 0, True
+    blank_bytes, empty, last = 0, True, b""
     for line, chunk in _decode(file):
+        if request.strict and codecs.BOM_UTF8 in chunk:  # each of the files that `cat` joined may have one
+            chunk = (last + chunk).replace(b"\n" + codecs.BOM_UTF8, b"\n")[len(last) :]
         waiting.append(chunk)
+        last = chunk[-1:]
         empty = empty and not chunk.strip()
-        if not _is_mostly_blank_lines(chunk, filler):
+        if _LINES_PER_CHARACTER * len(chunk.translate(None, filler)) > chunk.count(b"\n"):
             yield from waiting
             waiting.clear()
         elif (blank_bytes := blank_bytes + len(chunk)) > limit:
@@ -38,7 +41,8 @@ def read_utf8(file: StoredFile) -> Iterator[bytes]:
                 "but spaces and delimiters. Delete them, or raise the limit with CorpusFile(..., max_record_bytes=)."
             )
     if empty:
-        warn(f"{file.name} is empty. If it should hold rows, write or download it again. If not, leave it out.")
+        message = f"{file.name} is empty. If it should hold rows, write or download it again. If not, leave it out."
+        warnings.warn(message, stacklevel=1)  # from this line, so that it is shown once for all passes
     yield from waiting
 
 
@@ -63,17 +67,3 @@ def _decode(file: StoredFile) -> Iterator[tuple[int, bytes]]:
             f"{file.name}, line {line}: the bytes are not valid {encoding}. {_ENCODING_ADVICE} "
             "If only a few characters are damaged, pass errors='replace'."
         ) from error
-
-
-def _is_mostly_blank_lines(chunk: bytes, filler: bytes) -> bool:
-    """Whether nine tenths of the bytes are in lines of nothing but filler. Padding beside a value does not count."""
-    sample = chunk[::61]
-    if 2 * len(sample.translate(None, filler)) > len(sample):  # spares ordinary text the count
-        return False
-    if not chunk.translate(None, filler):
-        return True
-    raw = np.frombuffer(chunk, np.uint8)
-    ends = np.flatnonzero(raw == ord("\n"))
-    filled = np.zeros(len(ends) + 1, bool)
-    filled[np.searchsorted(ends, np.flatnonzero(~np.isin(raw, list(filler), kind="table")))] = True
-    return bool(10 * np.diff(ends, prepend=-1, append=len(raw))[filled].sum() < len(raw))

@@ -33,7 +33,7 @@ def read_delimited(text: Iterator[bytes], file: StoredFile, request: Request, us
             break
     else:
         return
-    for records in _records(chain([head], runs), file, layout):
+    for records in _records(chain([head], runs), file, layout, request):
         columns = {at: records.column(at) for at in layout.used}
         places = Places(file.name, "line", records.line_numbers)
         fields = {
@@ -61,13 +61,15 @@ def _body(runs: Iterator[Lines], layout: Layout) -> Iterator[Lines]:
             yield lines.skip(above)
 
 
-def _records(runs: Iterator[Lines], file: StoredFile, layout: Layout) -> Iterator[Records]:
+def _records(runs: Iterator[Lines], file: StoredFile, layout: Layout, request: Request) -> Iterator[Records]:
     """For each run of lines, the records that end in it. A stream's saved place relies on that grouping."""
     options, body = file.options, _body(runs, layout)
     quote, limit = options.quote or '"', options.max_record_bytes
     trusted = options.quoting is not None or options.quote is not None
     if layout.dialect.delimiter == "\t" and not trusted:
-        settled = settle_quoting(body, lambda: _body(_table_lines(read_utf8(file), file), layout), file, layout.width)
+        settled = settle_quoting(
+            body, lambda: _body(_table_lines(read_utf8(file, request), file), layout), file, layout.width
+        )
         trusted = True
     else:
         settled = ((lines, options.quoting is not False) for lines in body)

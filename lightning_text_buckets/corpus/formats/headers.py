@@ -14,7 +14,8 @@ from lightning_text_buckets.corpus.spec import Request, WantedColumns
 
 SAMPLE_ROWS = 50
 
-_WORD = r"[^\W\d]([\w./-]{0,30}\w)?"
+_FEW = 1 / 8
+_WORD = r"[(\[]?[^\W\d]([\w./-]{0,30}\w)?[)\]]?"
 _MISSING = ("na", "n/a", "nan", "null", "none")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
@@ -61,6 +62,8 @@ def may_be_header(
     names = named_columns(wanted) | set(map(fold, wanted))
     if any(fold(first[at]).rstrip("s0123456789") in names or fold(first[at]) in names for at in used if is_alone(at)):
         return True
+    if len(used) > 1 and all(names.intersection(fold(first[at]).split("_")) and is_alone(at) for at in used):
+        return has_names(first, 4)  # as in "Source text (English)"
     if not all(is_alone(at) and fold(first[at]) not in _MISSING for at in labels):
         return False
     if heads_numbers(0) and fold(first[0]) in ("", "unnamed:_0"):  # what pandas and R write above row numbers
@@ -88,7 +91,7 @@ def repeated_headers(
 
     `columns` holds the cells that are read. In a table without a header, the fields' own names stand for one.
     """
-    if len(header or positions) < 2 or request.header is False:
+    if request.header is False or (len(header or positions) < 2 and (request.header or not header)):
         return []
     known = [fold(name) for name in header or positions]
     names = set(known) - {""}
@@ -102,14 +105,16 @@ def repeated_headers(
         suspects |= matches(column, rf'(?i)^[\s"\x{{feff}}]*({spellings})[\s"]*$')
 
     labels = [at for field, group in positions.items() if request.wanted[field].kind == "label" for at in group]
+    odd = _odd_row(columns, labels) if request.header is None else None
+    suspects[[] if odd is None else odd] = True
     repeats = []
     for row in np.flatnonzero(suspects).tolist():
         written = cells_of(row)
         cells = list(map(_fold, written))
-        if header and cells == known:
+        if len(known) > 1 and header and cells == known:
             repeats.append(row)
             continue
-        is_header = len(names.intersection(cells)) > 1
+        is_header = len(names.intersection(cells)) > 1 or row == odd
         if header and not is_header and all(_is_name(cell, 4) for cell in written if cell.strip()):
             # A header has no label of the rows around it.
             is_header = any(cells[at] == known[at] for at in labels) or not (
@@ -124,6 +129,19 @@ def repeated_headers(
                 "or, if that is refused too, give positions with header=False."
             )
     return repeats
+
+
+def _odd_row(columns: Mapping[int, pa.Array], labels: list[int]) -> int | None:
+    """The only row whose label is in no other, if its cells are single words and those of few other rows are."""
+    if len(labels) != 1 or len(columns) < 2:
+        return None
+    codes = columns[labels[0]].dictionary_encode().indices.to_numpy()
+    lone = np.flatnonzero(np.bincount(codes)[codes] == 1)
+    if len(lone) != 1 or not 0 < lone[0] < len(codes) - 1:
+        return None
+    words = np.logical_and.reduce([matches(column, r"^\pL[\pL\pN_]{0,30}$") for column in columns.values()])
+    is_odd = words[lone[0]] and words.sum() <= _FEW * matches(columns[labels[0]], r"\S").sum()
+    return int(lone[0]) if is_odd else None
 
 
 def _fold(cell: str) -> str:

@@ -24,15 +24,14 @@ from lightning_text_buckets.corpus.formats.text import Lines
 from lightning_text_buckets.corpus.sources.files import StoredFile
 from lightning_text_buckets.corpus.spec import CorpusError, CorpusFile, Request
 
-DELIMITERS = "\t,;|"
-
+_DELIMITERS = "\t,;|"
 _HEADER_WITHIN_ROWS = 20
 _NEARLY_ALL = 0.9
 _QUOTE_ADVICE = """ If apostrophes wrap the fields, pass CorpusFile(..., quote="'")."""
 _SHEET_ADVICE = " To read another sheet, pass CorpusFile(..., sheet=)."
 _FORMAT_ADVICE = (
     " If the file is cut wrongly, pass CorpusFile(..., delimiter=), or format='lines' for one text a line, or "
-    "format='label_text' for a label, a space and a text."
+    "format='label_text' or 'fasttext' for labels before a text."
 )
 
 
@@ -96,7 +95,7 @@ def find_layout(head: Lines, file: StoredFile, usual: str, request: Request) -> 
     `usual` is the delimiter that the file's format stands for, if it has one.
     """
     options, wanted, header = file.options, request.wanted, request.header
-    delimiters = options.delimiter or [each for each in dict.fromkeys(usual + DELIMITERS) if each != options.quote]
+    delimiters = options.delimiter or [each for each in dict.fromkeys(usual + _DELIMITERS) if each != options.quote]
     samples = [_Sample(head, delimiter, options) for delimiter in delimiters]
     if not samples[0].indices:
         return None

@@ -1,5 +1,6 @@
 """Reading files of one example a line: plain text, text after its label, and files that are aligned by line."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,15 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_text_buckets.corpus.block import Block, Places
-from lightning_text_buckets.corpus.columns import select_unnamed
+from lightning_text_buckets.corpus.columns import fold, select_unnamed
 from lightning_text_buckets.corpus.formats.decoding import read_utf8
-from lightning_text_buckets.corpus.formats.markup import refuse_markup
-from lightning_text_buckets.corpus.formats.text import first_lines, peek, split_lines, without_final_empty_lines
+from lightning_text_buckets.corpus.formats.detection import JSON_START, LABEL_PREFIX, refuse_markup
+from lightning_text_buckets.corpus.formats.text import peek, split_lines, without_final_empty_lines
 from lightning_text_buckets.corpus.sources.files import StoredFile
 from lightning_text_buckets.corpus.spec import CorpusError, Request, WantedColumns, text_identity
 from lightning_text_buckets.corpus.values import trim_labels
-
-LABEL_PREFIX = "__label__"
 
 
 def read_lines(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
@@ -103,7 +102,7 @@ class AlignedPart:
     """Files whose lines belong together: one file for each column of each field."""
 
     files: list[tuple[str, StoredFile]]
-    wanted: WantedColumns
+    request: Request
 
     def __post_init__(self) -> None:
         for field, file in self.files:
@@ -131,10 +130,11 @@ class AlignedPart:
 
     def blocks(self) -> Iterator[Block]:
         """Read the files side by side."""
-        readers = [_aligned_strings(file) for file in self.text_files]
+        readers = [_aligned_strings(field, file, self.request) for field, file in self.files]
         nothing = pa.array([], pa.string())
         held, done = [nothing] * len(readers), 0
         first_line = 2 if self.files[0][1].options.header else 1
+        possible_header = 1 if all(file.options.header is None for file in self.text_files) else None
         while True:
             held = [rest if len(rest) else next(more, nothing) for rest, more in zip(held, readers, strict=True)]
             if not (count := min(map(len, held))):
@@ -142,8 +142,9 @@ class AlignedPart:
             fields: dict[str, list[pa.Array]] = {}
             for (field, _), strings in zip(self.files, held, strict=True):
                 taken = pa.concat_arrays([strings[:count]])
-                fields.setdefault(field, []).append(trim_labels(taken, self.wanted[field].kind))
-            yield Block(fields, Places(self.name, "line", range(first_line + done, first_line + done + count)))
+                fields.setdefault(field, []).append(trim_labels(taken, self.request.wanted[field].kind))
+            places = Places(self.name, "line", range(first_line + done, first_line + done + count))
+            yield Block(fields, places, possible_header_line=possible_header)
             held, done = [strings[count:] for strings in held], done + count
         if any(map(len, held)):
             counts = (
@@ -155,10 +156,22 @@ class AlignedPart:
             )
 
 
-def _aligned_strings(file: StoredFile) -> Iterator[pa.Array]:
-    head, text = peek(read_utf8(file))
+def _aligned_strings(field: str, file: StoredFile, request: Request) -> Iterator[pa.Array]:
+    head, text = peek(read_utf8(file, request))
     if head and file.options.format is None:
-        refuse_markup(first_lines(head), file)
+        refuse_markup(head, file)
+        if JSON_START.match(head) or (file.extension in (".csv", ".tsv") and re.search(rb'(?m)^".*"\r?$', head)):
+            request.doubt(
+                f"{file.name} is JSON or a table with quotes, but an aligned file has one plain value a line. Put "
+                "all the fields in one file, or pass CorpusFile(..., format='lines') to read each line as it is."
+            )
+    first = (head or b"").partition(b"\n")[0].decode().strip()
+    names = {fold(name) for name in (field, *request.wanted[field].columns) if isinstance(name, str)}
+    if file.options.header is None and fold(first) in names:
+        request.doubt(
+            f"{file.name}, line 1: {first!r} may be a header or the first row. Say which with "
+            "CorpusFile(..., header=True) or header=False."
+        )
     yield from _strings(text, file, file.options.header)
 
 

@@ -48,6 +48,11 @@ class ObjectReader:
                 positions = {field: [0] for field, want in wanted.items() if want.required}  # texts alone
             else:
                 positions = select_unnamed(wanted, self._width, where)
+            cells = {fold(cell) for cell in first if isinstance(cell, str)}
+            if request.header is not False and len(cells.intersection(wanted)) > 1:
+                request.doubt(
+                    f"{where}: {listing(first)} looks like a header. Delete it or, if it is data, pass header=False."
+                )
         self.paths = {field: [paths[index] for index in indices] for field, indices in positions.items()}
         # A label is optional only where nothing reads it.
         lacking = {field: want for field, want in wanted.items() if field not in positions and want.kind != "label"}

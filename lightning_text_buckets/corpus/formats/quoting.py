@@ -1,12 +1,11 @@
 """Telling quotes that wrap fields, as in CSV, from quotes that are part of the text."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-import pyarrow as pa
 
-from lightning_text_buckets.corpus.block import Indices, Mask
 from lightning_text_buckets.corpus.formats.records import Dialect, Records
 from lightning_text_buckets.corpus.formats.text import Lines, matches
 from lightning_text_buckets.corpus.sources.files import StoredFile
@@ -21,7 +20,7 @@ _NEARLY_ALL_QUOTED = 0.9
 _OPEN = r'"[^"]*(?:""[^"]*)*'
 _FIELD = rf'(?:{_OPEN}"|[^"\t][^\t]*|)'
 _WRITTEN_FIELD = rf'(?:{_OPEN}"|[^"\t]*)'
-_ENDS_OPEN = rf"^(?:{_FIELD}\t)*{_OPEN}$"
+_ENDS_OPEN = re.compile(rf"(?:{_FIELD}\t)*{_OPEN}")
 _WRAPS_A_FIELD = r'(^|\t)"'
 
 QUOTING_ADVICE = (
@@ -83,11 +82,15 @@ def check_joins(records: Records, dialect: Dialect, width: int, name: str) -> bo
 
 
 class _Evidence:
-    """Counts the rows of a TSV that speak for and against CSV quoting. Only lines with a quote can do either."""
+    """Counts the rows of a TSV that speak for and against CSV quoting. Only lines with a quote can do either.
+
+    For it: a field is `wrapped`, the quotes are `enclosing` a tab or a line break, or either that or a doubled quote
+    is `proof`. Against it: the row is `broken` as CSV, or has a `bare` quote inside a field.
+    """
 
     def __init__(self, file: StoredFile, width: int) -> None:
         self._file, self._width, self._rows = file, width, 0
-        self._counts = dict.fromkeys(["wrapped", "enclosing", "proof", "broken", "bare"], 0)
+        self._counts = Counter[str]()
         self._first_lines: dict[str, int] = {}
         self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
         self._open: list[str] = []  # the lines of a record whose quote is not closed yet
@@ -96,35 +99,28 @@ class _Evidence:
     def weigh(self, lines: Lines) -> None:
         strings = lines.strings()
         self._rows += int(np.count_nonzero(~lines.blank("\t")))
-        self._wraps_commas = self._wraps_commas and np.array_equal(
-            matches(strings, ","), matches(strings, _WRAPS_A_FIELD)
-        )
-        quoted = np.flatnonzero(np.diff(np.searchsorted(np.flatnonzero(lines.raw == ord('"')), lines.ends), prepend=0))
-        records, numbers = strings.take(quoted), lines.first + quoted
-        # Most rows have nothing but wrapped fields, and are spared the other searches.
-        plain = matches(records, "^" + r"\t".join([r'("[^"\t]*"|[^"\t]*)'] * self._width) + "$")
-        opens = np.flatnonzero(~plain)[matches(records.filter(~plain), _ENDS_OPEN)]
-        joined, alone = self._join(records, numbers, opens)
-        self._count("wrapped", numbers[plain & alone])
-        records = pa.concat_arrays([records.filter(alone & ~plain), pa.array(joined.values(), pa.string())])
-        numbers = np.concatenate([numbers[alone & ~plain], np.array(list(joined), np.intp)])
-        self._open_size += len(lines.data) if self._open and self._open_line < lines.first else 0
+        self._wraps_commas &= np.array_equal(matches(strings, ","), matches(strings, _WRAPS_A_FIELD))
+        quoted = np.flatnonzero(matches(strings, '"'))
+        strings = strings.take(quoted)
+        only_wrapped = matches(strings, "^" + self._row_of(r'("[^"\t]*"|[^"\t]*)') + "$")  # as most such rows are
+        for at, (number, is_plain) in enumerate(zip((lines.first + quoted).tolist(), only_wrapped, strict=True)):
+            if is_plain and not self._open:
+                self._count("wrapped", number)
+                continue
+            if not self._open:
+                self._open_line, self._open_size = number, 0
+            self._open.append(line := strings[at].as_py())
+            if not _ENDS_OPEN.fullmatch(f'"{line}' if len(self._open) > 1 else line):
+                self._judge("\n".join(self._open), self._open_line)
+                self._open = []
+        self._open_size += len(lines.data) if self._open_line < lines.first else 0
         if self._open_size > self._file.options.max_record_bytes:
             self.give_up_on_open_quote()
 
-        whole_line = r"\t".join([r"[^\t\n]*"] * self._width)
-        fits = matches(records, "^" + r"\t".join([_FIELD] * self._width) + r"\r?$")
-        fits &= ~matches(records, rf"(?s)^{whole_line}\n(.*\n)?{whole_line}$")
-        enclosing = fits & ~matches(records, f"^{whole_line}$")
-        self._count("broken", numbers[~fits])
-        self._count("bare", numbers[fits & ~matches(records, rf"^{_WRITTEN_FIELD}(\t{_WRITTEN_FIELD})*\r?$")])
-        self._count("wrapped", numbers[fits & matches(records, _WRAPS_A_FIELD)])
-        self._count("enclosing", numbers[enclosing])
-        self._count("proof", numbers[enclosing | (fits & matches(records, r'(^|\t)"[^"]*""'))])
-
     def give_up_on_open_quote(self) -> None:
-        self._count("broken", np.array([self._open_line] if self._open else []))
-        self._open, self._open_size = [], 0
+        if self._open:
+            self._count("broken", self._open_line)
+        self._open = []
 
     def verdict(self) -> bool:
         """Whether the table has CSV quoting. Raises if the rows disagree."""
@@ -142,25 +138,24 @@ class _Evidence:
             f"CSV quoting, which line {lines[proof]} follows. {QUOTING_ADVICE}"
         )
 
-    def _join(self, lines: pa.Array, numbers: Indices, opens: Indices) -> tuple[dict[int, str], Mask]:
-        """The records that run from an opening quote to a later line, by first line, and which lines are in none."""
-        joined, alone = {}, np.ones(len(lines), bool)
-        for start in [0] * bool(self._open) + opens.tolist():
-            for at in range(start, len(lines)):
-                if not alone[at]:
-                    break
-                line, alone[at] = lines[at].as_py(), False
-                if not self._open:
-                    self._open, self._open_line, self._open_size = [line], numbers[at], 0
-                elif re.match(_ENDS_OPEN, f'"{line}'):
-                    self._open.append(line)
-                else:
-                    joined[self._open_line] = "\n".join([*self._open, line])
-                    self._open, self._open_size = [], 0
-                    break
-        return joined, alone
+    def _judge(self, record: str, line: int) -> None:
+        is_row = [part.count("\t") == self._width - 1 for part in record.split("\n")]
+        joins_rows = len(is_row) > 1 and is_row[0] and is_row[-1]
+        if joins_rows or not re.fullmatch(self._row_of(_FIELD) + "\r?", record):
+            self._count("broken", line)
+            return
+        signs = {
+            "bare": not re.fullmatch(self._row_of(_WRITTEN_FIELD) + "\r?", record),
+            "wrapped": re.search(_WRAPS_A_FIELD, record),
+            "enclosing": is_row != [True],
+            "proof": is_row != [True] or re.search(r'(^|\t)"[^"]*""', record),
+        }
+        for sign in filter(signs.get, signs):
+            self._count(sign, line)
 
-    def _count(self, kind: str, lines: Indices) -> None:
-        if len(lines):
-            self._counts[kind] += len(lines)
-            self._first_lines.setdefault(kind, int(lines.min()))
+    def _row_of(self, field: str) -> str:
+        return r"\t".join([field] * self._width)
+
+    def _count(self, sign: str, line: int) -> None:
+        self._counts[sign] += 1
+        self._first_lines.setdefault(sign, line)

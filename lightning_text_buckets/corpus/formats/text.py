@@ -16,8 +16,6 @@ from lightning_text_buckets.corpus.spec import CorpusError, too_large
 
 LF, CR = b"\n\r"
 
-_SAMPLE_BYTES = 1 << 16
-
 T = TypeVar("T")
 
 
@@ -81,12 +79,6 @@ def peek(items: Iterator[T]) -> tuple[T | None, Iterator[T]]:
     for first in items:
         return first, chain([first], items)
     return None, items
-
-
-def first_lines(head: bytes) -> list[str]:
-    """The lines at the start of a file that are not blank, from which to tell its format."""
-    lines = [line for line in head[:_SAMPLE_BYTES].decode(errors="ignore").split("\n") if line.strip()]
-    return (lines[:-1] or lines) if len(head) > _SAMPLE_BYTES else lines
 
 
 def without_final_empty_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -54,3 +54,21 @@ def test_a_comment_with_the_shape_of_a_word_is_refused():
     name = write("a.conll", "a O\n\n# two\nb O\n")
     assert "line 3: this is read as the word #" in refusal(name, tagged())
     assert read(CorpusFile(name, delimiter=" "), tagged())[1] == (["#", "b"], ["two", "O"])
+
+
+@pytest.mark.parametrize(
+    "content", ["1 Ada B-PER\n2 ran O\n1 Bob B-PER\n", "1 Ada B-PER\n1 ran O\n2 Bob B-PER\n", "_ Ada B-PER\n" * 301]
+)
+def test_sentences_without_blank_lines_are_not_one(content):
+    assert "no blank line ends a sentence" in refusal(write("a.conll", content), tagged(1))
+    assert len(read(CorpusFile("a.conll", format="conll"), tagged(1))) == 1
+
+
+def test_entity_tags_are_found_in_lower_case():
+    assert "tags=1 or tags=2" in refusal(write("a.conll", "Ada b-per NNP\nwrote o VBD\n"), tagged())
+
+
+def test_fields_are_known_by_their_kinds():
+    wanted = {"tokens": Wanted(("tokens",), "words", position=0), "roles": Wanted(("roles",), "label", position=1)}
+    assert read(write("a.conll", "Ada B-PER\nwrote O\n"), wanted) == SENTENCE
+    assert "roles=1 or roles=2" in refusal(write("b.conll", "Ada B-PER NNP\nwrote O VBD\n"), wanted)

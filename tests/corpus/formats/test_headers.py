@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_text_buckets.corpus import CorpusFile
+from lightning_text_buckets.corpus import CorpusFile, Wanted
 from tests.corpus.reading import PAIRS, TEXT_ONLY, corpus, labelled, read, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -133,3 +133,28 @@ def test_blocks_say_which_line_may_be_a_header():
 
 def test_a_title_directly_above_rows_without_a_header_is_refused():
     assert "a.csv, line 1" in refusal(write("a.csv", "My reviews,\nGood!,pos\nBad!,neg\n"), BY_POSITION)
+
+
+def test_a_second_header_with_none_of_the_names_is_refused():
+    rows = "Very good!,pos\nVery bad!,neg\n" * 2
+    name = write("a.csv", f"text,label\n{rows}sentence,sentiment\n{rows}")
+    assert refusal(name).startswith("a.csv, line 6: this looks like a header")
+    assert len(read(name, header=True)) == len(read(write("b.csv", f"text,label\n{rows}Great,pos\n{rows}"))) == 9
+
+
+def test_a_single_column_that_repeats_its_header_is_refused():
+    name = write("a.csv", "text\nI see.\ntext\nGo!\n")
+    assert refusal(name, TEXT_ONLY).startswith("a.csv, line 3: this looks like a header")
+    assert len(read(name, TEXT_ONLY, header=True)) == 3
+
+
+@pytest.mark.parametrize("header", ["Source text (English)\tTarget text (French)", "Text [en]\tText [fr]"])
+def test_a_header_of_several_words_is_refused_without_a_label(header):
+    name = write("a.tsv", f"{header}\nI see it now.\tJe le vois.\nGo home!\tRentre !\n")
+    assert "a.tsv, line 1: this looks like a header" in refusal(name, {"source": Wanted((0,)), "target": Wanted((1,))})
+
+
+def test_a_header_among_tuples_is_refused():
+    rows = [("text", "label"), ("good film", "pos")]
+    assert "row 0: 'text', 'label' looks like a header" in refusal(rows, BY_POSITION)
+    assert read(rows, BY_POSITION, header=False) == rows

@@ -1,6 +1,8 @@
 import pytest
 
+from lightning_text_buckets import ClassificationDataModule
 from lightning_text_buckets.corpus import CorpusFile, Wanted
+from lightning_text_buckets.corpus.block import BLOCK_BYTES
 from tests.corpus.reading import PAIRS, TEXT_ONLY, corpus, labelled, places, read, refusal, write
 
 
@@ -173,3 +175,28 @@ def test_utf16_that_was_appended_is_refused_and_a_stray_nul_is_kept():
     start = b"good day\n" * 1000
     assert "line 1001" in refusal(write("a.txt", start + "see you\n".encode("utf-16-le")), TEXT_ONLY)
     assert read(write("b.txt", start + b"see\0you\n"), TEXT_ONLY)[-1] == ("see\0you",)
+
+
+def test_the_marks_of_joined_files_are_dropped():
+    name = write("a.txt", "\ufeff__label__a one\n\ufeff__label__b two\n")
+    assert read(name) == [("one", ["a"]), ("two", ["b"])]
+    name = write("b.txt", "a" * (BLOCK_BYTES - 1) + "\n\ufeffsecond\n")
+    assert read(name, TEXT_ONLY)[1] == ("second",)
+    assert read(name, TEXT_ONLY, strict=False)[1] == ("\ufeffsecond",)
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.csv", 'one\n"two, three"\n'), ("a.jsonl", '{"text": "one"}\n' * 2)])
+def test_an_aligned_file_in_another_format_is_refused(name, content):
+    labels = write("y.csv", "0\n1\n")
+    assert "format='lines'" in refusal({"text": write(name, content), "label": labels})
+    assert len(read({"text": CorpusFile(name, format="lines"), "label": labels})) == 2
+
+
+def test_a_header_in_aligned_files_is_not_a_row():
+    split = {"source": write("a.en", "Source\none\n"), "target": write("a.de", "Target\neins\n")}
+    assert refusal(split, PAIRS).startswith("a.en, line 1: 'Source' may be a header")
+    assert read({field: CorpusFile(name, header=True) for field, name in split.items()}, PAIRS) == [("one", "eins")]
+    split = {"text": write("x", "review\na\nb\nc\nd\n"), "label": write("y", "mood\npos\nneg\npos\nneg\n")}
+    with pytest.raises(ValueError, match="line 1: this looks like a header"):
+        ClassificationDataModule(split).setup("fit")
+    assert ClassificationDataModule(split | {"label": CorpusFile("y", header=False)}).num_classes == 3
