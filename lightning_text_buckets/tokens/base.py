@@ -65,7 +65,6 @@ class Tokenizer(ABC):
     _truncation_side: Side = "right"
     _content_has_specials = False
     _lacks_languages = False  # it marks each text with its language, as mBART's does, and was not told the two
-    _function: Function | None = None  # the user's code, which `fingerprint` knows only by a few sentences
 
     @property
     @abstractmethod
@@ -112,6 +111,11 @@ class Tokenizer(ABC):
 
     def __repr__(self) -> str:
         return f"<{self._kind} tokenizer {self.fingerprint[:8]}>"
+
+    @property
+    def _function(self) -> Function | None:
+        """The user's code, which `fingerprint` knows only by a few sentences."""
+        return None
 
     @property
     def _id_limit(self) -> int:

@@ -84,7 +84,7 @@ class ExternalIds(Tokenizer):
         encode: Function | None = None,
         decode: Callable[[list[int]], str] | None = None,
     ) -> None:
-        self._size, self._function, self._decode = vocab_size, encode, decode
+        self._size, self._encode, self._decode = vocab_size, encode, decode
         self.pad_id, self.eos_id, self.bos_id, self.decoder_start_id = pad_id, eos_id, bos_id, bos_id
         self._code = _probe(encode) if encode else None
 
@@ -104,6 +104,10 @@ class ExternalIds(Tokenizer):
         return self._decode and digest([_outcome(self._decode, row) for row in rows])
 
     @property
+    def _function(self) -> Function | None:
+        return self._encode
+
+    @property
     def _id_limit(self) -> int:
         return self._size or self.LIMIT
 
@@ -111,9 +115,9 @@ class ExternalIds(Tokenizer):
         return [RowItem(text=text) for text in range(texts)]
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
-        if self._function is None:
+        if self._encode is None:
             raise ValueError("TokenIds needs columns that hold lists of ids, or encode= for columns of text.")
-        return Ragged.from_arrow(_run(self._function, texts, pa.int64()))
+        return Ragged.from_arrow(_run(self._encode, texts, pa.int64()))
 
     def _text(self, ids: list[int]) -> str:
         return self._decode(ids) if self._decode else " ".join(map(str, ids))
@@ -208,20 +212,27 @@ def _as_list(function: Function, text: str) -> list[Any]:
 
 
 def _run(function: Function, texts: pa.Array, item: pa.DataType) -> pa.ListArray:
-    return map_rows(partial(_tokenize_rows, function, texts.to_pylist(), item), len(texts))
+    shares = map_rows(partial(_tokenize_rows, function, texts.to_pylist(), item), len(texts))
+    for share in shares:
+        if isinstance(share, BadRow):
+            raise share
+    return pa.concat_arrays(shares)
 
 
-def _tokenize_rows(function: Function, texts: list[str], item: pa.DataType, rows: range) -> pa.ListArray:
+def _tokenize_rows(function: Function, texts: list[str], item: pa.DataType, rows: range) -> pa.Array | BadRow:
+    """An error is returned, since one that is raised in a worker would lose its row."""
     results = []
     for row in rows:
         try:
             results.append(_as_list(function, texts[row]))
         except Exception as error:
-            raise BadRow(f"the tokenizer raised {type(error).__name__}: {error}", row) from error
+            bad = BadRow(f"the tokenizer raised {type(error).__name__}: {error}", row)
+            bad.__cause__ = error
+            return bad
     wanted, noun = (str, "strings") if item == pa.string() else (int | np.integer, "integer ids")
     if not all(issubclass(kind, wanted) for kind in set(map(type, chain.from_iterable(results)))):
         at = next(at for at, tokens in enumerate(results) if not all(isinstance(token, wanted) for token in tokens))
-        raise BadRow(f"the tokenizer must return only {noun}, but gave {results[at]!r:.80}", rows[at])
+        return BadRow(f"the tokenizer must return only {noun}, but gave {results[at]!r:.80}", rows[at])
     return pa.array(results, pa.list_(item))
 
 

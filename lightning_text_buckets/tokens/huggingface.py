@@ -19,6 +19,8 @@ from lightning_text_buckets.tokens.memo import WordMemo, encodes_words_apart
 Json = dict[str, Any]
 SPECIAL_ROLES = ("pad", "bos", "eos", "unk")
 
+_TELLING_TEXTS = ("IT'S 1234567 (twenty-five).\n\n  Why?\tCamelCase", " Cafe\u0301 ﬁ Москва 我爱中文。")
+
 
 class HuggingFace(Tokenizer):
     """A `tokenizer.json`, and the settings that `transformers` keeps beside it (see `describe`).
@@ -65,6 +67,10 @@ class HuggingFace(Tokenizer):
         if not isinstance(other, HuggingFace) or other._settings != self._settings:
             return False
         return vocabulary(json.loads(self._definition)) == vocabulary(json.loads(other._definition))
+
+    def encodes_like(self, other: Tokenizer) -> bool:
+        """Whether both give the same ids for texts on which the usual pre-tokenizers and normalizers differ."""
+        return all(self.encode(text) == other.encode(text) for text in _TELLING_TEXTS)
 
     def spell(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), with_specials=True)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
-from lightning_text_buckets.tokens.base import Tokenizer, Trainable, holds_words, training_text
+from lightning_text_buckets.tokens.base import Function, Tokenizer, Trainable, holds_words, training_text
 from lightning_text_buckets.tokens.splitters import Characters, Splitter, WordsAndGaps
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
@@ -28,7 +28,6 @@ class Vocabulary(Tokenizer):
     def __init__(self, splitter: Splitter, tokens: Sequence[str]) -> None:
         self._splitter = splitter
         self._tokens = list(tokens)
-        self._function = getattr(splitter, "function", None)
 
     @classmethod
     def count(
@@ -47,6 +46,10 @@ class Vocabulary(Tokenizer):
     @property
     def vocab_size(self) -> int:
         return len(SPECIALS) + len(self._tokens)
+
+    @property
+    def _function(self) -> Function | None:
+        return getattr(self._splitter, "function", None)
 
     @cached_property
     def _ids(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from lightning_text_buckets.tokens import (
     BadRow,
@@ -79,9 +80,11 @@ def slow(function):
 
 @several_cores
 def test_a_slow_lambda_runs_on_several_processes_in_order():
+    random_state = torch.get_rng_state()
     numbers, processes = zip(*rows(encode(slow(lambda text: [int(text), os.getpid()]), NUMERALS)), strict=True)
     assert numbers == tuple(range(len(NUMERALS)))
     assert len(set(processes)) > 1
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 @several_cores

@@ -100,6 +100,10 @@ def test_a_model_that_names_the_class_of_gpt2_keeps_its_own_pre_tokenizer(tmp_pa
     write_json(tmp_path / "model/tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
     write_json(tmp_path / "model/config.json", {"model_type": model_type})
     assert resolve_tokenizer("model").encode("12") == auto("model").encode("12") == [0, 1]
+    ours = resolve_tokenizer("model")
+    assert ours.encodes_like(resolve_tokenizer(auto("model")))
+    library.pre_tokenizer = steps.ByteLevel(False)
+    assert not ours.encodes_like(resolve_tokenizer(library))
 
 
 def test_without_transformers_only_a_file_that_stands_as_it_is_is_read(folder, monkeypatch):
