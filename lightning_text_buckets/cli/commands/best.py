@@ -112,8 +112,9 @@ def _brought_along(saver: Any, state: dict[str, Any], resumed: Path) -> tuple[di
         if (source := next(filter(Path.exists, places), None)) is None:
             gone.append(str(saved))
             continue
-        # The file knows its own score, and may have been replaced since the resumed checkpoint was saved.
-        score = read_checkpoint(str(source))["callbacks"][saver.state_key]["current_score"]
+        # A file may have been replaced since the resumed checkpoint. It knows its score, unless it holds weights alone.
+        own = read_checkpoint(str(source)).get("callbacks", {}).get(saver.state_key, {})
+        score = own.get("current_score", state["best_k_models"][str(saved)])
         target = Path(saver.dirpath, saved.name)
         if target.resolve() != source.resolve():
             _copy(source, target)

@@ -47,12 +47,12 @@ _LIGHTNING_CLASS = re.compile(
 )
 # Lightning's classes that need no trust, each with the options that need none.
 _LIGHTNING_OPTIONS = {
-    "Trainer": """accelerator strategy devices num_nodes precision fast_dev_run max_epochs min_epochs max_steps min_steps
-        max_time limit_train_batches limit_val_batches limit_test_batches limit_predict_batches overfit_batches
-        val_check_interval check_val_every_n_epoch num_sanity_val_steps log_every_n_steps enable_checkpointing
-        enable_progress_bar enable_model_summary accumulate_grad_batches gradient_clip_val gradient_clip_algorithm
-        deterministic benchmark inference_mode use_distributed_sampler detect_anomaly barebones sync_batchnorm
-        reload_dataloaders_every_n_epochs enable_autolog_hparams default_root_dir""",
+    "Trainer": """accelerator strategy devices num_nodes precision fast_dev_run max_epochs min_epochs max_steps
+        min_steps max_time limit_train_batches limit_val_batches limit_test_batches limit_predict_batches
+        overfit_batches val_check_interval check_val_every_n_epoch num_sanity_val_steps log_every_n_steps
+        enable_checkpointing enable_progress_bar enable_model_summary accumulate_grad_batches gradient_clip_val
+        gradient_clip_algorithm deterministic benchmark inference_mode use_distributed_sampler detect_anomaly
+        barebones sync_batchnorm reload_dataloaders_every_n_epochs enable_autolog_hparams default_root_dir""",
     "ModelCheckpoint": """dirpath filename monitor mode verbose save_last save_top_k
         save_on_exception save_weights_only auto_insert_metric_name every_n_train_steps every_n_epochs
         save_on_train_epoch_end enable_version_counter""",

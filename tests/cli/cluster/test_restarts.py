@@ -65,7 +65,7 @@ def _without_enough_tasks(folder, arguments):
 
 def test_a_job_that_starts_fewer_tasks_than_devices_says_so():
     arguments = "train", *classification(), *SHORT, "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
-    (one_task,) = on_ranks(1, _without_enough_tasks, Path.cwd(), arguments, timeout=60)
+    (one_task,) = on_ranks(1, _without_enough_tasks, Path.cwd(), arguments)
     assert "set for 2 ranks, but 1 were started" in one_task
 
 

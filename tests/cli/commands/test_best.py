@@ -88,9 +88,9 @@ def test_a_resume_keeps_a_chosen_last_but_not_the_old_default():
 
 
 def test_a_resume_needs_the_best_checkpoint_that_it_will_test():
-    train(STOPPING, "trainer.max_epochs=3")
+    train(STOPPING, "trainer.max_epochs=3", "+callbacks.best_checkpoint.save_weights_only=true")
     with pytest.raises(SystemExit, match="run is the folder of another run"):  # whose last.ckpt is later
-        resume("ckpt_path=run/best/best.ckpt", folder="run")
+        resume("ckpt_path=run/best/best.ckpt", *classification(), folder="run")
     shutil.move("run/best", "away")
     with pytest.raises(SystemExit, match=r"best\.ckpt is gone.*test_checkpoint=last"):
         resume("trainer.max_epochs=6", folder="run")

@@ -23,7 +23,7 @@ KEYED_MODEL = """
 from lightning_text_buckets.models import TransformerClassifier
 
 class Keyed(TransformerClassifier):
-    def __init__(self, vocab_size, num_classes, key, index, **options):
+    def __init__(self, vocab_size, num_classes, key, index, client, **options):
         super().__init__(vocab_size, num_classes, **options)
         self.save_hyperparameters()
         assert "hunter" in key and "hunter" in index
@@ -67,7 +67,9 @@ def test_a_models_options_are_kept_without_their_secrets(url, monkeypatch):
     Path("keyed.py").write_text(KEYED_MODEL)
     sys.modules.pop("keyed", None)
     model = "model._target_=keyed.Keyed", "+model.key=${oc.env:KEY}"
-    ltb("train", *classification(), *QUICK, *model, f"+model.index='{url.format('a')}'", "hydra.run.dir=run")
+    model += ("+model.client={_target_: builtins.dict, _partial_: true, key: '${oc.env:KEY}'}",)
+    best = "data.val=test.csv", "test_checkpoint=best", "+callbacks.best_checkpoint.save_weights_only=true"
+    ltb("train", *classification(), *QUICK, *model, *best, f"+model.index='{url.format('a')}'", "hydra.run.dir=run")
     assert files_with_a_secret() == []
     assert checkpoint_in("run")["hyper_parameters"]["key"] == "${oc.env:KEY}"
     assert OmegaConf.load("run/config.yaml").model.key == "hunter4"
