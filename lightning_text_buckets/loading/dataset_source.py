@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
@@ -46,33 +45,20 @@ class DatasetSource:
         # A mean loss over a row with no targets would be NaN, even times 0.
         is_empty = (lengths == 0).any(axis=1) | (sizes.targets == 0)
         self._filler_row = int(np.argmin(lengths.sum(axis=1) + is_empty * (lengths.sum(axis=1).max() + 1)))
-        self._has_warned = False
 
     def total_weight(self, rows: Array) -> float:
         return float(self._sizes.targets.take(rows).sum())
 
-    def load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> Batch:
-        return self._load(planned, epoch, mean_weight)[0]
-
     def load_all(
         self, planned: Iterable[PlannedBatch], epoch: int, mean_weight: float, *, pin: bool
     ) -> Iterator[Batch]:
-        load = partial(self._load, epoch=epoch, mean_weight=mean_weight)
+        load = partial(self.load, epoch=epoch, mean_weight=mean_weight)
         # With no workers there is no thread either, since it would share the global generators with the model.
         loaded = map_on_workers(load, planned, self._workers, pin=pin) if self._workers else map(load, planned)
-        for batch, is_checked in loaded:
-            if not is_checked and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"No tensor, array or list in the examples of {self._examples.split} is about as long as the "
-                    "lengths that were given, so an example that is too long would go unnoticed. Give lengths as a "
-                    "function to have them checked, or pass check_lengths=False.",
-                    stacklevel=2,
-                )
+        for batch in loaded:
             yield batch.pin_memory() if pin and not self._workers else batch
 
-    def _load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> tuple[Batch, bool]:
-        """A batch, and whether the lengths of all its examples could be checked."""
+    def load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> Batch:
         real: list[int] = planned.rows.tolist()
         rows = real or [self._filler_row]
         packed = planned.sequence_bounds is not None
@@ -81,7 +67,7 @@ class DatasetSource:
         with kept_generators():
             for row in rows:
                 examples.append(example := self._examples.read(row, epoch))
-                measured.append((*self._sizes.checked_lengths(row, example), self._sizes.count_targets(row, example)))
+                measured.append((self._sizes.checked_lengths(row, example), self._sizes.count_targets(row, example)))
             # Copying the last row keeps sorted rows sorted. They are copies, as collate may take keys out of them.
             examples += [copy.copy(examples[-1]) for _ in range(size - len(rows))]
             measured += measured[-1:] * (size - len(rows))
@@ -93,13 +79,13 @@ class DatasetSource:
         if isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.shape[:1] == (size,):
             inputs["labels"] = labels.index_fill(0, torch.arange(len(real), size), IGNORED_LABEL)
 
-        lengths, is_checked, targets = zip(*measured, strict=True)
+        lengths, targets = zip(*measured, strict=True)
         by_field = dict(zip(self._sizes.fields, np.array(lengths, np.int32).T.copy(), strict=True))
         weight = sum(targets[: len(real)])
         if packed:
             _refuse_padded_rows(inputs, size, planned, longest=int(np.max(lengths)))
         places = (planned.size if packed else size) * sum(planned.widths)
-        batch = (PackedDatasetBatch if packed else DatasetBatch)(
+        return (PackedDatasetBatch if packed else DatasetBatch)(
             _scale=LossScale(weight / mean_weight if weight else 0.0),
             split=self._examples.split,
             num_rows=len(real),
@@ -110,7 +96,6 @@ class DatasetSource:
             _facts=RowFacts(np.array(real, np.int64), by_field, places, weight, {}, False),
             _side=SideTensors({"targets": torch.tensor(targets)} if self._sizes.counts_targets else {}),
         )
-        return batch, all(is_checked)
 
     def _inputs(self, examples: list[Any], rows: list[int], planned: PlannedBatch) -> dict[str, Any]:
         bounds = list(range(len(examples) + 1))

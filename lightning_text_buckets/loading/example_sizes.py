@@ -1,9 +1,7 @@
 """The lengths and the numbers of targets of a user's examples: measured once or given, and checked as they are read."""
 
-import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,6 @@ from lightning_text_buckets.store.ragged import Array
 _QUIET_SECONDS = 1
 _MOST_ROWS_AT_ONCE = 256
 _ROWS_TO_COMPARE = 9
-_NEAR = math.log(1.4)  # sizes further than this from the lengths are in another unit
-_CLEARLY_CLOSER = 0.02  # as a share of the length
 
 _Axis = tuple[Any, ...]  # the keys that lead to a tensor or list in an example, and then its axis or None
 
@@ -47,6 +43,7 @@ class ExampleSizes:
         self._lengths_of = lengths if callable(lengths) else None
         self._targets_of = targets if callable(targets) else None
         self._exact_axes: dict[int, set[_Axis]] = {}
+        self._compared_axes: dict[int, _Axis] = {}
         self.targets: Array = np.ones(len(examples), np.int64)
         if self._lengths_of is None:
             self.fields, self.lengths = self._given_lengths(lengths)
@@ -68,17 +65,17 @@ class ExampleSizes:
             count = self._targets_of(example)
         return self._whole_number("targets", row, count)
 
-    def checked_lengths(self, row: int, example: Any) -> tuple[list[int], bool]:
-        """The lengths of an example as it has just been read, and False if they were to be checked but could not be."""
+    def checked_lengths(self, row: int, example: Any) -> list[int]:
+        """The lengths of an example as it has just been read."""
         planned: list[int] = self.lengths[row].tolist()
         lengths = planned if self._lengths_of is None else self._in_order(row, self._call_lengths(row, example))
         if not self._check:
-            return lengths, True
+            return lengths
         found = self._find_lengths(example, planned) if self._lengths_of is None else lengths
         for at, (length, most) in enumerate(zip(found, planned, strict=True)):
-            if length is not None and length > most:
+            if length > most:
                 raise self._too_long(row, at, length)
-        return lengths, None not in found
+        return lengths
 
     def _too_long(self, row: int, at: int, length: int) -> ValueError:
         field = f" in field {self.fields[at]!r}" if len(self.fields) > 1 else ""
@@ -87,7 +84,8 @@ class ExampleSizes:
             f"{self.lengths[row, at]}. Where an example changes each time that it is read, lengths must give the "
             "greatest length it can have."
         )
-        if self._lengths_of is None and (axis := self._axis_of[at]):
+        if self._lengths_of is None:
+            axis = self._axis_of(at)
             part = "example" + "".join(f"[{key!r}]" for key in axis[:-1])
             size = f"len({part})" if axis[-1] is None else f"{part}.shape[{axis[-1]}]"
             message += (
@@ -169,39 +167,44 @@ class ExampleSizes:
             raise ValueError(f"{argument} must be integers from 0, got {array[row]} for {self.examples.name(row)}")
         return array.astype(np.int64)
 
-    def _find_lengths(self, example: Any, planned: list[int]) -> list[int | None]:
+    def _find_lengths(self, example: Any, planned: list[int]) -> list[int]:
         """While some axis has had the given length in every example, no other example needs to be read to find it."""
-        axes, found = dict(_axes(example)), list[int | None]()
+        axes, found = dict(_axes(example)), []
         for at, most in enumerate(planned):
             exact = {axis for axis, size in axes.items() if size == most}
             self._exact_axes[at] = exact = self._exact_axes.get(at, exact) & exact
-            found.append(most if exact else axes.get(self._axis_of[at] or ()))
+            found.append(most if exact else axes.get(self._axis_of(at), 0))
         return found
 
-    @cached_property
-    def _axis_of(self) -> list[_Axis | None]:
-        """For each field, the axis that its given lengths describe, going by some examples from short to long."""
-        by_length = np.argsort(self.lengths.sum(axis=1), kind="stable")
+    def _axis_of(self, at: int) -> _Axis:
+        """The axis that a field's given lengths describe, going by some examples from short to long."""
+        if at in self._compared_axes:
+            return self._compared_axes[at]
+        by_length = np.argsort(self.lengths[:, at], kind="stable")
         rows = by_length[np.unique(np.linspace(0, len(by_length) - 1, _ROWS_TO_COMPARE).astype(int))]
         with kept_generators():
             found = [dict(_axes(self.examples.read(row, epoch=0))) for row in rows.tolist()]
         sizes = {axis: np.array([each.get(axis, 0) for each in found]) for axis in found[-1]}
-        return [_described_axis(sizes, lengths) for lengths in self.lengths[rows].T]
+        axis = _described_axis(sizes, self.lengths[rows, at], self.fields[at] if len(self.fields) > 1 else None)
+        if axis is None:
+            raise ValueError(
+                f"No tensor, array or list in the examples of {self.examples.split} has the lengths that were given, "
+                "so an example that is too long would go unnoticed. Give lengths as a function to have them checked, "
+                "or pass check_lengths=False."
+            )
+        return self._compared_axes.setdefault(at, axis)
 
 
-def _described_axis(sizes: Mapping[_Axis, Array], lengths: Array) -> _Axis | None:
-    """The axis whose sizes are most nearly proportional to the lengths, unless it has another unit.
+def _described_axis(sizes: Mapping[_Axis, Array], lengths: Array, field: Any) -> _Axis | None:
+    """The axis that has the given length in most examples, or else the longest whose size varies.
 
-    So where lengths count frames and the examples hold samples, their labels are not compared in their place.
+    Where there are several fields, the longest is sought under the key that names ``field``.
     """
-    scores = {}
-    for axis, size in sizes.items():
-        if size.min() < size.max() or ((size == lengths).any() and lengths.min() == lengths.max()):
-            ratios = np.log(np.maximum(size, 1) / np.maximum(lengths, 1))
-            distance, spread = abs(np.median(ratios)), np.median(np.abs(ratios - np.median(ratios)))
-            scores[axis] = spread + _CLEARLY_CLOSER * (distance > _NEAR), distance
-    best = min(scores, key=scores.__getitem__, default=None)
-    return best if best is not None and scores[best][1] <= _NEAR else None
+    matches = {axis: np.mean(size == lengths) for axis, size in sizes.items()}
+    if max(matches.values(), default=0) > 0.5:
+        return max(matches, key=matches.__getitem__)
+    varying = [axis for axis, size in sizes.items() if size.min() < size.max() and field in (None, axis[0])]
+    return max(varying, key=lambda axis: sizes[axis].sum(), default=None)
 
 
 def _axes(value: Any, path: _Axis = ()) -> Iterator[tuple[_Axis, int]]:

@@ -18,8 +18,6 @@ from lightning_text_buckets import Buckets, DatasetDataModule, FixedSize, MaxTok
 from tests.speech import Clips, clip_data, count_frames
 from tests.toys import rows_in
 
-pytestmark = pytest.mark.filterwarnings("error:No tensor, array or list")
-
 LENGTHS = Clips().lengths
 
 
@@ -92,17 +90,21 @@ def test_the_number_of_features_does_not_pass_for_a_length():
 ALIKE = (LENGTHS * np.random.default_rng(0).uniform(0.6, 1.3, 60)).astype(int)
 
 
-@pytest.mark.parametrize("samples", [2, 160])
-def test_given_lengths_in_another_unit_are_used_with_a_warning(samples):
-    clips = [{"audio": torch.zeros(samples * n), "labels": [1] * m} for n, m in zip(LENGTHS, ALIKE, strict=True)]
-    with pytest.warns(UserWarning, match="would go unnoticed") as caught:
-        assert rows_in(clip_data(clips, lengths=LENGTHS).train_dataloader()) == list(range(60))
-    assert len(caught) == 1
+def test_given_lengths_that_no_axis_has_are_compared_with_the_longest_that_varies():
+    clips = [{"audio": torch.zeros(99, n), "labels": [1] * (m // 2)} for n, m in zip(LENGTHS, ALIKE, strict=True)]
+    assert rows_in(clip_data(clips, lengths=LENGTHS + 3, collate=lambda _: {}).train_dataloader()) == list(range(60))
+    with pytest.raises(ValueError, match=r"compared with example\['audio'\].shape\[1\].*check_lengths=False"):
+        next(iter(clip_data(clips, lengths=LENGTHS // 2).train_dataloader()))
 
 
-def test_an_upper_bound_on_one_side_is_not_compared_with_the_other():
-    pairs = [{"source": [1] * (n * 8 // 10), "target": [2] * m} for n, m in zip(LENGTHS, ALIKE, strict=True)]
-    assert rows_in(clip_data(pairs, lengths=LENGTHS).train_dataloader()) == list(range(60))
+def test_a_bound_on_a_field_is_compared_with_the_entry_of_its_name():
+    bounds = {"source": SIDES[:, 0] + 1, "target": SIDES[:, 1] + 1}
+    assert rows_in(clip_data(PAIRS, lengths=bounds).train_dataloader()) == list(range(60))
+
+
+def test_lengths_that_cannot_be_checked_are_refused():
+    with pytest.raises(ValueError, match=r"would go unnoticed.*check_lengths=False"):
+        next(iter(clip_data([{"path": "a.wav"}] * 60, lengths=LENGTHS).train_dataloader()))
 
 
 def test_the_check_names_what_it_compared_and_can_be_turned_off():
