@@ -16,7 +16,7 @@ from lightning_text_buckets.callbacks.trial_batches import transformed
 from lightning_text_buckets.common.arguments import flag, fraction, whole_number
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.hooks import FeedDataModule
-from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
+from lightning_text_buckets.datamodules.lightning_state import CallbackWithFindings, TrainerRun
 from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.loader import TextLoader
 
@@ -24,7 +24,7 @@ from lightning_text_buckets.loading.loader import TextLoader
 _OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size", "_STATUS_ALLOC_FAILED")
 
 
-class BudgetFinder(Callback):
+class BudgetFinder(CallbackWithFindings):
     """Before training, takes a step on each of the worst batches, so that memory runs out at once or not at all.
 
     Those are the widest in each field, the one with most rows, and the largest. The steps are then undone.
@@ -74,6 +74,18 @@ class BudgetFinder(Callback):
             # The schedule may have been sized by the number of steps, which is now another.
             with kept_generators(trainer.strategy.root_device):
                 lightning_state.renew_optimizers(trainer)
+
+    def findings(self) -> int | None:
+        return self.max_tokens
+
+    def adopt(self, trainer: pl.Trainer, findings: int | None) -> None:
+        self.max_tokens = findings
+        if (
+            findings is not None
+            and trainer.state.fn == "fit"
+            and isinstance(data := trainer.datamodule, FeedDataModule)
+        ):  # type: ignore[attr-defined]
+            data.use_budget(findings)
 
     def _find(self, trainer: pl.Trainer, trial: Trial) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]

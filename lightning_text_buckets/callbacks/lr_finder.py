@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pytorch_lightning as pl
@@ -96,6 +96,13 @@ class LRFinder(RateRecorder):
         if self.enabled and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._set_rate(trainer)
         super().on_train_start(trainer, pl_module)
+
+    def findings(self) -> dict[str, Any]:
+        return super().findings() | {"suggestion": self.suggestion}
+
+    def adopt(self, trainer: pl.Trainer, findings: dict[str, Any]) -> None:
+        super().adopt(trainer, findings)
+        self.suggestion = findings["suggestion"]
 
     def _set_rate(self, trainer: pl.Trainer) -> None:
         if trainer.global_step and trainer.ckpt_path is not None:

@@ -15,19 +15,20 @@ from pytorch_lightning.loggers.utilities import _log_hyperparams
 from torch.optim import Optimizer
 
 from lightning_text_buckets.callbacks.rates import rates_of
-from lightning_text_buckets.datamodules.lightning_state import Callback
+from lightning_text_buckets.datamodules.lightning_state import CallbackWithFindings
 
 # The value alone would not tell a rate from a weight decay or a dropout that equals it.
 _NAME_OF_RATE = re.compile(r"(^|_)(lr|learning_?rate)(_|$)|^(rate|eta|step_size)$", re.IGNORECASE)
 
 
-class RateRecorder(Callback):
+class RateRecorder(CallbackWithFindings):
     """Where training starts at other rates than ``configure_optimizers`` set, writes them in place of those.
 
     The hyperparameters are logged only then, since some loggers take no second value for a name.
     """
 
     _configured: list[float] | None = None  # until the rates are recorded
+    _changes: Mapping[float, float] = {}
     _owes_log = False
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -45,12 +46,19 @@ class RateRecorder(Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         trainer.enable_autolog_hparams |= self._owes_log
 
+    def findings(self) -> dict[str, Any]:
+        return {"changes": self._changes}
+
+    def adopt(self, trainer: pl.Trainer, findings: dict[str, Any]) -> None:
+        if findings["changes"] and trainer.state.fn == "fit":
+            _rewrite_model(trainer.lightning_module, findings["changes"])
+
     def _record(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
         configured, self._configured = self._configured, None
         if configured is None:
             return
         used = _bases(trainer)
-        changes = {old: new for old, new in zip(configured, used, strict=False) if old != new}
+        self._changes = changes = {old: new for old, new in zip(configured, used, strict=False) if old != new}
         has_rate = bool(changes) and (_rewrite_model(model, changes) or "lr" in model.hparams)
         if not self._owes_log:
             return

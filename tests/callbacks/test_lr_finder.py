@@ -184,8 +184,11 @@ def test_spawned_ranks_train_at_the_found_rate(monkeypatch):
     spawn = DDPStrategy(start_method="forkserver")  # as ddp_spawn, with Lightning imported already
     callbacks = [quick(), BudgetFinder(search=True, limit=96), PaddingMonitor()]
     model, untrained = Learner(rate=1e-9), Learner()
+    model.lr = 1e-9
     make_trainer(devices=2, strategy=spawn, max_epochs=1, callbacks=callbacks).fit(model, make_data())
     assert (model.head.weight - untrained.head.weight).abs().max() > saved_curve()["suggestion"]
+    assert callbacks[0].suggestion == model.lr == saved_curve()["suggestion"]
+    assert callbacks[1].max_tokens == 96
 
 
 def test_a_resumed_run_keeps_its_rate_and_does_not_sweep():
