@@ -30,7 +30,7 @@ class RowTooLong(ValueError):
         return self.args[0]
 
     def at(self, place: str) -> ValueError:
-        """The same complaint for a caller that knows where the row came from."""
+        """This error, reworded for a caller that knows where the row came from."""
         return ValueError(f"{place}: the row{str(self).removeprefix(f'Row {self.row}')}")
 
 

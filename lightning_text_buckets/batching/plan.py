@@ -86,15 +86,15 @@ class Plan:
         return self._rows[spans(starts, counts)].astype(np.int64)
 
     def renumber(self, rows: Ints) -> "Plan":
-        """The same batches, with `rows[n]` in the place of each row `n`."""
+        """A copy with `rows[n]` in the place of each row `n`."""
         return Plan(rows[self._rows], self._batches, self.dropped, self._sequence_bounds)
 
     def reorder(self, steps: list[int]) -> "Plan":
-        """The same steps in another order."""
+        """A copy with its steps in another order."""
         return Plan(self._rows, self._batches[steps], self.dropped, self._sequence_bounds)
 
     def keep(self, wanted: NDArray[np.bool_]) -> "Plan":
-        """The same shapes, with filler in the place of each row that is not `wanted`."""
+        """A copy that keeps its shapes, with filler in the place of each row that is not `wanted`."""
         kept = wanted[self._rows]
         kept_before, batches = np.append(0, kept.cumsum()), self._batches.copy()
         starts = self._batches[..., 0]

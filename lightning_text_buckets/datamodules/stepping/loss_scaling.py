@@ -1,12 +1,14 @@
 """Multiplies a plain mean loss by its batch's ``loss_scale``."""
 
+import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from lightning_text_buckets.datamodules.stepping.loss_graph import Term, is_about, terms_of
 from lightning_text_buckets.loading.batch import Batch, has_weights, unnoticed_scale, usage_of
-from lightning_text_buckets.loading.loss_graph import Term, is_about, terms_of
 
 log = logging.getLogger(__name__)
 
@@ -19,23 +21,35 @@ class LossScaling:
 
     Attributes:
         was_mean: Whether the last loss that could be judged was a mean.
-        wants_eager_step: Whether ``torch.compile`` has hidden the loss's form, which an uncompiled step would show.
     """
 
     def __init__(self, *, logs: bool) -> None:
-        self.wants_eager_step = False
-        self._has_to_log = logs
         self.was_mean: bool | None = None
+        self._has_to_log = logs
+        self._was_hidden: bool | None = None  # by torch.compile, in the last step
         self._may_undo_mean = True  # until a step has not multiplied its mean by the batch's count
+        self._loops_over_rows = False
+
+    def wants_eager_step(self, training_step: Callable[..., Any], batch: Batch, scale_loss: bool | None) -> bool:
+        """Whether to run a step uncompiled, since ``torch.compile`` would hide the form of its loss."""
+        if self.was_mean is not None or scale_loss is False or (scale_loss and not has_weights(batch)):
+            return False
+        if self._was_hidden is not None:
+            return self._was_hidden
+        # Uncompiled code may need far more memory, so a step that seems to weigh its own loss is spared.
+        names = getattr(getattr(inspect.unwrap(training_step), "__code__", None), "co_names", ())
+        return "loss_scale" not in names and "reduce" not in names
 
     def factor(self, loss: Tensor, batches: Sequence[Batch], scale_loss: bool | None, *, alone: bool) -> float:
         """What to multiply a step's loss by. A batch is ``alone`` unless Lightning has combined it with others."""
         if scale_loss is False or loss.grad_fn is None or any(usage_of(batch).scale for batch in batches):
+            self._was_hidden = False
             return 1.0
         batch = batches[0]
         if alone and not batch.total_weight:  # filler
             return 0.0
         terms = terms_of(loss, len(batch.row_mask))
+        self._was_hidden = alone and any(term.is_compiled for term in terms)
         if not alone:
             if scale_loss is None and _is_bare_sum(terms):
                 return 1.0
@@ -43,12 +57,10 @@ class LossScaling:
                 "training_step gets the batches of several loaders, so its loss cannot be weighed for it. Multiply "
                 f"each batch's mean by its own batch.loss_scale. {_LEAVE}"
             )
-        if any(term.is_compiled for term in terms):
-            self.wants_eager_step = self.was_mean is None
+        if self._was_hidden:
             is_mean = scale_loss or self.was_mean is not False
         else:
             is_mean = self.was_mean = scale_loss or self._is_mean(terms, batch)
-            self.wants_eager_step = False
             _check_weights(terms, batch, is_mean)
             if scale_loss is None:
                 _check_filler(terms, batch)
@@ -63,22 +75,42 @@ class LossScaling:
     def _is_mean(self, terms: list[Term], batch: Batch) -> bool:
         counts = _counts(terms, batch)
         sums = [term for term in terms if term.is_sum and not any(map(term.is_divided_by, counts))]
+        if len(sums) < len(terms):
+            sums = [term for term in sums if not term.sums_averages]
+        if not sums and _sums_targets_of_each_row(terms, batch):
+            raise _unclear(
+                f"sums each row's targets and takes the mean of the rows, not of the {batch.num_targets} targets"
+            )
+        if not sums and self._loops_over_rows and len(batch.row_mask) == 1:
+            return False
         if not sums:
             self._may_undo_mean = self._may_undo_mean and all(
                 any(map(term.is_multiplied_by, counts)) or (batch.num_targets == 1 and self.was_mean is False)
                 for term in terms
             )
             return not self._may_undo_mean
-        if len(sums) == len(terms) and _is_bare_sum(terms):
-            return False
-        form = "adds a sum over the batch to a mean"
-        if len(sums) == len(terms):
-            form = f"is a sum that is scaled, but not divided by the batch's {batch.num_targets} targets"
-        raise ValueError(
-            f"The loss of training_step {form}, so it is not clear how to weigh batches of different sizes. Give the "
-            "DataModule scale_loss=True if the loss is a mean over the batch, or scale_loss=False if it grows with "
-            "the batch, as a sum over a constant does."
-        )
+        if len(sums) < len(terms):
+            raise _unclear("adds a sum over the batch to a mean")
+        if not _is_bare_sum(terms):
+            raise _unclear(f"is a sum that is scaled, but not divided by the batch's {batch.num_targets} targets")
+        self._loops_over_rows = any(term.is_loop for term in terms)
+        return False
+
+
+def _unclear(form: str) -> ValueError:
+    return ValueError(
+        f"The loss of training_step {form}, so it is not clear how to weigh batches of different sizes. Give the "
+        "DataModule scale_loss=True if the loss is a mean over the batch, or scale_loss=False if it grows with "
+        "the batch, as a sum over a constant does. A sum that is divided by batch.num_targets needs neither."
+    )
+
+
+def _sums_targets_of_each_row(terms: list[Term], batch: Batch) -> bool:
+    """Such a loss is a sum over the targets that is divided by the rows."""
+    shape = getattr(batch.get("labels"), "shape", ())
+    if len(shape) != 2 or batch.num_targets == batch.num_rows:
+        return False
+    return all(term.is_mean_of_sums([(shape[0], shape[1]), (shape[0], shape[1] - 1)]) for term in terms)
 
 
 def _counts(terms: list[Term], batch: Batch) -> set[float]:

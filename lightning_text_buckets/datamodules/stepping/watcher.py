@@ -5,7 +5,7 @@ transform, nor what a step logs.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import Progress, TrainerRun, intercept
-from lightning_text_buckets.datamodules.stepping.logged_means import log_mean, settle_means
+from lightning_text_buckets.datamodules.stepping.filler import kept_metrics, zero_gradients
+from lightning_text_buckets.datamodules.stepping.logged_means import EpochMeans, log_in_batch
 from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
-from lightning_text_buckets.datamodules.stepping.saved_generators import SavedGenerators
+from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.loading.network_calls import CallGuard
@@ -51,7 +52,8 @@ class StepWatcher:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer, self._run = trainer, TrainerRun(trainer)
-        self._generators = SavedGenerators(self._run)
+        self._means = EpochMeans(self._run)
+        self._ranks = RankStates(self._run, self._means)
         self.to_restore: dict[str, Any] | None = None
         self._forget()
         strategy, fit_loop = trainer.strategy, trainer.fit_loop
@@ -144,7 +146,10 @@ class StepWatcher:
         for batch, was_used in zip(self._batches, self._scale_was_used, strict=False):
             usage_of(batch).scale = was_used
         self._scale_was_used, self._factor, steps = [], 1.0, self._trainer.global_step
-        with self._checking(eager=self._scaling.wants_eager_step):
+        own_step = self._trainer.lightning_module.training_step
+        with self._checking(
+            eager=any(self._scaling.wants_eager_step(own_step, each, self._scale_loss) for each in self._batches)
+        ):
             self._in_step = True
             try:
                 output = step(*args, **kwargs)
@@ -162,7 +167,8 @@ class StepWatcher:
         """This is before a GradScaler's factor, and after the Trainer has taken the loss that it reports."""
         self._has_seen_backward = True
         factor = self._factor_for(loss) if self._in_step else self._factor
-        return backward(loss if factor == 1 else loss * factor, *args, **kwargs)
+        with nullcontext() if factor else zero_gradients(self._trainer.lightning_module):
+            return backward(loss if factor == 1 else loss * factor, *args, **kwargs)
 
     def _factor_for(self, loss: Tensor) -> float:
         if (pulled := lightning_state.batch_pulled_by_step(self._trainer)) is not None:
@@ -177,7 +183,7 @@ class StepWatcher:
                 "give the DataModule scale_loss=False."
             )
 
-    # Packed rows.
+    # Packed rows and filler.
 
     def _evaluation_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
         with self._checking(eager=False):
@@ -192,6 +198,8 @@ class StepWatcher:
                 if networks := self._guard.networks_to_check(module, batch, self._on_any_rank):
                     stack.enter_context(self._guard.checking(networks, batch))
                     eager = True
+            if self._batches and self._alone and not self._batches[0].num_rows:
+                stack.enter_context(kept_metrics(self._trainer.lightning_module))
             if eager:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
@@ -208,14 +216,14 @@ class StepWatcher:
     def _log(self, log: Method, hook: str, name: str, value: Any, **options: Any) -> None:
         results: Any = self._trainer._results
         if results.batch is not None and self._alone and self._batches:
-            log_mean(log, results, self._batches[0], hook, name, value, options)
+            log_in_batch(log, results, self._batches[0], hook, name, value, options)
         else:
             log(hook, name, value, **options)
 
     def _end_loader(self, end: Method) -> None:
         if (stage := self._trainer.state.stage) in self._stages:
             self._stages.remove(stage)
-            settle_means(self._run, self._trainer._results)
+            self._means.settle(self._trainer._results)
         end()
 
     # What a resume needs beside the position.
@@ -223,30 +231,31 @@ class StepWatcher:
     def _start_epoch(self, start: Method) -> None:
         loaders = lightning_state.train_loaders(self._trainer)
         self._train_loader = next((each for each in loaders if isinstance(each, TextLoader)), None)
-        batches, _ = lightning_state.batches_done(self._trainer)
+        batches, in_epoch = lightning_state.batches_done(self._trainer)
+        self._means.resume([])
         # Lightning's own finder trains while the checkpoint is still being read.
         if self.to_restore is not None and not lightning_state.loaded_checkpoint(self._trainer):
             saved, self.to_restore = self.to_restore, None
-            self._generators.restore(saved.get("generators", []), batches)
+            self._ranks.restore(saved.get("generators", []), batches, in_epoch=bool(in_epoch))
             for number, value in saved.get("plateau_steps", {}).items():
                 self._trainer.lr_scheduler_configs[number].scheduler.step(value)
-        self._generators.mark(batches)
+        self._ranks.mark(batches)
         start()
 
     def _advance(self, advance: Method, *args: Any) -> None:
         batches, in_epoch = lightning_state.batches_done(self._trainer)
         if self._train_loader is not None and in_epoch and not in_epoch % self._trainer.accumulate_grad_batches:
-            self._generators.mark(batches)
+            self._ranks.mark(batches)
         self._batches = []
         advance(*args)
 
     def _validate(self, validate: Method) -> Any:
-        self._generators.mark_validation(lightning_state.batches_done(self._trainer)[0])
+        self._ranks.mark_validation(lightning_state.batches_done(self._trainer)[0])
         self._batches = []
         return validate()
 
     def _end_fit(self, end: Method) -> None:
-        self._generators.mark_end(lightning_state.batches_done(self._trainer)[0])
+        self._ranks.mark_end(lightning_state.batches_done(self._trainer)[0])
         end()
 
     def _dump_checkpoint(self, dump: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -259,7 +268,7 @@ class StepWatcher:
             saved = self.to_restore
             if saved is None:
                 saved = {
-                    "generators": self._generators.collect(progress),
+                    "generators": self._ranks.collect(progress),
                     "plateau_steps": lightning_state.plateau_steps_due(self._trainer, progress),
                 }
             # A bare loader is given nothing but its own state.

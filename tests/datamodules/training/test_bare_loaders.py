@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.strategies import DeepSpeedStrategy
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens
+from lightning_text_buckets.datamodules.lightning_state import running_trainer
 from tests.datamodules.training.checkpoints import SaveEverywhere, check_every_resume, fit
 from tests.ranks import make_trainer
 from tests.toys import Toy, ToySteps, labelled, rows_in
@@ -101,6 +102,22 @@ def test_deepspeed_finds_a_batch_size(source):
     model = fit(source(), model=Asking(), max_epochs=1)
     assert model.found == 1
     assert rows_in(model.batches) == list(range(ROWS))
+
+
+def test_a_loader_knows_its_trainer_through_an_iterable_of_the_users_and_a_nested_run():
+    seen = []
+
+    class Wrapper:
+        def __iter__(self):
+            for batch in loader():
+                make_trainer().predict(Toy(), loader())
+                seen.append(running_trainer())
+                yield batch
+
+    trainer = make_trainer(max_steps=1)
+    trainer.fit(Toy(), Wrapper())
+    assert set(seen) == {trainer}
+    assert running_trainer() is None
 
 
 def test_a_training_loader_can_be_predicted_on():

@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens
-from lightning_text_buckets.datamodules.stepping import saved_generators
+from lightning_text_buckets.datamodules.stepping import rank_states
 from tests.datamodules.training.checkpoints import SaveEverywhere, fit
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import vocabulary
@@ -124,7 +124,7 @@ def test_a_checkpoint_without_generators_replays_none():
 
 
 def save_on_the_first_rank_alone(path):
-    saved_generators._PATIENCE = timedelta(seconds=0.2)
+    rank_states._PATIENCE = timedelta(seconds=0.2)
     trainer = make_trainer(max_steps=1)
     trainer.fit(Drawing(), make_data())
     if trainer.is_global_zero:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 from torch.nn import functional as F
 
 from lightning_text_buckets import Buckets, CausalLMDataModule, ClassificationDataModule, MaxTokens, NamedSets, Packed
@@ -46,6 +47,7 @@ def log_losses(model, batch):
     model.log(f"{name}/synced", loss, on_epoch=True, sync_dist=True)
     model.log(f"{name}/sized", loss, on_epoch=True, sync_dist=True, batch_size=len(batch["input_ids"]))
     model.log(f"{name}/reduced", batch.reduce(losses(batch, reduction="none")), on_epoch=True)
+    model.log(f"{name}/constant", loss, on_epoch=True, batch_size=4)
     if batch.num_rows:
         model.log(f"{name}/if_real", loss.item(), on_epoch=True, batch_size=batch.num_rows)
 
@@ -58,7 +60,7 @@ def check_means():
         model, trainer = Logging(log_losses), make_trainer(max_epochs=2, max_steps=-1)
         trainer.fit(model, data)
         found = dict(trainer.callback_metrics) | trainer.test(model, data, verbose=False)[0]
-        for kind in "plain", "synced", "sized", "reduced", "if_real":
+        for kind in "plain", "synced", "sized", "reduced", "constant", "if_real":
             names = (
                 f"train/{kind}_epoch",
                 f"val/{kind}/dataloader_idx_0",
@@ -67,11 +69,45 @@ def check_means():
             )
             for name, rows in zip(names, (ROWS, ROWS, ROWS[:1], ROWS[:7]), strict=True):
                 assert float(found[name]) == pytest.approx(true_loss(rows), rel=1e-5), (name, policy)
+    check_filler_is_not_counted()
 
 
-@pytest.mark.parametrize("world_size", [1, 3])
+def check_filler_is_not_counted():
+    def log(model, batch):
+        model.log("rows", float(len(batch["labels"])), reduce_fx="sum", sync_dist=True)
+        for name, metric in model.metrics.items():
+            metric.update(LOGITS.expand(len(batch["labels"]), 3), batch["labels"])
+            model.log(name, metric)
+
+    rows, model = [{"text": "w1 " * size, "label": label} for size, label in ((1, "a"), (2, "b"))], Logging(log)
+    scores = (
+        torchmetrics.Accuracy("multiclass", num_classes=3),
+        torchmetrics.CalibrationError("multiclass", num_classes=3),
+    )
+    model.metrics = torch.nn.ModuleDict(zip(("accuracy", "calibration"), scores, strict=True))
+    (found,) = make_trainer().validate(model, ClassificationDataModule(ROWS, rows), verbose=False)
+    assert found == pytest.approx({"rows": 2, "accuracy": 0.5, "calibration": LOGITS.softmax(0)[1].item() - 0.5})
+
+
+@pytest.mark.parametrize("world_size", [1, pytest.param(3, marks=pytest.mark.ranks)])
 def test_means_over_rows(world_size):
     check_means() if world_size == 1 else on_ranks(world_size, check_means)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_resumed_epoch_has_the_mean_of_all_its_rows(accumulation):
+    class Saving(pl.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            trainer.save_checkpoint(f"{trainer.ckpt_path and 'again'}{batch_idx}.ckpt")
+
+    stopped = make_trainer(max_steps=1, accumulate_grad_batches=accumulation)
+    stopped.fit(Logging(log_losses), ClassificationDataModule(ROWS, batching=MaxTokens(20)))
+    stopped.save_checkpoint("stopped.ckpt")
+    for path in None, "None2.ckpt", "again3.ckpt", "stopped.ckpt":
+        trainer = make_trainer(max_epochs=1, accumulate_grad_batches=accumulation, callbacks=[Saving()])
+        trainer.fit(Logging(log_losses), ClassificationDataModule(ROWS, batching=MaxTokens(20)), ckpt_path=path)
+        for kind in "plain", "constant", "reduced":
+            assert trainer.callback_metrics[f"train/{kind}_epoch"].item() == pytest.approx(true_loss(ROWS))
 
 
 def test_a_mean_goes_by_tokens_where_the_loss_does_unless_it_is_given_rows():

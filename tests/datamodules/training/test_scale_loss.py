@@ -107,6 +107,9 @@ MEANS = {
     "a sum of shares": lambda model, batch: (losses(model, batch) / batch.num_rows).sum(),
     "a sum of means": lambda model, batch: model.logits(batch).exp().mean(0).sum(),
     "stacked means": lambda model, batch: torch.stack([mean(model, batch)] * 3).sum(),
+    "a loop by the count": lambda model, batch: sum(losses(model, batch)) / batch.num_rows,
+    "as many means as rows": lambda model, batch: torch.stack([mean(model, batch)] * 2).sum(),
+    "an entropy of means": lambda m, batch: mean(m, batch) + torch.xlogy(*[m.logits(batch).exp().mean(0)] * 2).sum(),
     "a root": lambda model, batch: mean(model, batch).sqrt(),
     "smoothed": lambda model, batch: mean(model, batch, label_smoothing=0.1),
     "a penalty": lambda model, batch: mean(model, batch) + penalty(model),
@@ -115,6 +118,9 @@ MEANS = {
 SUMS = {
     "a sum": lambda model, batch: mean(model, batch, reduction="sum"),
     "a sum of losses": lambda model, batch: -(-losses(model, batch)).sum().float(),
+    "Python's sum": lambda model, batch: sum(losses(model, batch)),
+    "a loop": lambda model, batch: sum(map(F.cross_entropy, model.logits(batch), batch["labels"])),
+    "a sum without NaNs": lambda model, batch: losses(model, batch).nansum(),
     "of a bare parameter": lambda model, batch: (model.bias[:1] - batch["labels"]).pow(2).sum() / 1,
     "smoothed": lambda model, batch: mean(model, batch, reduction="sum", label_smoothing=0.1),
     "a penalty": lambda model, batch: losses(model, batch).sum() + penalty(model),
@@ -182,17 +188,25 @@ def test_a_transform_may_return_anything_and_may_use_the_scale():
 
 
 def test_a_compiled_step_is_told_apart_too():
-    for loss in mean, reduced:
-        assert same(learn(torch.compile(loss, backend="aot_eager", dynamic=True)), learn(scaled))
-    # Only the first step of a compiled sum is taken for a mean.
-    total, steps = SUMS["a sum"], []
-    compiled = torch.compile(total, backend="aot_eager", dynamic=True)
+    for loss in mean, SUMS["a sum"]:
+        assert same(learn(torch.compile(loss, backend="aot_eager", dynamic=True)), learn(loss))
 
-    def first_scaled(model, batch):
-        steps.append(batch.loss_scale)
-        return total(model, batch) * (steps[0] if len(steps) == 1 else 1)
 
-    assert same(learn(compiled), learn(first_scaled))
+def test_only_the_first_step_is_uncompiled_and_none_that_weighs_its_own_loss():
+    compiled = []
+    note = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+
+    def noting(model, batch):
+        compiled.append(note(torch.zeros(())).item())
+        return mean(model, batch)
+
+    class Weighing(Prior):
+        def training_step(self, batch, batch_idx):
+            return noting(self, batch) * batch.loss_scale
+
+    for model in Prior(noting), Weighing(None):
+        make_trainer(max_steps=3).fit(model, make_data())
+    assert compiled == [0, 1, 1, 1, 1, 1]
 
 
 def test_a_compiled_module_is_weighed_and_logs():
@@ -230,6 +244,51 @@ def test_token_losses_are_weighed_by_their_tokens():
 
     data = CausalLMDataModule([{"text": text} for text in sentences(12)], text="text", batching=Packed(48))
     assert same(learn(by_token, data), learn(lambda m, batch: by_token(m, batch) * batch.loss_scale, data))
+
+
+def shifted_losses(net, batch):
+    logits = net(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:], reduction="none")
+
+
+def masked_mean(net, batch):
+    mask = batch["attention_mask"][:, 1:]
+    return (shifted_losses(net, batch) * mask).sum() / mask.sum().clamp(min=1)
+
+
+class Decoder(pl.LightningModule):
+    def __init__(self, net, loss):
+        super().__init__()
+        self.net, self.loss = copy.deepcopy(net), loss
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(self.net, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def test_an_epoch_of_a_transformers_network_has_the_gradient_of_one_batch():
+    transformers, rows = pytest.importorskip("transformers"), [{"text": text} for text in sentences(12)]
+    data, whole = (CausalLMDataModule(rows, text="text", batching=MaxTokens(budget)) for budget in (48, 4096))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(vocab_size=99, num_hidden_layers=2, num_local_experts=4, **sizes)
+    net = transformers.MixtralForCausalLM(config)
+
+    def step(loss, data=data):
+        model = Decoder(net, loss)
+        make_trainer(max_epochs=1, accumulate_grad_batches=len(data.train_dataloader())).fit(model, data)
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    expected = step(lambda net, batch: net(**batch).loss, whole)
+    for loss in lambda net, batch: net(**batch).loss, masked_mean:
+        torch.testing.assert_close(step(loss), expected)
+    torch.testing.assert_close(
+        step(lambda net, batch: net(**batch, output_router_logits=True).loss),
+        step(lambda net, batch: net(**batch, output_router_logits=True).loss * batch.loss_scale),
+    )
+    with pytest.raises(ValueError, match=r"mean of the rows.*batch\.num_targets"):
+        step(lambda net, batch: shifted_losses(net, batch).sum(1).mean())
 
 
 def test_weights_are_applied_or_refused():
@@ -285,9 +344,12 @@ def learn_on_ranks():
         assert same(
             learn(mean, make_data(rows, classes=["a", "b"])), learn(scaled, make_data(rows, classes=["a", "b"]))
         )
+    lone = make_data(ROWS[:1], classes=["a", "b"])
+    assert same(learn(MEANS["a sum by a tensor"], lone), learn(scaled, lone))  # the count of filler is 0
     searching = {"strategy": pl.strategies.DDPStrategy(process_group_backend="cpu:gloo", find_unused_parameters=True)}
     assert same(learn(SUMS["a sum"], **searching), learn(SUMS["a sum"], make_data(scale_loss=False)))
 
 
+@pytest.mark.ranks
 def test_on_two_ranks():
     on_ranks(2, learn_on_ranks)

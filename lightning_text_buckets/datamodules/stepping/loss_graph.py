@@ -1,7 +1,7 @@
 """Reads from a loss's autograd graph whether it is a mean or a sum over its batch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ _SAME_VALUE = {"Neg", "ToCopy", "Clone", "Alias", "View", "UnsafeView", "Reshape
 # What a penalty on the weights is made of.
 _OF_PENALTIES = _SAME_VALUE | {"Add", "Sub", "Mul", "Div", "Pow", "Abs", "Sqrt", "Sum", "Mean", "Cat", "Stack"}
 _OF_PENALTIES |= {"Norm", "LinalgVectorNorm", "Dot"}
+_ELEMENTWISE = _SAME_VALUE | {"Add", "Sub", "Rsub", "Mul", "Div", "Pow", "Abs", "Sqrt", "Log", "Exp", "Xlogy", "Clamp"}
+_DEPTH_OF_ROW_LOSS = 8  # the most operations between taking a row out of a batch and that row's loss
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Term:
         is_sum: Whether it adds up its values. Whatever is not seen to is taken for a mean.
         multipliers, divisors: The constants that are applied to it, as tensors or numbers.
         is_linear: Whether nothing else is applied to it.
+        is_loop: Whether it stands for one term for each row, which Python code has added up.
     """
 
     node: Any
@@ -30,6 +33,7 @@ class Term:
     multipliers: tuple[Any, ...] = ()
     divisors: tuple[Any, ...] = ()
     is_linear: bool = True
+    is_loop: bool = False
 
     @property
     def is_compiled(self) -> bool:
@@ -60,6 +64,29 @@ class Term:
         """Whether what it reduces has a line for each of so many rows."""
         return any(_shape(*edge)[:1] == (rows,) for edge in _inputs(self.node))
 
+    def is_mean_of_sums(self, shapes: Container[tuple[int, ...]]) -> bool:
+        """Whether it sums each line of a tensor with one of these shapes, and takes the mean of the lines."""
+        if _name(self.node) != "Mean":
+            return False
+        below = next((each for each in _chain(self.node)[1:] if _name(each) not in _SAME_VALUE), None)
+        return below is not None and _name(below) == "Sum" and _shape(*_inputs(below)[0]) in shapes
+
+    @property
+    def sums_averages(self) -> bool:
+        """Whether its values are averages over the batch already, as in the loss that balances a model's experts."""
+        pending, seen = [(node, False) for node, _ in _inputs(self.node)], set()
+        while pending:
+            node, is_divided = step = pending.pop()
+            name = _name(node)
+            is_average = name == "Mean" or (name == "Sum" and is_divided)
+            if step in seen or (is_average and 0 in getattr(node, "_saved_dim", ())):
+                continue
+            if name not in _ELEMENTWISE:
+                return False
+            seen.add(step)
+            pending += [(child, is_divided or name == "Div") for child, _ in _inputs(node)]
+        return True
+
 
 def is_about(value: float, count: float) -> bool:
     """A count may have been rounded to bfloat16, or have an epsilon added."""
@@ -75,7 +102,38 @@ def terms_of(loss: Tensor, rows: int) -> list[Term]:
             pending += below
         elif term.node is not None:
             found.append(replace(term, is_sum=term.is_sum or _reduction(term.node) == _SUM))
-    return [term for term in found if not _is_of_weights(term.node)] or found
+    return _with_loops([term for term in found if not _is_of_weights(term.node)] or found, rows)
+
+
+def _with_loops(terms: list[Term], rows: int) -> list[Term]:
+    """Join the terms that a loop over the rows has made, such as ``sum(losses)``, into one sum."""
+    if not 1 < rows <= len(terms):
+        return terms
+    by_tensor: dict[Any, list[Term]] = {}
+    for term in terms:
+        by_tensor.setdefault(_tensor_of_row(term.node, rows), []).append(term)
+    joined = []
+    for tensor, group in by_tensor.items():
+        is_loop = tensor is not None and not len(group) % rows
+        joined += [replace(group[0], is_sum=True, is_loop=True)] if is_loop else group
+    return joined
+
+
+def _tensor_of_row(node: Any, rows: int) -> tuple[Any, int] | None:
+    """The tensor with a line for each row, one of which a node is computed from; or None."""
+    for each in _chain(node):
+        if _name(each) in ("Select", "Unbind") and each._saved_dim == 0:
+            (edge,) = _inputs(each)
+            return edge if _shape(*edge)[0] == rows and _name(edge[0]) not in ("Stack", "Mean") else None
+    return None
+
+
+def _chain(node: Any) -> list[Any]:
+    """A node and the first few below it, for as long as each has one input."""
+    nodes = [node]
+    while len(nodes) < _DEPTH_OF_ROW_LOSS and len(edges := _inputs(nodes[-1])) == 1:
+        nodes.append(edges[0][0])
+    return nodes
 
 
 def _parts(term: Term, output: int, rows: int) -> Iterator[tuple[Term, int]]:
@@ -86,7 +144,7 @@ def _parts(term: Term, output: int, rows: int) -> Iterator[tuple[Term, int]]:
     edges = _inputs(node)
     if name == "_DDPSink":
         edges = [node.next_functions[output]]
-    elif name in ("Sum", "Dot"):
+    elif name in ("Sum", "Nansum", "Dot"):
         yield from _under_sum(term, rows)
         return
     elif name in ("Mul", "Div") and (scaled := _scaled(term)) is not None:
@@ -106,7 +164,7 @@ def _under_sum(term: Term, rows: int) -> Iterator[tuple[Term, int]]:
     while len(edges := _inputs(inner.node)) == 1:
         inner = replace(inner, node=edges[0][0])
         name, shape = _name(inner.node), _shape(*edges[0])
-        is_stack_of_losses = name == "Stack" and len(shape) == 1 and shape[0] != rows
+        is_stack_of_losses = name == "Stack" and len(shape) == 1 and (shape[0] != rows or _spans_rows(inner.node, rows))
         if is_stack_of_losses or (name == "Mean" and 0 in getattr(inner.node, "_saved_dim", (0,))):
             yield inner, 0
             return
@@ -115,6 +173,14 @@ def _under_sum(term: Term, rows: int) -> Iterator[tuple[Term, int]]:
         elif name not in _SAME_VALUE | {"Sum"}:
             break
     yield replace(inner, node=term.node, is_sum=True), 0
+
+
+def _spans_rows(stack: Any, rows: int) -> bool:
+    """Whether what is stacked are means over the batch, which are as many as its rows only by chance."""
+    return rows > 1 and all(
+        _reduction(node) == _MEAN and Term(node).covers(rows) and _tensor_of_row(node, rows) is None
+        for node, _ in _inputs(stack)
+    )
 
 
 def _scaled(term: Term) -> Term | None:
@@ -133,7 +199,7 @@ def _scaled(term: Term) -> Term | None:
 
 
 def _is_of_weights(node: Any) -> bool:
-    """Whether it is computed from parameters alone, none of which is spread over the rows of a batch."""
+    """Whether a node is computed from parameters alone, none of which is spread over the rows of a batch."""
     pending = [(node, 0)]
     while pending:
         node, output = pending.pop()
