@@ -46,6 +46,7 @@ def test_the_module_is_trained_tested_resumed_and_predicts():
     ltb(*training(*stopping, *finding, "hydra.run.dir=run"))
     rate = checkpoint_in("run")["optimizer_states"][0]["param_groups"][0]["initial_lr"]
     assert rate == (json.loads(Path("run/lr_finder.json").read_text())["suggestion"] or 0.001)
+    assert checkpoint_in("run")["hyper_parameters"]["net"] == "<not saved: pass net= to load_from_checkpoint>"
 
     best = "ckpt_path=run/best/best.ckpt"
     with pytest.raises(SystemExit, match=r"(?s)not trusted.*topics\.TopicModule.*topics\.MeanOfWords"):
@@ -82,15 +83,19 @@ def test_the_module_is_restarted_on_two_ranks_and_scores_as_on_one():
 
 
 def made_by_function(**options):
-    return sys.modules["topics"].TopicModule(**options)
+    model = sys.modules["topics"].TopicModule(**options)
+    model._log_hyperparams = True  # as save_hyperparameters() leaves it by default
+    return model
 
 
-def test_a_function_does_not_tell_the_namespace_of_its_module():
+def test_a_functions_module_needs_its_trainer_named_and_logs_no_weights():
     arguments = training(f"model._target_={__name__}.made_by_function", "trainer.max_steps=1")
     with pytest.raises(SystemExit, match=r"set trainer\._target_=lightning\.pytorch\.Trainer"):
         ltb(*arguments)
     ltb(*arguments, "trainer._target_=lightning.pytorch.Trainer", "hydra.run.dir=run")
     assert checkpoint_in("run")["global_step"] == 1
+    logged = Path("run/hparams.yaml").read_text()
+    assert ("Adam" in logged, "MeanOfWords" in logged) == (True, False)
 
 
 def test_a_group_that_the_model_does_not_use_is_refused():

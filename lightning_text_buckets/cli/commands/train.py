@@ -18,7 +18,10 @@ from lightning_text_buckets.cli.commands.best import (
 )
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
-from lightning_text_buckets.cli.commands.plain_checkpoints import save_plain_hyperparameters
+from lightning_text_buckets.cli.commands.plain_hyperparameters import (
+    leave_networks_unlogged,
+    save_plain_hyperparameters,
+)
 from lightning_text_buckets.cli.commands.rates import with_rates
 from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, export, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
@@ -84,6 +87,7 @@ def _fit_and_test(
         set_aside(run_folder() / "metrics.csv")  # which Lightning's CSVLogger would delete
     prepare(data, "fit", "test")
     model = build_model(config, data)
+    leave_networks_unlogged(model)
     if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training
     scored = _scored_splits(config, data, model)
