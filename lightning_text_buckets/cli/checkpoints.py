@@ -13,7 +13,6 @@ import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.strategies import Strategy
 
-from lightning_text_buckets.cli.cluster.sharded import joined_weights
 from lightning_text_buckets.cli.config.saved_config import CHECKPOINT_KEY, read_checkpoint
 from lightning_text_buckets.cli.namespaces import (
     Callback,
@@ -23,6 +22,7 @@ from lightning_text_buckets.cli.namespaces import (
 )
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.common.checkpoint_files import joined_weights
 
 
 class CheckpointFiles(TorchCheckpointIO):

@@ -9,23 +9,7 @@ import torch
 from lightning_text_buckets.cli.namespaces import Callback, FSDPStrategy, ModelParallelStrategy, is_overridden
 
 _PACKAGE = "lightning_text_buckets."
-_WEIGHTS_KEYS = ("state_dict", "model")  # of ModelParallelStrategy, and of FSDPStrategy
 _CLIPPING_REMEDY = "Set trainer.gradient_clip_val=null, or give the model a configure_gradient_clipping."
-
-
-def joined_weights(folder: str | Path) -> dict[str, torch.Tensor]:
-    """The whole weights of a sharded checkpoint. Its optimizers are not read."""
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-    from torch.distributed.checkpoint.state_dict_loader import load
-
-    weights = {
-        key: torch.empty(saved.size, dtype=saved.properties.dtype)
-        for key, saved in FileSystemReader(folder).read_metadata().state_dict_metadata.items()
-        if key.partition(".")[0] in _WEIGHTS_KEYS and isinstance(saved, TensorStorageMetadata)
-    }
-    load(weights, checkpoint_id=folder)
-    return {key.partition(".")[2]: weight for key, weight in weights.items()}
 
 
 def check_resumable(trainer: pl.Trainer, path: str) -> None:

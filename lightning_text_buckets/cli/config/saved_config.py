@@ -1,10 +1,7 @@
 """The config that a checkpoint carries, and how a later command starts from it."""
 
 import glob
-import os
-import pickle
 import sys
-import zipfile
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -20,6 +17,7 @@ from lightning_text_buckets.cli.config.interpolations import Keys, escaped, unes
 from lightning_text_buckets.cli.config.migration import migrate_config
 from lightning_text_buckets.cli.config.redaction import redact_config, redact_text
 from lightning_text_buckets.cli.config.vetting import CONFIG_PACKAGE as CONFIG_PACKAGE, vetted
+from lightning_text_buckets.common.checkpoint_files import load_checkpoint
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.common.states import check_version
 
@@ -31,7 +29,6 @@ _TRAINING_ONLY = ("trainer", "callbacks", "logger")
 # Whoever runs the command sets these. Under hydra, a checkpoint could run code before any check.
 _NEVER_RESTORED = ("hydra", "defaults", "trust_checkpoint")
 _FROM_CHECKPOINT = "_from_checkpoint"
-_UNSHARDED_PART = "meta.pt"  # in the folder that a sharded strategy saves
 
 
 class SavedRun(NamedTuple):
@@ -48,35 +45,9 @@ def describe(config: DictConfig) -> dict[str, Any]:
 
 
 def read_checkpoint(path: str, trusted: bool | None = None) -> dict[str, Any]:
-    """A checkpoint whose tensors are mapped, not read. Of a sharded one, all but the weights and the optimizers.
-
-    ``trusted=None`` takes ``trust_checkpoint`` from the command line.
-    """
-    import torch
-
-    is_sharded = Path(path, _UNSHARDED_PART).is_file()
-    file = Path(path, _UNSHARDED_PART) if is_sharded else Path(path)
-    if not file.is_file():
-        raise FileNotFoundError(f"ckpt_path={redact_text(path)}: there is no such file")
-    if not os.access(file, os.R_OK):
-        raise PermissionError(f"ckpt_path={path} may not be read. Change its permissions, or use a copy.")
-    try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file):
-            raise ValueError(
-                f"ckpt_path={path} is not a checkpoint of plain values, and its objects could run code. "
-                "If you trust it, load it from Python with weights_only=False."
-            ) from error
-        raise ValueError(
-            f"ckpt_path={path} cannot be read: it was cut short or damaged, or is not a checkpoint. "
-            "Copy it again, or use an earlier checkpoint."
-        ) from error
-    if not isinstance(checkpoint, dict) or not (is_sharded or "state_dict" in checkpoint):
-        raise ValueError(f"ckpt_path={path} is not a Lightning checkpoint")
-    if is_sharded and not (_is_trusted() if trusted is None else trusted):
-        _check_shards(path)
-    return checkpoint
+    """``trusted=None`` takes ``trust_checkpoint`` from the command line."""
+    title = f"ckpt_path={redact_text(path)}"
+    return load_checkpoint(path, title, trusted=_is_trusted() if trusted is None else trusted)
 
 
 def choose_config(command: str, arguments: Sequence[str]) -> str:
@@ -136,18 +107,6 @@ def _typed(key: str, arguments: Sequence[str]) -> Any:
 
 def _is_trusted() -> bool:
     return _typed("trust_checkpoint", sys.argv[1:]) in (True, 1)
-
-
-def _check_shards(path: str) -> None:
-    from lightning_text_buckets.cli.config.shard_pickles import check_pickles
-
-    try:
-        check_pickles(Path(path))
-    except Exception as error:
-        raise ValueError(
-            f"ckpt_path={path} is a sharded checkpoint whose pickles are damaged, or hold objects that could run "
-            "code. If you would run a program from its author, pass trust_checkpoint=true."
-        ) from error
 
 
 def _make_room(settings: dict[str, Any], key: str) -> None:

@@ -16,6 +16,7 @@ import lightning_text_buckets
 from lightning_text_buckets.cli.config.interpolations import OPENING, Keys, escaped
 from lightning_text_buckets.cli.config.overrides import leaves
 from lightning_text_buckets.cli.config.redaction import redact_text
+from lightning_text_buckets.common.checkpoint_files import runs_code
 
 CONFIG_PACKAGE = "lightning_text_buckets.conf"
 REFUSED = "<not trusted> "
@@ -37,7 +38,6 @@ _PLACES: dict[str, tuple[str, str | None]] = {
 _CHECKPOINT_PLACES = _PLACES | {"dirpath": (_IN_RUN_FOLDER, f"{_RUN_FOLDER}/best")}
 _LOGGER_PLACES = _PLACES | dict.fromkeys(["name", "version", "sub_dir"], (_FILE_NAME, ""))
 _WRITERS = ("OrderedPredictions",)  # public classes that exist to write where they are told
-_RUNS_CODE = re.compile(r"_args_|trust_.*|custom_generate|allow_all_kernels|use_kernels|kernel_config")
 _LIKE_A_PLACE = re.compile(r"(?:.*_)?(?:dir|dirpath|directory|folder|path|file|filename|output|root|uri)")
 
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:[A-Z]\w+|lr_scheduler\.\w+(?:LR|WarmRestarts|OnPlateau))")
@@ -146,13 +146,7 @@ def _may_set(target: str, option: str, value: Any) -> bool:
 
 def _code_in(options: dict[Any, Any]) -> dict[Any, str]:
     """Marks for the options by which transformers, torch or Hydra would run code, at any depth."""
-    return {
-        name: _refused(value)
-        for name, value in options.items()
-        if (value and _RUNS_CODE.fullmatch(str(name)))
-        or (str(name).endswith("_implementation") and re.search("[/$]", str(value)))  # a kernel from the Hub
-        or (name == "weights_only" and value is not None)
-    }
+    return {name: _refused(value) for name, value in options.items() if runs_code(name, value)}
 
 
 def _is_harmless(value: Any) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytorch_lightning.strategies import FSDPStrategy
 
-from lightning_text_buckets.cli.cluster.sharded import joined_weights
+from lightning_text_buckets.common.checkpoint_files import joined_weights
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.running import QUICK, TRUSTED, checkpoint_in, classification, ltb
 from tests.models.pretrained import save_tiny
