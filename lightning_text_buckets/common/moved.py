@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 _PACKAGE = "lightning_text_buckets"
 
@@ -14,15 +15,24 @@ MOVED_CLASSES = {
     f"{_PACKAGE}.tasks.field": "Field",
     f"{_PACKAGE}.tasks.template": "Template",
 }
+# A tokenizer that is a function held its digest in a class of this module, and now holds the digest itself.
+_CODE_DIGEST = f"{_PACKAGE}.tokens.code_digest"
+
+
+class _Code:
+    def __new__(cls, digest: str, nonce: str | None) -> Any:
+        return digest
 
 
 class _MovedClasses(MetaPathFinder, Loader):
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self) if fullname in MOVED_CLASSES else None
+        return ModuleSpec(fullname, self) if fullname in (*MOVED_CLASSES, _CODE_DIGEST) else None
 
     def exec_module(self, module: ModuleType) -> None:
-        name = MOVED_CLASSES[module.__name__]
-        setattr(module, name, getattr(import_module(_PACKAGE), name))
+        if name := MOVED_CLASSES.get(module.__name__):
+            setattr(module, name, getattr(import_module(_PACKAGE), name))
+        else:
+            vars(module)["Code"] = _Code
 
 
 def find_moved_classes() -> None:

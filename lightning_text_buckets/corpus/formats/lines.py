@@ -12,10 +12,12 @@ from lightning_text_buckets.corpus.block import Block, Places
 from lightning_text_buckets.corpus.columns import fold, select_unnamed
 from lightning_text_buckets.corpus.formats.decoding import read_utf8
 from lightning_text_buckets.corpus.formats.detection import JSON_START, LABEL_PREFIX, refuse_markup
-from lightning_text_buckets.corpus.formats.text import peek, split_lines, without_final_empty_lines
+from lightning_text_buckets.corpus.formats.text import matches, peek, split_lines, without_final_empty_lines
 from lightning_text_buckets.corpus.sources.files import StoredFile
 from lightning_text_buckets.corpus.spec import CorpusError, Request, WantedColumns, text_identity
 from lightning_text_buckets.corpus.values import trim_labels
+
+_LABEL_WITH_WIDE_SPACE = rf"{LABEL_PREFIX}\S*[^\PZ ]"
 
 
 def read_lines(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
@@ -53,6 +55,12 @@ def read_fasttext(text: Iterator[bytes], file: StoredFile, request: Request) -> 
     text_field, label_field = _text_and_label(request.wanted, file.name, "fastText")
     for strings, places in _rows(text, file, None, keep_blank=request.keep_blank):
         texts, labels = _split_labels(pc.ascii_trim_whitespace(strings))
+        if file.options.format is None and matches(labels.values, r"\pZ").any():
+            request.doubt(
+                f"{places(int(matches(strings, _LABEL_WITH_WIDE_SPACE).argmax()))}: a label has a wide or no-break "
+                "space in it. Put a plain space after each label or, if it is meant, pass "
+                "CorpusFile(..., format='fasttext')."
+            )
         unlabelled = pc.list_value_length(labels).to_numpy() == 0
         if label_field and request.wanted[label_field].required and unlabelled.any():
             raise CorpusError(

@@ -200,3 +200,10 @@ def test_a_header_in_aligned_files_is_not_a_row():
     with pytest.raises(ValueError, match="line 1: this looks like a header"):
         ClassificationDataModule(split).setup("fit")
     assert ClassificationDataModule(split | {"label": CorpusFile("y", header=False)}).num_classes == 3
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u3000"])
+def test_a_fasttext_label_does_not_swallow_its_text(space):
+    name = write("a.txt", f"__label__a one{space}more\n__label__b{space}two\n")
+    assert refusal(name).startswith("a.txt, line 2: a label has a wide or no-break space")
+    assert read(CorpusFile(name, format="fasttext"))[1] == ("", [f"b{space}two"])
