@@ -10,16 +10,22 @@ from .callbacks.budget_finder import BudgetFinder as BudgetFinder
 from .callbacks.lr_finder import LRFinder as LRFinder
 from .callbacks.ordered_predictions import OrderedPredictions as OrderedPredictions
 from .callbacks.padding_monitor import PaddingMonitor as PaddingMonitor
+from .core.context import Context as Context
 from .core.field import Field as Field
+from .core.labels.labels import Labels as Labels
+from .core.task import Task as Task
 from .core.template import Template as Template
-from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile
+from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile, Wanted as Wanted
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
+from .datamodules.base import TextDataModule as TextDataModule
 from .datamodules.dataset import DatasetDataModule as DatasetDataModule
-from .loading.batch import Batch as Batch
+from .loading.batch import IGNORED_LABEL as IGNORED_LABEL, Batch as Batch
+from .loading.inputs import Derived as Derived, PerRow as PerRow, PerToken as PerToken, Tokens as Tokens
 from .loading.leaks import check_packing as check_packing
 from .loading.padding import PadCollate as PadCollate
 from .loading.sampler import LengthBatchSampler as LengthBatchSampler
 from .report.report import Report as Report
+from .store.table import ExampleTable as ExampleTable
 from .tasks.causal_lm.datamodule import CausalLMDataModule as CausalLMDataModule
 from .tasks.classification.datamodule import ClassificationDataModule as ClassificationDataModule
 from .tasks.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule

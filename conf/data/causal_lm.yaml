@@ -30,7 +30,7 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: 512
+max_length: auto # a checkpoint's, or else 512
 min_length: 0
 overlong: truncate # or drop, error
 truncation_side: null # right keeps the start of a long prompt, and left the end of a plain text

@@ -11,7 +11,7 @@ predict: null
 
 text: text # a name or a position, or {template: "{title} {body}"}; or a list of two for pairs
 label: label # or, for multilabel, a list with a column of 0 and 1 for each class
-task: multiclass # or multilabel, regression
+task: null # multiclass, multilabel or regression; by default a checkpoint's, or else multiclass
 classes: null # those of train, sorted
 label_separator: ","
 multi_hot: false # true where a row has a 0 or 1 for each class
@@ -28,7 +28,7 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name, a path, or a mapping by field
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: 512 # or a mapping by field, as is min_length
+max_length: auto # a checkpoint's, or else 512; a number, or a mapping by field, as is min_length
 min_length: 0
 overlong: truncate # or drop, error
 truncation_side: null # left keeps the end of a long text

@@ -27,7 +27,7 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: 512
+max_length: auto # a checkpoint's, or else 512
 min_length: 0
 overlong: truncate # which cuts a sentence into several rows; or drop, error
 header: null # files have one, unless the columns are positions

@@ -10,10 +10,6 @@ import numpy as np
 T = TypeVar("T")
 
 
-class Default:
-    """Mixed into the type of a default value, so that it can be told from the same value given on purpose."""
-
-
 def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")

@@ -18,7 +18,7 @@ TextColumn = Column | Template
 
 @dataclass(frozen=True)
 class Field:
-    """A column of a seq2seq corpus, with options on how it is tokenized.
+    """A column that is tokenized, with options on how it is tokenized.
 
     Args:
         column: Its name, its position or a ``Template``. Without one, the field's own name.
@@ -71,7 +71,7 @@ def as_columns(argument: str, columns: Column | Sequence[Column]) -> tuple[Colum
 
 
 def as_text_columns(argument: str, given: Any) -> tuple[TextColumn, ...]:
-    """The same where a column may be a template: a ``Template`` or, as a config has it, ``{"template": ...}``."""
+    """Checked columns, or templates: a ``Template`` or, as a config has it, ``{"template": ...}``."""
 
     def checked(column: Any) -> TextColumn:
         if isinstance(column, Mapping) and list(column) == ["template"]:

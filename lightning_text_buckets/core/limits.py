@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from lightning_text_buckets.common.arguments import Default, one_of, whole_number
+from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.core.field import per_field
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
@@ -14,45 +15,49 @@ from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tokens.base import Side
 
 MinLength = int | Mapping[str, int]
-MaxLength = int | Mapping[str, int | None] | None
+MaxLength = int | Literal["auto"] | Mapping[str, int | Literal["auto"] | None] | None
 Overlong = Literal["truncate", "drop", "error"]
 TruncationSide = Side | Mapping[str, Side | None] | None
 
-
-class _DefaultLength(Default, int):
-    pass
+_USUAL_MAX_LENGTH = 512
 
 
-DEFAULT_MAX_LENGTH: int = _DefaultLength(512)
-
-
-class GivenLimits(NamedTuple):
-    """The user's arguments, each for all fields or by field."""
-
-    min_length: MinLength = 0
-    max_length: MaxLength = DEFAULT_MAX_LENGTH
-    overlong: Overlong = "truncate"
-    truncation_side: TruncationSide = None
-
-
+@dataclass(frozen=True)
 class Limits:
-    """Every split is truncated to ``max_length``. Only training rows are dropped or refused for their length."""
+    """Every split is truncated to ``max_length``. Only training rows are dropped or refused for their length.
 
-    def __init__(self, fields: Collection[str], given: GivenLimits, remedy: str = "truncated to") -> None:
-        """``remedy`` is what the log says was done to a long row."""
-        self._remedy = remedy
-        min_length, max_length, overlong, truncation_side = given
-        sides = per_field("truncation_side", truncation_side, fields, None)
-        self.sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
+    Attributes:
+        min_length, max_length, sides: By field. ``sides`` has the fields whose ``truncation_side`` was chosen.
+        unset: The fields whose ``max_length`` nobody gave.
+    """
+
+    min_length: Mapping[str, int]
+    max_length: Mapping[str, int | None]
+    overlong: Overlong
+    sides: Mapping[str, Side]
+    unset: Collection[str]
+
+    @classmethod
+    def of(
+        cls,
+        fields: Collection[str],
+        min_length: MinLength,
+        max_length: MaxLength,
+        overlong: Overlong,
+        truncation_side: TruncationSide,
+    ) -> "Limits":
+        """From the user's arguments, each for all fields or by field."""
+        sides: Any = per_field("truncation_side", truncation_side, fields, None)
         shortest = per_field("min_length", min_length, fields, 0)
-        self.min_length = {name: whole_number("min_length", length, 0) for name, length in shortest.items()}
-        longest = per_field("max_length", max_length, fields, DEFAULT_MAX_LENGTH)
-        self._unset = [name for name, length in longest.items() if isinstance(length, Default)]
-        self.max_length = {
-            name: None if length is None else whole_number("max_length", length, max(self.min_length[name], 1))
-            for name, length in longest.items()
+        shortest = {name: whole_number("min_length", length, 0) for name, length in shortest.items()}
+        longest: dict[str, Any] = per_field("max_length", max_length, fields, "auto")
+        unset = [name for name, length in longest.items() if length == "auto"]
+        longest = {
+            name: None if length is None else whole_number("max_length", length, max(shortest[name], 1))
+            for name, length in (longest | dict.fromkeys(unset, _USUAL_MAX_LENGTH)).items()
         }
-        self.overlong = one_of("overlong", overlong, get_args(Overlong))
+        sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
+        return cls(shortest, longest, one_of("overlong", overlong, get_args(Overlong)), sides, unset)
 
     def settings(self) -> dict[str, object]:
         lengths = {"min_length": self.min_length, "max_length": self.max_length}
@@ -61,10 +66,10 @@ class Limits:
     def state(self) -> dict[str, Any]:
         return {"max_length": self.max_length, "truncation_side": self.sides}
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        """Take a checkpoint's limit and side for each field that the user gave none."""
-        self.max_length |= {name: state["max_length"][name] for name in self._unset if name in state["max_length"]}
-        self.sides = state.get("truncation_side", {}) | self.sides
+    def inherit(self, state: Mapping[str, Any]) -> "Limits":
+        """With a checkpoint's limit and side for each field that the user gave none."""
+        kept = {name: state["max_length"][name] for name in self.unset if name in state["max_length"]}
+        return replace(self, max_length={**self.max_length, **kept}, sides={**state["truncation_side"], **self.sides})
 
     def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
         for name, column in table.fields.items():
@@ -82,9 +87,7 @@ class Limits:
                 )
 
     def count_truncated(self, table: ExampleTable, kept: Array) -> Counter[str]:
-        counts = Counter[str]()
+        counts, verb = Counter[str](), "split into rows of" if "input_rows" in table.columns else "truncated to"
         for name, column in table.fields.items():
-            counts[f"with the {name} {self._remedy} {self.max_length[name]} tokens"] = int(
-                np.sum(kept & column.truncated)
-            )
+            counts[f"with the {name} {verb} {self.max_length[name]} tokens"] = int(np.sum(kept & column.truncated))
         return +counts

@@ -4,26 +4,32 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import torch
 
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
 from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.common.plain import plain
-from lightning_text_buckets.common.states import check_version
-from lightning_text_buckets.core.task import SplitName, Task
-from lightning_text_buckets.corpus import CorpusError
-from lightning_text_buckets.datamodules import checkpoint, lightning_state
-from lightning_text_buckets.datamodules.feeds import FeedOptions, make_feeds
+from lightning_text_buckets.core.context import Context, SplitName
+from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.limits import Limits, MaxLength, MinLength, Overlong, TruncationSide
+from lightning_text_buckets.core.options import options_of
+from lightning_text_buckets.core.task import Part, Task, checked_task
+from lightning_text_buckets.corpus import Column, CorpusError
+from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
+from lightning_text_buckets.datamodules.feeds import FeedOptions, indexed_feeds, make_feeds
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
+from lightning_text_buckets.datamodules.migration import migrate
 from lightning_text_buckets.datamodules.resizing import fit_on_loading
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.loading.collator import padded_inputs
-from lightning_text_buckets.loading.feed import Feed, Run
+from lightning_text_buckets.loading.collator import padded_inputs, real_tokens
+from lightning_text_buckets.loading.feed import Feed, LoneRun, Run
+from lightning_text_buckets.loading.inputs import Tokens
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.prepare.extras import Extras
+from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.splits import Splits
 from lightning_text_buckets.prepare.subsets import Subsets
@@ -34,25 +40,55 @@ from lightning_text_buckets.store.cache import Cache
 from lightning_text_buckets.store.table import describe_counts
 from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
 
+if TYPE_CHECKING:
+    from lightning_text_buckets.core.objective import Objective
+
 log = logging.getLogger(__name__)
 
 
 class TextDataModule(FeedDataModule):
-    """The base of every DataModule that reads text. A subclass only turns its arguments into a task."""
+    """Reads, tokenizes, caches and batches text for any ``Task``.
+
+    Example::
+
+        data = TextDataModule(MaskedLM(column="body"), "train.jsonl", tokenizer="google-bert/bert-base-cased")
+
+    Args:
+        task: Says which columns are read, and what a batch holds.
+        train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from field to line-aligned
+            file; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
+
+    The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
+    """
 
     def __init__(
         self,
         task: Task,
-        given: Mapping[SplitName, Any],
-        options: FeedOptions,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
         *,
-        tokenizer: Any,
-        header: bool | None,
-        cache_dir: str | os.PathLike[str] | None,
-        transform: Callable[[Batch], Any] | None,
-        streaming: bool,
-        extras: Extras | None = None,
-        subsets: Subsets | None = None,
+        extras: ExtraColumns = None,
+        weight: Column | None = None,
+        val_fraction: float | None = None,
+        fold: Sequence[int] | None = None,
+        train_fraction: float | None = None,
+        tokenizer: Any = None,
+        batching: BatchingPolicy | None = None,
+        eval_batching: BatchingPolicy | None = None,
+        max_length: MaxLength = "auto",
+        min_length: MinLength = 0,
+        overlong: Overlong = "truncate",
+        truncation_side: TruncationSide = None,
+        header: bool | None = None,
+        seed: int | None = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        scale_loss: bool | None = None,
+        streaming: bool = False,
+        buffer_size: int = 16_384,
+        steps_per_epoch: int | None = None,
     ) -> None:
         """Nothing is read until something needs it. Every DataModule takes these arguments, beside its own.
 
@@ -68,6 +104,7 @@ class TextDataModule(FeedDataModule):
             batching: The policy for training; ``MaxTokens()`` by default.
             eval_batching: The policy for the other splits; ``batching`` by default.
             max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
+                ``"auto"`` is a checkpoint's ``max_length`` or else 512, and None is no limit.
             overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
             truncation_side: ``"left"`` keeps the end of a long text, and ``"right"`` its start; or a mapping by field.
             header: Whether files begin with column names. By default they do, unless columns are positions.
@@ -80,18 +117,33 @@ class TextDataModule(FeedDataModule):
             buffer_size: The rows that each rank of a stream batches at a time.
             steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.
         """
-        super().__init__(options, transform)
-        if options.steps_per_epoch is not None and not streaming:
-            raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
-        extras, subsets = extras or Extras(), Subsets() if subsets is None else subsets
-        if (option := subsets.holdout_option) and (given["val"] is not None or given["train"] is None or streaming):
-            raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
-        cache = Cache(cache_dir)
-        splits = Splits(
-            given, task, extras, header=header, streaming=streaming, downloads=cache.directory / "downloads"
+        seed = 0 if seed is None else seed
+        limits = Limits.of(checked_task(task).token_fields, min_length, max_length, overlong, truncation_side)
+        super().__init__(
+            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss), transform
         )
-        self._text_task, self._pipeline = task, Pipeline(task, splits, tokenizer, cache, extras, subsets)
+        hyperparameters.allow_logging(task)
+        if steps_per_epoch is not None and not streaming:
+            raise ValueError("steps_per_epoch needs streaming=True; otherwise use Trainer(limit_train_batches=)")
+        subsets = Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction)
+        if (option := subsets.holdout_option) and (val is not None or train is None or streaming):
+            raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
+        cache, columns = Cache(cache_dir), Extras(extras, weight)
+        given, downloads = dict(zip(SPLITS, (train, val, test, predict), strict=True)), cache.directory / "downloads"
+        splits = Splits(given, task, columns, header=header, streaming=streaming, downloads=downloads)
+        self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets)
         self._logged: set[SplitName] = set()
+        self._evaluated: dict[str, Any] | None = None  # the state that was loaded for anything but a resume
+
+    @property
+    def text_task(self) -> Any:
+        """The ``Task``, with any options that it has inherited from a checkpoint."""
+        return self._pipeline.task
+
+    @property
+    def objective(self) -> "Objective":
+        """The loss, the predictions and the metrics of the task."""
+        return self.text_task.objective(self.context())
 
     @property
     def tokenizers(self) -> Mapping[str, Tokenizer]:
@@ -101,25 +153,52 @@ class TextDataModule(FeedDataModule):
     @property
     def vocab_size(self) -> int:
         """The size of the vocabulary of the text, or of the target."""
-        return self.tokenizers[self._text_task.output_field].vocab_size
+        return self.tokenizers[self._output_field].vocab_size
 
     @property
     def pad_id(self) -> int:
         """The padding id of the text, or of the target."""
-        return self.tokenizers[self._text_task.output_field].pad_id
+        return self.tokenizers[self._output_field].pad_id
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each class number, or None for regression and for a task without labels."""
+        self._pipeline.learn_classes()
+        return self._pipeline.learned.classes
+
+    @property
+    def num_classes(self) -> int:
+        """The width of a classifier's output: 1 for regression."""
+        return 1 if self._labels.kind == "regression" else len(self.classes or ())
+
+    @property
+    def class_weights(self) -> torch.Tensor | None:
+        """The weight of each class number, or None without ``class_weights=``. It is on the CPU."""
+        return None if (weights := self._pipeline.class_weights()) is None else torch.from_numpy(weights)
+
+    @property
+    def class_counts(self) -> dict[str, int]:
+        """How many targets each class has in the training rows, in the order of ``classes``."""
+        if (labels := self._labels).kind == "regression" or (classes := self.classes) is None:
+            raise ValueError("task='regression' has no classes to count")
+        self._pipeline.splits.whole_train("Counting the classes", "count them beforehand")
+        selection = self._pipeline.prepare("train")[0].selection
+        numbers = labels.target_classes(selection.table).take(selection.rows).values
+        return dict(zip(classes, np.bincount(numbers, minlength=len(classes)).tolist(), strict=True))
 
     def decode(self, ids: Any) -> Any:
         """Turn ids of the text, or of the target, into text without special tokens.
 
         One row gives one string. Several rows, or the real rows of a ``Batch``, give a list of strings.
         """
-        field = self._text_task.output_field
+        field = self._output_field
         if isinstance(ids, Batch):
-            paddings = self._text_task.collator(cast(SplitName, ids.split), self.tokenizers).paddings
-            field = field if field in paddings else next(iter(paddings))  # prediction has no target
-            padded = padded_inputs(ids, paddings)
-            rows = zip(padded[paddings[field].ids_key][: ids.num_rows], paddings[field].real(padded), strict=False)
-            return [self.tokenizers[field].decode(row[real]) for row, real in rows]
+            inputs = self.text_task.inputs(self.context(cast(SplitName, ids.split)))
+            fields = {each.field: (key, each) for key, each in inputs.items() if isinstance(each, Tokens)}
+            key, tokens = fields.get(field) or next(iter(fields.values()))  # prediction has no target
+            padded = padded_inputs(ids, inputs)
+            rows = zip(padded[key][: ids.num_rows], real_tokens(padded, key, tokens), strict=False)
+            return [self.tokenizers[tokens.field].decode(row[real]) for row, real in rows]
         values = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if getattr(ids, "ndim", 1) > 1 or (values and isinstance(plain(values[0]), list)):
             return [self.tokenizers[field].decode(row) for row in values]
@@ -132,14 +211,30 @@ class TextDataModule(FeedDataModule):
             raise ValueError(f"there is no {name} split to preview")
         feed = make_feeds(self._pipeline, name, self._feed_options(name), Run())[0]
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
-        paddings = self._text_task.collator(name, self.tokenizers).paddings
-        print(preview(loader, whole_number("rows", rows), paddings, partial(self._text_task.show, data=self)))
+        print(preview(loader, whole_number("rows", rows), self.context(name), self))
 
     def report(self, world_size: int = 1) -> Report:
         """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
         return self._comparison(world_size).report()
 
     # For the callbacks and the commands.
+
+    def context(self, split: SplitName = "train") -> Context:
+        """What the task is given for a split. It reads no labels, so it has ``classes`` only once they are known."""
+        return self._pipeline.context(split)
+
+    def arguments(self) -> dict[str, Any]:
+        """The task's options and the limits in plain values, as a named DataModule takes them."""
+        limits = self._pipeline.limits.state()
+        return plain(options_of(self.text_task) | limits | {"truncation_side": limits["truncation_side"] or None})
+
+    def loader_for(self, rows: Any) -> TextLoader:
+        """A loader to predict for some rows in this process alone. It caches nothing, and changes nothing here."""
+        prepared, options = [self._pipeline.prepare_rows(rows)], self._feed_options("predict")
+        (feed,) = indexed_feeds(self._pipeline, "predict", prepared, options, LoneRun())
+        loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
+        vars(loader)["datamodule"] = self
+        return loader
 
     def has_split(self, name: SplitName) -> bool:
         """Whether the split was given or, for ``"val"``, is held out of ``train``."""
@@ -151,7 +246,7 @@ class TextDataModule(FeedDataModule):
 
     def encoder(self, field: str) -> FieldEncoder:
         """What makes the ids of a field, and knows its special tokens."""
-        return self._text_task.encoders("train", self.tokenizers)[field]
+        return self.context().encoders[field]
 
     def given_tokenizer(self, field: str) -> Any:
         """What was passed as a field's ``tokenizer``."""
@@ -159,8 +254,7 @@ class TextDataModule(FeedDataModule):
 
     def adopt(self, state: dict[str, Any]) -> None:
         """Before a resume, read the corpus as the run that saved ``state`` did, so that a model made now fits it."""
-        check_version(state, checkpoint.VERSION, "DataModule state")
-        if self._pipeline.resume(state):
+        if self._pipeline.resume(migrate(state)):
             self._feeds.clear()
 
     def longest_rows(self, name: SplitName) -> dict[str, tuple[int, Callable[[], str]]]:
@@ -180,24 +274,26 @@ class TextDataModule(FeedDataModule):
 
     def read_prediction(self, value: Any) -> Any:
         """Turn what ``predict_step`` returned for one row into the user's terms, such as a class's name."""
-        return self._text_task.read_prediction(value, self)
+        return self.text_task.read_prediction(value, self)
 
     def read_scores(self, probabilities: Any) -> tuple[Any, dict[str, Any]]:
-        """From a row's probability of each class to a value for ``read_prediction``, and the same by class name."""
-        return self._text_task.read_scores(probabilities, self)
+        """From a row's probability of each class to a value for ``read_prediction``, and the scores by class name."""
+        return self._labels.read_scores(probabilities, self.classes or [])
 
     @property
     def list_separator(self) -> str:
         """What stands between the items of a prediction that is a list, in a line of text."""
-        return self._text_task.list_separator
+        return (self.text_task.labelling or Labels).list_separator
 
-    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
-        """Keep what is needed of the values of a batch's real rows, until all rows of the split are predicted."""
-        return self._text_task.prediction_parts(batch, values)
+    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Part]:
+        """The value of each real row of a batch, with what the task needs to merge it with others."""
+        side = {key: plain(each) for key, each in batch.side.items() if not isinstance(each, Mapping)}
+        side = {key: rows for key, rows in side.items() if len(rows) in (batch.num_rows, len(batch.row_mask))}
+        return [Part(value, {key: rows[at] for key, rows in side.items()}) for at, value in enumerate(values)]
 
-    def join_prediction(self, parts: list[Any]) -> Any:
+    def join_prediction(self, parts: list[Part]) -> Any:
         """The value for ``read_prediction``, from the parts that share a number in ``batch.indices``."""
-        return self._text_task.join_prediction(parts)
+        return self.text_task.merge(parts)
 
     def count_input_rows(self, name: SplitName) -> int:
         """How many rows an indexed split was read as. The task may have made more of them."""
@@ -206,35 +302,33 @@ class TextDataModule(FeedDataModule):
 
     def can_know_classes(self) -> bool:
         """Whether any classes were given or restored, or there is a training split to learn them from."""
-        labels = self._text_task.labels
-        return labels is None or not labels.lacks_classes or self.has_split("train")
+        return not self._pipeline.lacks_classes or self.has_split("train")
 
     @property
     def fixed_classes(self) -> list[str] | None:
         """The classes that the user or a checkpoint gave, which a model's do not replace."""
-        labels = self._text_task.labels
-        return labels.classes if labels and labels.is_fixed else None
+        return self.known_classes if self._pipeline.classes_are_fixed else None
 
     @property
     def known_classes(self) -> list[str] | None:
         """The classes so far. Unlike ``classes``, it reads nothing."""
-        return labels.classes if (labels := self._text_task.labels) else None
+        return self._pipeline.learned.classes
 
     def label_names(self, name: SplitName) -> list[str]:
-        """The labels that a split lists or has, as it spells them. Those of a stream are not known."""
+        """The labels that a split lists or has, as it spells them. A stream's are not known."""
         return self._pipeline.label_names(name)
 
     def take_classes(self, classes: Sequence[str]) -> None:
         """Number the labels as a model numbers its outputs."""
-        if (labels := self._text_task.labels) and list(classes) != labels.classes:
+        if self.text_task.labelling and list(classes) != self.known_classes:
             self._pipeline.take_classes(classes)
             self._feeds.clear()
 
     def longest_target(self, name: SplitName) -> int | None:
         """The most tokens that a model must write for a row of a split, or None where that is not known."""
-        field = self._text_task.output_field
+        field = self._output_field
         if name == "train" and self._pipeline.splits.streaming:
-            return self._text_task.limits.max_length[field]
+            return self._pipeline.limits.max_length[field]
         longest = 0
         for _, selection, _ in self._pipeline.prepare(name):
             table = selection.table
@@ -252,7 +346,7 @@ class TextDataModule(FeedDataModule):
     def budget_holds_every_row(self, max_tokens: int) -> bool:
         self.use_budget(max_tokens)
         # A stream may yet bring a row of any length up to max_length.
-        limits = self._text_task.limits.max_length.values() if self._pipeline.splits.streaming else ()
+        limits = self._pipeline.limits.max_length.values() if self._pipeline.splits.streaming else ()
         if any(limit is None or limit > max_tokens for limit in limits):
             return False
         return super().budget_holds_every_row(max_tokens)
@@ -279,12 +373,31 @@ class TextDataModule(FeedDataModule):
             if state is not None and self._is_fitting():
                 size = self.vocab_size
                 self.adopt(state)
-                checkpoint.refuse_changes(state, self._pipeline, training=True)
+                checkpoint.refuse_changes(migrate(state), self._pipeline, training=True)
                 if size != self.vocab_size:
                     raise ValueError(
                         f"The checkpoint has a vocabulary of {self.vocab_size:,} tokens, and the model was made for "
                         f"{size:,}. Before you make the model, call data.load_state_dict(torch.load(path)[{name!r}])."
                     )
+
+    @property
+    def _output_field(self) -> str:
+        """The field that ``vocab_size``, ``pad_id`` and ``decode`` refer to: the first target, or else the first."""
+        fields = self.text_task.token_fields
+        return next((name for name, field in fields.items() if field.target), next(iter(fields)))
+
+    @property
+    def _labels(self) -> Labels:
+        if (labels := self.text_task.labelling) is None:
+            raise AttributeError(f"{type(self.text_task).__name__} has no classes")
+        return labels
+
+    def _loaders(self, name: SplitName) -> TextLoader | list[TextLoader]:
+        if self._running_trainer() and self._is_fitting():
+            self._evaluated = None  # the weights will no longer be the checkpoint's
+        elif name == "val" and self._evaluated is not None:
+            checkpoint.refuse_other_held_out_rows(self._evaluated, self._pipeline)
+        return super()._loaders(name)
 
     def _make_feeds(self, name: SplitName) -> list[Feed]:
         # This is the only moment after a checkpoint is read and before rows are encoded.
@@ -300,14 +413,14 @@ class TextDataModule(FeedDataModule):
             lengths = self._pipeline.prepare("train")[0].epoch_rows.longest
             return with_budget(policy, lengths, kept or budget_for_training(lengths, world_size))
         # A stream may bring a row of max_length. Where there is none, each buffer gets the budget that it needs.
-        limits = [limit or 0 for limit in self._text_task.limits.max_length.values()]
+        limits = [limit or 0 for limit in self._pipeline.limits.max_length.values()]
         return with_budget(policy, limits, kept or USUAL_BUDGET) if kept or all(limits) else policy
 
     def _describe_split(self, name: SplitName) -> dict[str, Any]:
-        pipeline, task = self._pipeline, self._text_task
-        encoders = task.encoders(name, pipeline.tokenizers)
+        pipeline, encoders = self._pipeline, self.context(name).encoders
         facts: dict[str, Any] = {"the tokenizer": [encoder.tokenizer.fingerprint for encoder in encoders.values()]}
-        facts |= pipeline.settings() | ({} if name == "predict" else task.outputs())
+        facts |= checkpoint.describe_settings(pipeline)
+        facts |= facts.pop("options") | ({} if name == "predict" else {"classes": pipeline.learned.classes})
         if not (name == "train" and pipeline.splits.streaming):
             facts["the corpus"] = [prepared.split.fingerprint for prepared in pipeline.prepare(name)]
         return facts
@@ -315,6 +428,8 @@ class TextDataModule(FeedDataModule):
     def _describe_data(self) -> dict[str, Any]:
         return {
             **checkpoint.describe_encoding(self._pipeline),
+            "arguments": self.arguments(),
+            "has_transform": self.transform is not None,
             "training": checkpoint.describe_training(self._pipeline) if self.has_split("train") else None,
             "downloads": self._pipeline.splits.downloads.state(),  # last, since the others may download
         }
@@ -324,6 +439,7 @@ class TextDataModule(FeedDataModule):
             self.adopt(state)
         else:
             self._pipeline.load_state(state)
+            self._evaluated = state
             self._feeds.clear()
         checkpoint.refuse_changes(state, self._pipeline, training=resuming)
 

@@ -1,6 +1,6 @@
 """From prepared splits to the feeds of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.packing import Packing
 from lightning_text_buckets.loading.sources import TableSource
 from lightning_text_buckets.loading.streamed import StreamedFeed
-from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.prepare.pipeline import Pipeline, PreparedSplit
 from lightning_text_buckets.store.table import Selection
 
 
@@ -56,14 +56,20 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
     """One feed for each loader of the split, planned now so that a row too long is found now."""
     if name == "train" and pipeline.splits.streaming:
         return [_streamed(pipeline, options, run)] if pipeline.has(name) else []
+    return indexed_feeds(pipeline, name, pipeline.prepare(name), options, run)
+
+
+def indexed_feeds(
+    pipeline: Pipeline, name: SplitName, prepared: Sequence[PreparedSplit], options: FeedOptions, run: Run
+) -> list[Feed]:
     policy, feeds = options.policy(name), list[Feed]()
-    for split, selection, epoch_rows in pipeline.prepare(name):
+    for split, selection, epoch_rows in prepared:
         table, rows = selection.table, selection.rows
         if isinstance(policy, Packed) and name != "train" and _needs_padding(name, selection):
             policy = policy.padded()
         if name == "predict" and isinstance(policy, BuiltInPolicy):
-            policy = _without_targets(policy, pipeline.task.fields)
-        collator = replace(pipeline.collator(name, split), packing=_packing(policy, epoch_rows))
+            policy = _without_targets(policy, pipeline.task.token_fields)
+        collator = replace(pipeline.collator(name, split, options.seed), packing=_packing(policy, epoch_rows))
         source = TableSource(table, collator)
         feeds.append(IndexedFeed(source, epoch_rows, policy, run, seed=options.seed, training=name == "train"))
         try:
@@ -118,8 +124,8 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     if isinstance(policy, Packed) and policy.static_shapes and policy.width == "auto":
         # Each buffer would choose a width of its own, and any may bring a row of max_length.
         budget = policy.max_tokens or USUAL_BUDGET
-        limits = [min(limit or budget, budget) for limit in pipeline.task.limits.max_length.values()]
+        limits = [min(limit or budget, budget) for limit in pipeline.limits.max_length.values()]
         policy = replace(policy, width=tuple(limits))
     stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size)
-    collator = replace(pipeline.collator("train", split), packing=_packing(stream.policy, None))
+    collator = replace(pipeline.collator("train", split, options.seed), packing=_packing(stream.policy, None))
     return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch)

@@ -9,16 +9,16 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_text_buckets.batching import BatchingPolicy, RowTooLong, describe_policy
-from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, lacks_budget, with_budget
+from lightning_text_buckets.batching.default_budget import lacks_budget, with_budget
 from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.common.plain import plain
-from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus.sets import NamedSets
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.bare_loaders import BareRun
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
+from lightning_text_buckets.datamodules.migration import VERSION, migrate
 from lightning_text_buckets.datamodules.stepping.watcher import WatchedRun
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
@@ -164,7 +164,7 @@ class FeedDataModule(LightningDataModule, ABC):
             return self._restored
         found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.policy("train"))}
         return {
-            "version": checkpoint.VERSION,
+            "version": VERSION,
             **self._describe_data(),
             "found_budget": found if self._found_budget else None,
             "default_budget": self._default_budget() if progress else None,
@@ -173,8 +173,7 @@ class FeedDataModule(LightningDataModule, ABC):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume training from a checkpoint or, for anything else, take what it knows of the data."""
-        check_version(state_dict, checkpoint.VERSION, "DataModule state")
-        self._restored = state_dict
+        self._restored = state_dict = migrate(state_dict)
         resuming = self._running_trainer() is not None and self._is_fitting()
         self._restore_data(state_dict, resuming=resuming)
         found, given = state_dict["found_budget"], self._options.policy("train")
@@ -182,7 +181,7 @@ class FeedDataModule(LightningDataModule, ABC):
             self.use_budget(found["max_tokens"])
         if resuming and state_dict["progress"] is not None:
             if lacks_budget(given):
-                self._kept_budget = state_dict.get("default_budget", USUAL_BUDGET)
+                self._kept_budget = state_dict["default_budget"]
                 self._feeds.pop("train", None)
             self._resume(state_dict["progress"])
 
@@ -261,6 +260,8 @@ class FeedDataModule(LightningDataModule, ABC):
             TextLoader(feed.dataset, sampler=feed, transform=self.transform, name=set_name, scale_loss=scale_loss)
             for feed, set_name in zip(feeds, set_names, strict=True)
         ]
+        for loader in loaders:
+            vars(loader)["datamodule"] = self  # for a model that is given the loader alone
         return loaders if isinstance(given, NamedSets) or not loaders else loaders[0]
 
     def _progress(self) -> dict[str, Any] | None:

@@ -3,15 +3,12 @@
 from dataclasses import is_dataclass
 from typing import Any
 
-import yaml
 from torch.serialization import add_safe_globals
 
 from lightning_text_buckets.batching.description import BUILT_IN
-from lightning_text_buckets.common.frozen import ignore_equal_assignments, loggable
+from lightning_text_buckets.common.frozen import loggable
 from lightning_text_buckets.common.moved import MOVED_CLASSES
 from lightning_text_buckets.core.field import Field
-from lightning_text_buckets.core.labels.labels import DEFAULT_KIND
-from lightning_text_buckets.core.limits import DEFAULT_MAX_LENGTH
 from lightning_text_buckets.core.template import Template
 from lightning_text_buckets.corpus import CorpusFile
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
@@ -25,16 +22,6 @@ _BY_NAME = {each.__name__: each for each in _ARGUMENTS}
 add_safe_globals([(_BY_NAME[name], f"{module}.{name}") for module, name in MOVED_CLASSES.items()])
 
 
-def _represent_default(dumper: Any, value: Any) -> Any:
-    return dumper.represent_data(int(value) if isinstance(value, int) else str(value))
-
-
-# LightningCLI writes every argument to its config.yaml, those left at their defaults too.
-for default in DEFAULT_KIND, DEFAULT_MAX_LENGTH:
-    for dumper in yaml.SafeDumper, yaml.Dumper:
-        yaml.add_representer(type(default), _represent_default, dumper)
-
-
 def redact(data: Any) -> None:
     """Keep a URL's password and query out of checkpoints and logs. The checkpoint's state finds the cached copy."""
     for saved in data.hparams, getattr(data, "_hparams_initial", {}):
@@ -43,7 +30,7 @@ def redact(data: Any) -> None:
                 saved[name] = value
 
 
-def allow_logging(*policies: object) -> None:
-    """A user's own policy may be a frozen dataclass too."""
-    for policy in filter(is_dataclass, policies):
-        ignore_equal_assignments(type(policy))  # type: ignore[arg-type]
+def allow_logging(*arguments: object) -> None:
+    """A user's own policy or task may be a frozen dataclass too."""
+    for argument in filter(is_dataclass, arguments):
+        loggable(type(argument))  # type: ignore[arg-type]

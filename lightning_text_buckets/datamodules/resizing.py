@@ -1,7 +1,6 @@
-"""Fits a model to a checkpoint whose vocabulary was trained by the rule of version 0.1.
+"""Fits a model to a checkpoint whose vocabulary has another size than the one that this run has trained.
 
-A program makes its model before the Trainer reads the checkpoint, and so for today's vocabulary. That one has
-tokens for white space, which the checkpoint's lacks.
+A program makes its model before the Trainer reads the checkpoint, whose vocabulary then replaces the new one.
 """
 
 from collections.abc import Mapping

@@ -34,7 +34,7 @@ class RowFacts:
     Attributes:
         places: The tokens of all fields, with padding and filler.
         weight: The weights of all real targets, added up.
-        divisor: That weight, or 1 if it is 0. As an array, it is an input to ``torch.compile``.
+        divisor: The weight, or 1 if it is 0. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
     """
@@ -55,14 +55,19 @@ class RowFacts:
 
 
 class SideTensors:
-    """A batch's tensors that are no inputs. It is no dataclass, so that Lightning casts none to half precision."""
+    """What a batch has beside its inputs. It is no dataclass, so that Lightning casts none of it to half precision.
 
-    def __init__(self, tensors: dict[str, Any]) -> None:
-        self.tensors = tensors
+    Attributes:
+        tensors: What the batch's own methods need.
+        declared: The task's keys that the model does not get.
+    """
+
+    def __init__(self, tensors: dict[str, Any], declared: dict[str, Any] | None = None) -> None:
+        self.tensors, self.declared = tensors, declared or {}
 
 
 class LossScale:
-    """A float, and the same as an array for ``torch.compile``, which would compile again for each value of a float."""
+    """A float, and its value as an array for ``torch.compile``, which would compile again for each value of a float."""
 
     def __init__(self, value: float) -> None:
         self.value, self.array = value, np.array(float(value), np.float32)
@@ -81,7 +86,6 @@ class Batch:
         split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
         num_rows: Real rows.
         num_targets: The terms of the loss: rows for classification, words for tagging, and otherwise label tokens.
-        references: For each real row of a seq2seq validation or test split, its references as raw text.
         corpus: For each real row of a ``Mix`` or ``NamedSets``, the name of its corpus.
         row_mask: True for real rows, false for filler.
         extras: For each column of ``extras=``, a tensor of numbers, filler included, or else a list for the real rows.
@@ -93,7 +97,6 @@ class Batch:
     split: str
     num_rows: int
     num_targets: int
-    references: list[list[str]] | None = None
     corpus: list[str] | None = None
     _facts: RowFacts
     _side: SideTensors
@@ -144,16 +147,30 @@ class Batch:
         return self._facts.weight
 
     @property
+    def side(self) -> dict[str, Any]:
+        """The task's keys that are no inputs of the model, such as ``word_ids``."""
+        return self._side.declared
+
+    @property
+    def references(self) -> list[list[str]] | None:
+        """For each real row of a validation or test split in which a model generates, its references as raw text."""
+        return self.side.get("references")
+
+    @references.setter
+    def references(self, value: list[list[str]] | None) -> None:
+        self._side = SideTensors(self._side.tensors, self.side | {"references": value})
+
+    @property
     def prompts(self) -> dict[str, Tensor] | None:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
-        return self._side.tensors.get("prompts")
+        return self.side.get("prompts")
 
     @property
     def word_ids(self) -> Tensor | None:
         """In token classification, the number in its sentence of each token's word, or -1 where it has none."""
-        return self._side.tensors.get("word_ids")
+        return self.side.get("word_ids")
 
-    def reduce(self, losses: Tensor) -> Tensor:
+    def reduce(self, losses: Tensor, labels: str = "labels") -> Tensor:
         """Turn unreduced losses into the scalar to step on: filler is left out, and weights and scale are applied.
 
         Example::
@@ -163,42 +180,43 @@ class Batch:
         Args:
             losses: One for each row, which is the mean over its labels; or one for each label, flat or not.
                 A causal language model's may lack the first of each sequence, which nothing predicts.
+            labels: The key of the labels, in a task that has several.
         """
-        loss = self.weighted_sum(losses) * (self.loss_scale / torch.from_numpy(self._facts.divisor))
+        loss = self.weighted_sum(losses, labels) * (self.loss_scale / torch.from_numpy(self._facts.divisor))
         self._facts.usage.reduced = loss.detach()
         return loss
 
-    def weighted_sum(self, losses: Tensor) -> Tensor:
+    def weighted_sum(self, losses: Tensor, labels: str = "labels") -> Tensor:
         """The loss of every real target times its weight, added up in at least single precision."""
-        losses, weights = self._with_weights(widened(losses))
+        losses, weights = self._with_weights(widened(losses), labels)
         return (torch.where(weights > 0, losses, 0) * weights).sum()
 
-    def _with_weights(self, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_weights(self, losses: Tensor, key: str) -> tuple[Tensor, Tensor]:
         """The losses, and the weight of each."""
-        labels, weights = self.inputs.get("labels"), self.weights
+        labels, weights = self.inputs.get(key, self.side.get(key)), self.weights
         if labels is not None and labels.ndim == 2 and not labels.is_floating_point():
-            return self._by_label(losses, labels)
+            return self._by_label(losses, labels, key)
         if losses.ndim and losses.numel() in (len(weights), len(weights) if labels is None else labels.numel()):
             return losses.reshape(len(weights), -1).mean(1), weights
         raise _wrong_shape(losses, len(weights), labels)
 
-    def _by_label(self, losses: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _by_label(self, losses: Tensor, labels: Tensor, key: str) -> tuple[Tensor, Tensor]:
         """The loss and the weight at each place, where labels are tokens."""
-        weights, counted = self._at_each_label(self.weights).expand(labels.shape), labels != IGNORED_LABEL
+        weights, counted = self._at_each_label(self.weights, key).expand(labels.shape), labels != IGNORED_LABEL
         if losses.ndim == 1 and len(losses) == len(self.row_mask) != labels.numel():
-            losses = self._at_each_label(losses).expand(labels.shape)[:, int(self._facts.causal) :]
+            losses = self._at_each_label(losses, key).expand(labels.shape)[:, int(self._facts.causal) :]
         elif self._facts.causal and losses.numel() == labels.numel():
             # A loss may stand at its label's place or at the one before, so the labels cannot say which ones count.
             return losses.reshape(labels.shape), weights
-        elif (by_class := self._side.tensors.get("class weights")) is not None:
-            weights = self._at_each_label(self._side.tensors["own weights"]) * by_class[labels.clamp(min=0)]
+        elif (by_class := self.side.get("class_weights")) is not None:
+            weights = self._at_each_label(self.side["row_weights"] * self.row_mask, key) * by_class[labels.clamp(min=0)]
         if self._facts.causal:
             weights, counted = weights[:, 1:], counted[:, 1:]
         if not losses.ndim or losses.numel() != weights.numel():
             raise _wrong_shape(losses, len(self.row_mask), labels)
         return losses.reshape(weights.shape), weights * counted
 
-    def _at_each_label(self, by_row: Tensor) -> Tensor:
+    def _at_each_label(self, by_row: Tensor, key: str) -> Tensor:
         return by_row[:, None]
 
     @property
@@ -277,7 +295,9 @@ class Batch:
             move(self.row_mask),
         )
         moved.extras = {name: move(value) if can_move(value) else value for name, value in self.extras.items()}
-        moved._side = SideTensors(tree_map(move, self._side.tensors) if self._side.tensors else {})
+        tensors = tree_map(move, self._side.tensors) if self._side.tensors else {}
+        declared = {key: tree_map(move, each) for key, each in self.side.items() if isinstance(each, Tensor | dict)}
+        moved._side = SideTensors(tensors, self.side | declared)
         for name in vars(self).keys() - {each.name for each in fields(self)}:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))

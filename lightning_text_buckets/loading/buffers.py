@@ -41,12 +41,11 @@ class Stream:
 
 @dataclass(frozen=True)
 class BufferStart:
-    """Where a buffer begins and, once it has been read, the hashes of its text and plans. The same on all ranks."""
+    """Where a buffer begins and, once it has been read, the hashes of its text and plans. All ranks agree on it."""
 
     number: int
     cursors: tuple[Cursor, ...]
     first_step: int = 0
-    text_checksum: int | None = None
     digest: str | None = None
     text_digest: str | None = None
 
@@ -106,7 +105,7 @@ def _fill_buffers(
         selection = stream.prepare(share)
         if not share.count:
             selection = Selection(selection.table, selection.rows[:0])
-        start = BufferStart(number, cursors, text_checksum=share.checksum, text_digest=share.digest.hexdigest())
+        start = BufferStart(number, cursors, text_digest=share.digest.hexdigest())
         yield start, selection, _planner(stream, start, selection)
 
 

@@ -16,9 +16,9 @@ _UNKNOWN_PLACES = "Only the collate function knows where it has put each row, so
 class DatasetBatch(Batch):
     """Its inputs may have any names and any padding, so it weighs each row by the targets that it was said to have."""
 
-    def _with_weights(self, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_weights(self, losses: Tensor, key: str) -> tuple[Tensor, Tensor]:
         rows, targets = len(self.row_mask), self._side.tensors.get("targets")
-        labels: Any = self.inputs.get("labels")
+        labels: Any = self.inputs.get(key)
         if self.packed and losses.ndim > 0 and losses.numel() != rows:
             return losses, self._counted_labels(losses, labels)
         fits_labels = isinstance(labels, Tensor) and labels.shape[:1] == (rows,) and labels.numel() == losses.numel()

@@ -92,6 +92,13 @@ class Run:
         """Called whenever the training loader is asked for a further batch."""
 
 
+class LoneRun(Run):
+    """A process that takes all the rows, even if it is one of a group."""
+
+    rank = 0
+    world_size = 1
+
+
 def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 

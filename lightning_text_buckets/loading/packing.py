@@ -23,11 +23,12 @@ _FOR_KERNELS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 
 class FieldKeys(NamedTuple):
-    """The inputs that hold a field's ids and its positions and, in a padded batch, its mask."""
+    """The keys of a field: its ids, its positions, its mask in a padded batch, and all with a value for each token."""
 
     ids: str
     positions: str
     mask: str | None
+    per_token: tuple[str, ...]
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -78,9 +79,7 @@ class PackedBatch(Batch):
     def alone(self, row: int) -> Batch:
         """One real row as a batch of its own that is not packed, to compare a model's results with."""
         inputs, main = dict[str, Any](), next(iter(self._keys))
-        field_of = {keys.ids: name for name, keys in self._keys.items()}
-        if "labels" in field_of:
-            field_of["decoder_input_ids"] = field_of["labels"]
+        field_of = {key: name for name, keys in self._keys.items() for key in keys.per_token}
 
         def tokens(values: Tensor, field: str) -> Tensor:
             fill = IGNORED_LABEL if values is self.get("labels") else 0
@@ -97,7 +96,7 @@ class PackedBatch(Batch):
             if keys.mask is not None:
                 inputs[keys.mask] = tokens(torch.ones_like(self[keys.ids]), name)
         lengths = {name: each[row : row + 1] for name, each in self._facts.lengths.items()}
-        targets = int((inputs["labels"] != IGNORED_LABEL).sum()) if "label segments" in self._side.tensors else 1
+        targets = int((inputs["labels"] != IGNORED_LABEL).sum()) if "labels" in field_of.keys() & inputs else 1
         places = sum(int(each[0]) for each in lengths.values())
         return Batch(
             _scale=LossScale(1.0),
@@ -111,8 +110,9 @@ class PackedBatch(Batch):
             _side=SideTensors({}),
         )
 
-    def _at_each_label(self, by_row: Tensor) -> Tensor:
-        return F.pad(by_row, (1, 0))[self._side.tensors["label segments"]]
+    def _at_each_label(self, by_row: Tensor, key: str) -> Tensor:
+        field = next((name for name, keys in self._keys.items() if key in keys.per_token), None)
+        return F.pad(by_row, (1, 0))[self.segment_ids_of(field)]
 
 
 def _is_label_by_class(key: str, value: Tensor) -> bool:
@@ -124,7 +124,7 @@ class Placement:
     """Where the rows of a batch lie in one field.
 
     Args:
-        lengths: Those of the rows, in order.
+        lengths: The lengths of the rows, in order.
         bounds: Sequence ``i`` holds the rows from ``bounds[i]`` up to ``bounds[i + 1]``.
         shape: The number of sequences, and their width.
 
@@ -151,9 +151,10 @@ class Placement:
 
     def lay_out(self, values: Array, pad: int) -> Array:
         """One value for each token of the rows, in the batch's shape. It may be a view of ``values``."""
+        dtype = np.float32 if values.dtype.kind == "f" else np.int64
         if len(values) == self.shape[0] * self.shape[1]:
-            return values.astype(np.int64, copy=False).reshape(self.shape)
-        out = np.full(self.shape, pad, np.int64)
+            return values.astype(dtype, copy=False).reshape(self.shape)
+        out = np.full(self.shape, pad, dtype)
         out.ravel()[self._places] = values
         return out
 

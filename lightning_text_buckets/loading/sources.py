@@ -29,7 +29,7 @@ class BatchSource(Protocol):
 
 @dataclass(frozen=True)
 class TableSource:
-    """Batches of an ``ExampleTable``, whose rows are the same in every epoch."""
+    """Batches of an ``ExampleTable``."""
 
     table: ExampleTable
     collator: Collator
@@ -38,7 +38,7 @@ class TableSource:
         return self.table.total_weight(rows)
 
     def load(self, planned: PlannedBatch, epoch: int, mean_weight: float) -> Batch:
-        return self.collator.collate(self.table, planned, mean_weight)
+        return self.collator.collate(self.table, planned, mean_weight, epoch)
 
     def load_all(
         self, planned: Iterable[PlannedBatch], epoch: int, mean_weight: float, *, pin: bool

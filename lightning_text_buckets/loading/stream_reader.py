@@ -83,12 +83,11 @@ class RankShare:
     Attributes:
         count: The rows of this rank so far. A rank with none is given another rank's row, to copy as filler.
         digest: A hash of all the text, which is the same on all ranks.
-        checksum: A hash of a few rows of each block, which is all that an older state knows of the text.
     """
 
     def __init__(self, blocks: Iterable[Block], rank: int, world_size: int) -> None:
         self._blocks, self._rank, self._world_size = blocks, rank, world_size
-        self.count = self.checksum = 0
+        self.count = 0
         self.digest = xxhash.xxh3_64()
 
     def __iter__(self) -> Iterator[Block]:
@@ -97,9 +96,6 @@ class RankShare:
             for array in itertools.chain(*block.fields.values()):
                 for layer in layers(array):
                     self.digest.update(layer)
-            sample = block[np.arange(0, len(block), len(block) // 16 + 1)]
-            values = [len(block), *(array.to_pylist() for arrays in sample.fields.values() for array in arrays)]
-            self.checksum = xxhash.xxh32_intdigest(ascii(values).encode(), seed=self.checksum)
             filler = filler or block[np.arange(1)]
             if mine := block[np.arange((self._rank - passed) % self._world_size, len(block), self._world_size)]:
                 self.count += len(mine)

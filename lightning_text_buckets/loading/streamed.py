@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from lightning_text_buckets.batching import describe_policy, worst_batches
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.common.states import refuse_other_batches
@@ -78,12 +80,11 @@ class StreamedFeed(Feed):
         # Every rank takes the worst steps of all, since a model may make the ranks wait for each other.
         steps = set().union(*self.run.gather({step for step, _ in worst_batches(buffer.plan)}))
         mean_weight = self._first_mean_weight(buffer)
-        return [self._collator.collate(buffer.table, buffer.plan.batch(at, 0), mean_weight) for at in sorted(steps)]
+        return [self._collate(buffer, step, mean_weight) for step in sorted(steps)]
 
     def state_at(self, position: Position) -> dict[str, Any]:
         start = plain(asdict(self._start_before(position)))
         start["window"] = start.pop("number")  # as the stored format calls it
-        # Outside the mark, a release that does not know this key can still read the state.
         state = {"text_digest": start.pop("text_digest"), "mean_targets": self._mean_weight, "mark": start}
         return position._asdict() | {"settings": self._settings()} | state
 
@@ -94,8 +95,10 @@ class StreamedFeed(Feed):
                 f"A stream resumes only as it was saved, and this one had {', '.join(changes)}. Restore that, "
                 "or load the weights alone (load_from_checkpoint) and start a new run."
             )
-        start = state["mark"] | {"cursors": tuple(Cursor(*cursor) for cursor in state["mark"]["cursors"])}
-        self._starts = (BufferStart(start.pop("window"), **start, text_digest=state.get("text_digest")),)
+        mark = state["mark"]
+        cursors = tuple(Cursor(*cursor) for cursor in mark["cursors"])
+        start = BufferStart(mark["window"], cursors, mark["first_step"], mark["digest"], state.get("text_digest"))
+        self._starts = (start,)
         self._mean_weight = state["mean_targets"]
         self._open = None
         return Position(state["epoch"], state["step"])
@@ -137,15 +140,19 @@ class StreamedFeed(Feed):
                 self._log(filtered)
             yield from self._gather(buffer, max(first_step - step, 0))
             step += buffer.plan.steps
-        if is_first and start.text_checksum is not None:  # the stream now ends before the saved buffer
+        if is_first and start.digest is not None:  # the stream now ends before the saved buffer
             raise _stream_changed()
         if filtered:
             self._log(filtered)
 
     def _gather(self, buffer: Buffer, first_step: int) -> Iterator[Batch]:
         mean_weight, steps = self._first_mean_weight(buffer), range(first_step, buffer.plan.steps)
-        batches = (self._collator.collate(buffer.table, buffer.plan.batch(step, 0), mean_weight) for step in steps)
-        return prefetch_batches(batches, pin=self.run.pins)
+        return prefetch_batches((self._collate(buffer, step, mean_weight) for step in steps), pin=self.run.pins)
+
+    def _collate(self, buffer: Buffer, step: int, mean_weight: float) -> Batch:
+        """A row's epoch is the number of times that its corpus had been read when the buffer began."""
+        cycles = np.array([cursor.cycle for cursor in buffer.start.cursors])
+        return self._collator.collate(buffer.table, buffer.plan.batch(step, 0), mean_weight, cycles)
 
     def _first_mean_weight(self, buffer: Buffer) -> float:
         """The weight of an average batch of the first buffer. It never changes, so that all rows weigh the same."""
@@ -162,7 +169,7 @@ class StreamedFeed(Feed):
 
 
 def _is_as_saved(found: BufferStart, saved: BufferStart) -> bool:
-    if saved.text_checksum not in (None, found.text_checksum) or saved.text_digest not in (None, found.text_digest):
+    if saved.text_digest not in (None, found.text_digest):
         raise _stream_changed()
     if saved.digest not in (None, found.digest):
         refuse_other_batches("the stream", "the current buffer", text_may_differ=saved.text_digest is None)

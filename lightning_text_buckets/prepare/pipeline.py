@@ -1,40 +1,43 @@
 """Runs a task over its splits: labels, then vocabularies, then tables. Each step runs when it is first needed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
+from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.labels.labels import Labels
-from lightning_text_buckets.core.task import READING, SplitName, Task
+from lightning_text_buckets.core.labels.weights import balancing_weights, weights_by_number
+from lightning_text_buckets.core.learned import Learned, Rules
+from lightning_text_buckets.core.limits import Limits
+from lightning_text_buckets.core.options import cache_key
+from lightning_text_buckets.core.task import Task
 from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, changed_in_use
 from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.corpus.splits import naming_copies
+from lightning_text_buckets.loading.augmentation import Augmentation
 from lightning_text_buckets.loading.collator import Collator
+from lightning_text_buckets.prepare.class_weights import class_totals, weight_inputs, weighted
 from lightning_text_buckets.prepare.extras import Extras
-from lightning_text_buckets.prepare.samples import sample_texts
+from lightning_text_buckets.prepare.samples import as_text, sample_texts
+from lightning_text_buckets.prepare.selection import merge_equal_inputs, select
 from lightning_text_buckets.prepare.splits import Split, Splits
 from lightning_text_buckets.prepare.subsets import Masks, Subsets
 from lightning_text_buckets.prepare.unknown_tokens import check_unknown_tokens
-from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
+from lightning_text_buckets.prepare.vocabularies import FieldTokenizers, tokenizer_of_each_field
 from lightning_text_buckets.store.cache import Cache, Entry, Writer
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.store.table import (
-    ExampleTable,
-    Selection,
-    build_in_memory,
-    build_table,
-    describe_counts,
-)
-from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, restore_tokenizer, whole
+from lightning_text_buckets.store.table import ExampleTable, Selection, build_in_memory, build_table, describe_counts
+from lightning_text_buckets.tokens import Tokenizer, Trainable, restore_tokenizer, whole
 
 
 class PreparedSplit(NamedTuple):
@@ -49,20 +52,23 @@ class Pipeline:
     """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content.
 
     Attributes:
-        holdout: What ``val_fraction`` and ``fold`` draw: whole groups of equal ``"inputs"``, or single ``"rows"``.
+        task, limits, learned: Values, which are replaced as the corpus is read or a checkpoint is loaded.
+        classes_are_fixed: Whether the user or a checkpoint gave the classes, so that a model's do not replace them.
     """
 
     def __init__(
-        self, task: Task, splits: Splits, tokenizer: Any, cache: Cache, extras: Extras, subsets: Subsets
+        self, task: Task, limits: Limits, splits: Splits, tokenizer: Any, cache: Cache, extras: Extras, subsets: Subsets
     ) -> None:
-        self.task, self.splits, self._cache, self._extras, self._subsets = task, splits, cache, extras, subsets
-        specs = task.tokenizer_of_each_field(WordVocab() if tokenizer is None else tokenizer)
+        self.task, self.limits, self.splits, self.subsets = task, limits, splits, subsets
+        self._cache, self._extras = cache, extras
+        self.learned = task.labelling.given if task.labelling else Learned()
+        self.classes_are_fixed = self.learned.classes is not None
+        specs = tokenizer_of_each_field(tokenizer, task.token_fields)
         self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary, self._sample_texts)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
         self._fingerprints: dict[str, list[str]] = {}
-        self._stream_was_inspected = False
-        self.holdout: Literal["inputs", "rows"] = "inputs"
-        self._saved_corpus: list[str] | None = None
+        self._stream_was_inspected = self._knows_facts = False
+        self._corpus_of_rules: list[str] | None = None
         self._drawn_masks: Masks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,13 +78,24 @@ class Pipeline:
     def has(self, name: SplitName) -> bool:
         return self.splits.given[name] is not None or self._is_held_out(name)
 
+    def context(self, name: SplitName) -> Context:
+        """What the task is given for a split. It has the classes only once `learn_classes` has found them."""
+        if not self._knows_facts:
+            self.learned = replace(self.learned, facts=plain(self.task.learn(self._blocks_to_learn(), self.tokenizers)))
+            self._knows_facts = True
+        return Context(self.task, name, self.tokenizers, self.limits, self.learned)
+
+    @property
+    def lacks_classes(self) -> bool:
+        labels = self.task.labelling
+        return labels is not None and labels.kind != "regression" and self.learned.classes is None
+
     def learn_classes(self) -> None:
         """Find the task's classes, if it has classes and they are not yet known."""
-        labels = self.task.labels
-        if labels is None or not labels.lacks_classes:
+        if (labels := self.task.labelling) is None or not self.lacks_classes:
             return
         if self.splits.streaming and self.has("train") and (listed := _listed_classes(self.splits["train"])):
-            labels.classes, labels.declared = listed, True
+            self.learned = replace(self.learned, classes=listed, numbered=True)
             return
         if from_train := self.has("train") or not (self.has("val") or self.has("test")):
             splits = [self.splits.whole_train("Finding the classes", "pass classes=, or load a checkpoint")]
@@ -92,11 +109,11 @@ class Pipeline:
                 f"There is no train split, and the labels of {splits[0].files} do not tell how the model numbers its "
                 f"classes. Load a checkpoint, or pass classes= in the model's order; the labels are {found!r:.200}"
             )
-        labels.classes, labels.declared = found, bool(listed)
+        self.learned = replace(self.learned, classes=found, numbered=bool(listed))
 
     def label_names(self, name: SplitName) -> list[str]:
-        """The labels that a split lists or has, as it spells them. Those of a stream are not known."""
-        labels, is_streamed = self.task.labels, name == "train" and self.splits.streaming
+        """The labels that a split lists or has, as it spells them. A stream's are not known."""
+        labels, is_streamed = self.task.labelling, name == "train" and self.splits.streaming
         if labels is None or name == "predict" or not self.has(name) or is_streamed:
             return []
         splits = self.splits["train" if self._is_held_out(name) else name]
@@ -106,11 +123,9 @@ class Pipeline:
 
     def take_classes(self, classes: Sequence[str]) -> None:
         """Number the labels as a model numbers its outputs."""
-        labels, weights = self.task.labels, self.task.class_weights
-        assert labels is not None
-        labels.classes, labels.declared = list(classes), False  # so a label that is a number is no class's number
-        if weights and weights.balanced and not weights.balanced.keys() <= set(classes):
-            weights.balanced = None
+        weights = self.learned.class_weights
+        weights = weights if weights and weights.keys() <= set(classes) else None
+        self.learned = replace(self.learned, classes=list(classes), numbered=False, class_weights=weights)
         self._forget()
 
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
@@ -124,114 +139,131 @@ class Pipeline:
         return self._prepared[name]
 
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
-        """The same for some rows of the training stream, which are held in memory."""
+        """Encode and choose some rows of the training stream, which are held in memory."""
         first, blocks = peek(iter(blocks))
-        table = build_in_memory(blocks, partial(self._encode, "train"))
-        kept = self._subsets.stream_mask(table.columns["row_numbers"])
-        selection = self._weighted(self.task.select(table, "train", kept))
+        table = build_in_memory(blocks, partial(self._encode, self.context("train")))
+        kept = self.subsets.stream_mask(table.columns["row_numbers"])
+        selection = self._weighted(select(table, "train", kept, self.limits))
         if first and len(selection.rows) > 1 and not self._stream_was_inspected:  # one row may be a rank's filler
             self._inspect("train", self.splits["train"][0], selection, [first])
             self._stream_was_inspected = True
         return selection
 
-    def collator(self, name: SplitName, split: Split) -> Collator:
+    def prepare_rows(self, rows: Any) -> PreparedSplit:
+        """Rows to predict for that are no split of this pipeline. Nothing is cached or kept."""
+        (split,) = self.splits.open("predict", rows)
+        table = build_in_memory(split.blocks(), partial(self._encode, self.context("predict")))
+        selection = select(table, "predict", np.ones(len(table), dtype=bool), self.limits)
+        return PreparedSplit(split, selection, _epoch_rows(split, selection, rows))
+
+    def collator(self, name: SplitName, split: Split, seed: int) -> Collator:
+        task, context = self.task, self.context(name)
+        inputs, augmentation = dict(task.inputs(context)), None
+        if name != "predict" and (by_class := self.class_weights()) is not None:
+            inputs |= weight_inputs(by_class)
+        if type(task).augment is not Task.augment and name in task.augmented_splits:
+            augmentation = Augmentation(lambda row, rng: task.augment(row, rng, context), seed)
         names = None if split.names is None else np.array(split.names, dtype=object)
-        collator, weights = (
-            self.task.collator(name, self.tokenizers),
-            None if name == "predict" else self.class_weights(),
-        )
-        return replace(collator, split=name, corpus_names=names, extras=self._extras.columns, class_weights=weights)
+        return Collator(inputs, augmentation, split=name, corpus_names=names, extras=self._extras.columns)
 
     def class_weights(self) -> Array | None:
         """The weight of each class number, if the classes have weights."""
-        if (weights := self.task.class_weights) is None or self.task.labels is None:
+        if (labels := self.task.labelling) is None or labels.weights is None:
             return None
         self.learn_classes()
-        if weights.needs_counts:
+        if self._lacks_class_weights:
             self.splits.whole_train("class_weights='balanced'", "pass the weights by class, or load a checkpoint")
             self.prepare("train")
-        return weights.of(self.task.labels.classes or [])
+        named = self.learned.class_weights if labels.weights == "balanced" else labels.weights
+        return weights_by_number(named or {}, self.learned.classes or [])
 
-    def settings(self) -> dict[str, Any]:
-        """The options that, with the corpus and the tokenizers, decide what each training row holds."""
-        return {"streaming": self.splits.streaming, **self._subsets.settings(), **self.task.settings()}
+    def held_out_digest(self) -> str | None:
+        """Identifies the rows that are held out of the training split, if any are."""
+        return xxhash.xxh3_64_hexdigest(np.packbits(self._masks().val).tobytes()) if self._is_held_out("val") else None
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: Mapping[str, Any]) -> None:
         """Encode rows from now on as the run that saved a checkpoint did."""
-        self.splits.downloads.load_state(state.get("downloads"))
+        self.splits.downloads.load_state(state["downloads"])
         self.tokenizers.load_state(state["tokenizers"])
-        self.task.load_state(state)
-        self._take_holdout(state)
+        self.task, self.limits = self.task.inherit(state["options"]), self.limits.inherit(state)
+        self._take_learned(state)
         self._forget()
 
-    def resume(self, state: dict[str, Any]) -> bool:
+    def resume(self, state: Mapping[str, Any]) -> bool:
         """Take from a checkpoint what this run might have learned otherwise. Returns whether anything may change."""
-        if stale := self.splits.resume_downloads(state.get("downloads")):
+        if stale := self.splits.resume_downloads(state["downloads"]):
             self._fingerprints.clear()
             self.load_state(state)  # in place of what was learned from a later version of a URL
-        holdout = self.holdout
-        self._take_holdout(state)
-        other_rules = self.task.resume(state) or holdout != self.holdout
-        if changed := self.tokenizers.load_state(state["tokenizers"], resuming=True) or other_rules:
+        before = self.learned
+        self._take_learned(state)
+        if changed := self.tokenizers.load_state(state["tokenizers"], resuming=True) or self.learned != before:
             self._forget()
         return changed or stale
 
-    def _take_holdout(self, state: dict[str, Any]) -> None:
-        self.holdout = state.get("holdout", "rows")
-        self._saved_corpus = state["training"] and state["training"]["corpus"]
+    def _take_learned(self, state: Mapping[str, Any]) -> None:
+        """Classes that the user gave stay, so that they are refused by name if they are not the checkpoint's."""
+        self.learned = Learned.from_state(state["learned"])
+        if (labels := self.task.labelling) is None or labels.classes is not None:
+            self.learned = replace(self.learned, classes=labels.classes if labels else None, numbered=bool(labels))
+        self.classes_are_fixed, self._knows_facts = True, bool(self.learned.facts)
+        self._corpus_of_rules = state["training"] and state["training"]["corpus"]
 
     def _leave_rules_of_another_corpus(self) -> None:
-        """A checkpoint's rules hold for the corpus that it was trained on. A new corpus gets today's."""
-        if self.task.strict or not (self._saved_corpus and self.has("train")):
+        """A checkpoint's rules hold for the corpus that it was trained on. A new corpus gets the default ones."""
+        if self.learned.rules == Rules() or not (self._corpus_of_rules and self.has("train")):
             return
-        if self._saved_corpus != self.splits["train"][0].fingerprint:
-            self.holdout = "inputs"
-            self.task.read_as(READING)
+        if self._corpus_of_rules != self.splits["train"][0].fingerprint:
+            self.learned = replace(self.learned, rules=Rules(saved_lists=self.learned.rules.saved_lists))
             self._forget()
 
     def _forget(self) -> None:
         self._prepared.clear()
         self._drawn_masks = None
-        if self.splits.forget_if_read_otherwise():
+        if self.splits.read_as(self.task, self.learned.rules):
             self._fingerprints.clear()
 
+    @property
+    def _lacks_class_weights(self) -> bool:
+        labels = self.task.labelling
+        return labels is not None and labels.weights == "balanced" and self.learned.class_weights is None
+
     def _prepare(self, name: SplitName, split: Split) -> PreparedSplit:
-        task, labels = self.task, self.task.labels
+        task, labels = self.task, self.task.labelling
         if name != "predict":
             self.learn_classes()
-            if labels is not None and labels.classes and not any(_class_names(split)):
-                labels.check(self._read_labels(labels, split))
-        key = [task.encoding_key(name, self.tokenizers), self._extras.key, self.tokenizers.functions_key(split)]
-        table = self._cached_table("tokens", split, key, partial(self._encode, name))
+            if labels is not None and self.learned.classes and not any(_class_names(split)):
+                labels.check(self._read_labels(labels, split), self.learned)
+        context = self.context("train" if task.evaluates_as_trained and name != "predict" else name)
+        key = [cache_key(task), context.cache_key(), labels and cache_key(labels), self._extras.key]
+        key.append(self.tokenizers.functions_key(split))
+        table = self._cached_table("tokens", split, key, partial(self._encode, context))
         kept = np.ones(len(table), dtype=bool)
-        if (name == "train" and self._subsets) or self._is_held_out(name):
-            kept = getattr(self._masks(), name)[table.input_rows(np.arange(len(table)))]
-        selection = task.select(table, name, kept)
+        if task.merges_equal_inputs and name in ("val", "test"):
+            table, kept = merge_equal_inputs(table, self._identities(split)[table.input_rows(np.arange(len(table)))])
+        if (name == "train" and self.subsets) or self._is_held_out(name):
+            kept &= getattr(self._masks(), name)[table.input_rows(np.arange(len(table)))]
+        selection = select(table, name, kept, self.limits)
         epoch_rows = _epoch_rows(split, selection, self.splits.given[name])
         self._inspect(name, split, selection, split.blocks())
         if name == "train" and "weights" in table.columns and not table.columns["weights"][selection.rows].any():
             raise CorpusError(f"{split.files}: every row of train has the weight 0. Check the column of weight=")
-        if name == "train" and labels and task.class_weights and task.class_weights.needs_counts:
-            task.class_weights.balance(labels.classes or [], _class_totals(task, selection, epoch_rows))
+        if name == "train" and labels and self._lacks_class_weights:
+            classes = self.learned.classes or []
+            totals = class_totals(labels, len(classes), selection, epoch_rows)
+            self.learned = replace(self.learned, class_weights=balancing_weights(classes, totals))
         return PreparedSplit(split, selection if name == "predict" else self._weighted(selection), epoch_rows)
 
-    def _encode(self, name: SplitName, block: Block) -> ExampleTable:
-        return self._extras.add_to(self.task.encode(block, name, self.tokenizers), block)
+    def _encode(self, context: Context, block: Block) -> ExampleTable:
+        return self._extras.add_to(context.task.encode(block, context), block)
 
     def _weighted(self, selection: Selection) -> Selection:
-        """Class weights are applied here, and not in the cache, since they may depend on which rows are used."""
-        if (by_class := self.class_weights()) is None:
-            return selection
-        columns, classes = dict(selection.table.columns), self.task.target_classes(selection.table)
-        rows = np.repeat(np.arange(len(classes.lengths)), classes.lengths)
-        means = np.bincount(rows, by_class[classes.values], len(classes.lengths)) / classes.lengths.clip(1)
-        columns["own weights"] = columns.get("weights", np.ones(len(means), np.float32))
-        columns["weights"] = means.astype(np.float32) * columns["own weights"]
-        return replace(selection, table=replace(selection.table, columns=columns))
+        labels, by_class = self.task.labelling, self.class_weights()
+        return selection if labels is None or by_class is None else weighted(selection, labels, by_class)
 
     def _inspect(self, name: SplitName, split: Split, selection: Selection, blocks: Iterable[Block]) -> None:
         """Speak up where the rows say little to a model."""
-        inputs = [column for field, column in selection.table.fields.items() if not self.task.fields[field].target]
+        fields = self.task.token_fields
+        inputs = [column for field, column in selection.table.fields.items() if not fields[field].target]
         if name != "predict" and len(selection.rows) and all(column.empty[selection.rows].all() for column in inputs):
             raise CorpusError(
                 f"{selection.table.locate(int(selection.rows[0]))}: this text is empty, and so are all the others of "
@@ -240,10 +272,10 @@ class Pipeline:
         check_unknown_tokens(split.title, selection, blocks, self.task, self.tokenizers)
 
     def _read_labels(self, labels: Labels, split: Split) -> ExampleTable:
-        return self._cached_table("labels", split, labels.key, labels.read)
+        return self._cached_table("labels", split, cache_key(labels), partial(labels.read, rules=self.learned.rules))
 
     def _is_held_out(self, name: SplitName) -> bool:
-        return name == "val" and self._subsets.holdout_option is not None
+        return name == "val" and self.subsets.holdout_option is not None
 
     def _masks(self) -> Masks:
         """The rows of the training split to train on, and those to validate on. Nothing is tokenized to find them."""
@@ -251,63 +283,69 @@ class Pipeline:
         return self._drawn_masks
 
     def _draw_masks(self, split: Split) -> Masks:
-        is_grouped = self._subsets.holdout_option is not None and self.holdout == "inputs"
-        if (labels := self.task.labels) is not None:
+        is_grouped = self.subsets.holdout_option is not None and self.learned.rules.group_equal_inputs
+        if (labels := self.task.labelling) is not None:
             table = self._read_labels(labels, split)
             labelled = ~table.columns["unlabelled"]
-            inputs = self._input_digests(split)[labelled] if is_grouped else None
+            inputs = self._identities(split)[labelled] if is_grouped else None
             train, val = ~labelled, np.zeros_like(labelled)  # unlabelled rows stay in train, which counts them
-            train[labelled], val[labelled] = self._subsets.masks(labels.strata(table)[labelled], inputs)
+            train[labelled], val[labelled] = self.subsets.masks(labels.strata(table)[labelled], inputs)
             return Masks(train, val)
-        inputs = self._input_digests(split)
+        inputs = self._identities(split)
         if self.task.merges_equal_inputs:  # the shares are then of examples, and not of rows
             examples, example_of_row = np.unique(inputs, return_inverse=True)
-            return Masks(*(mask[example_of_row] for mask in self._subsets.masks(np.zeros(len(examples), np.int8))))
-        return self._subsets.masks(np.zeros(len(inputs), np.int8), inputs if is_grouped else None)
+            return Masks(*(mask[example_of_row] for mask in self.subsets.masks(np.zeros(len(examples), np.int8))))
+        return self.subsets.masks(np.zeros(len(inputs), np.int8), inputs if is_grouped else None)
 
-    def _input_digests(self, split: Split) -> Array:
+    def _identities(self, split: Split) -> Array:
         def read(block: Block) -> ExampleTable:
             digests = np.fromiter(
-                (xxhash.xxh3_64_intdigest(row.encode()) for row in self.task.inputs(block)), np.uint64
+                (xxhash.xxh3_64_intdigest(row.encode()) for row in self.task.identities(block)), np.uint64
             )
             return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests}, block.locate)
 
-        return self._cached_table("inputs", split, self.task.inputs_key, read).columns["digests"]
+        return self._cached_table("inputs", split, cache_key(self.task), read).columns["digests"]
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
         if not self.has("train"):  # a file that cannot be read is the first thing to mend
             for other in (split for name in self.splits.given for split in self.splits[name]):
                 next(other.blocks())
-        split, labels = self.splits.whole_train("Building a vocabulary", remedy), self.task.labels
+        split, task = self.splits.whole_train("Building a vocabulary", remedy), self.task
 
         def texts(writer: Writer) -> Iterator[pa.Array]:
-            trained_on, first = self._masks().train if self._subsets else None, 0
-            for block in split.blocks(writer.advance):
-                rows = np.arange(first, first := first + len(block))
-                # Rows past the mask mean that the file has changed, which its reader raises at the end.
-                kept = None if trained_on is None else trained_on.take(rows, mode="clip")
-                for column in (each for name in fields for each in self.task.vocabulary_texts(block, name)):
-                    yield column if kept is None else column.filter(kept)
+            for block in self._blocks_trained_on(split, writer.advance):
+                yield from (whole(text) for name in fields for text in task.texts(block, name))
 
-        joins = {name: self.task.fields[name].joins for name in fields}
-        drawn = [self._subsets.settings(), self.holdout, labels and labels.key, self.task.inputs_key]
-        key: list[Any] = [trainable.fingerprint, joins, self.task.templates(), self.tokenizers.functions_key(split)]
-        key.append(drawn if self._subsets else None)
+        key: list[Any] = [trainable.fingerprint, list(fields), cache_key(task), self.tokenizers.functions_key(split)]
+        key.append([self.subsets.settings(), task.labelling and cache_key(task.labelling)] if self.subsets else None)
         entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
         tokenizer = restore_tokenizer(entry.meta, like=trainable)
         assert tokenizer is not None
         return tokenizer
 
+    def _blocks_to_learn(self) -> Iterator[Block]:
+        """A generator, so that a task which reads none of it needs no training split."""
+        purpose = f"{type(self.task).__name__}.learn"
+        yield from self._blocks_trained_on(self.splits.whole_train(purpose, "load a checkpoint"), lambda rows: None)
+
+    def _blocks_trained_on(self, split: Split, on_rows: Callable[[int], None]) -> Iterator[Block]:
+        trained_on, first = self._masks().train if self.subsets else None, 0
+        for block in split.blocks(on_rows):
+            rows = np.arange(first, first := first + len(block))
+            # Rows past the mask mean that the file has changed, which its reader raises at the end.
+            if kept := block if trained_on is None else block[np.flatnonzero(trained_on.take(rows, mode="clip"))]:
+                yield kept
+
     def _sample_texts(self, split: Split, field: str) -> list[str]:
         def sample(blocks: Iterable[Block]) -> list[str]:
-            return sample_texts(whole(text) for block in blocks for text in self.task.texts(block, field))
+            return sample_texts(as_text(text) for block in blocks for text in self.task.texts(block, field))
 
-        if split.title == "predict" and self.task.fields[field].target:
+        if split.title == "predict" and self.task.token_fields[field].target:
             return []
         if split.title == "train" and self.splits.streaming:
             return sample(islice(split.blocks(), 1))
-        key = [field, self.task.fields[field].joins, self.task.templates()]
+        key = [field, cache_key(self.task)]
         return self._cached("sample", split, key, lambda writer: sample(split.blocks(writer.advance))).meta
 
     def _cached_table(self, what: str, split: Split, key: Any, encode: Callable[[Block], ExampleTable]) -> ExampleTable:
@@ -319,7 +357,7 @@ class Pipeline:
         if self._fingerprints.setdefault(split.title, split.fingerprint) != split.fingerprint:
             raise changed_in_use(split.files)
         key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
-        key["strict"] = self.task.strict
+        key["rules"] = asdict(self.learned.rules)
         key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
         return self._cache.entry(key, build, description=f"{split.title}: {what}", corpus=split.files)
 
@@ -343,16 +381,6 @@ def _class_names(split: Split) -> list[tuple[str, ...] | None]:
 
 def _listed_classes(splits: Sequence[Split]) -> list[str]:
     return list(dict.fromkeys(name for split in splits for names in _class_names(split) for name in names or ()))
-
-
-def _class_totals(task: Task, selection: Selection, epoch_rows: EpochRows) -> Array:
-    """What each class weighs in an average epoch, before its own weight."""
-    columns, rows = selection.table.columns, selection.rows
-    weights = columns["weights"][rows].astype(float) if "weights" in columns else np.ones(len(rows))
-    corpora = columns["corpus"][rows]
-    seen = np.bincount(columns["corpus"][epoch_rows.of_epoch(0, 0)], minlength=corpora[-1] + 1)
-    classes, weights = task.target_classes(selection.table).take(rows), weights * (seen / np.bincount(corpora))[corpora]
-    return np.bincount(classes.values, np.repeat(weights, classes.lengths), len(task.outputs()["classes"]))
 
 
 def _epoch_rows(split: Split, selection: Selection, given: Any) -> EpochRows:

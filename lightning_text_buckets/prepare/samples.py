@@ -5,12 +5,18 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_text_buckets.tokens.base import holds_ids
+from lightning_text_buckets.tokens import Text, whole
+from lightning_text_buckets.tokens.base import holds_ids, holds_words
 
 _MOST_ROWS = 1_000
 _MOST_WORDS = 100_000
 _LONGEST_WORD = 40  # a longer run is a whole sentence in a script without spaces
 _WORDS_PER_LINE = 20
+
+
+def as_text(text: Text) -> pa.Array:
+    """One of a task's ``texts``, with any lists of words joined."""
+    return pc.binary_join(column, " ") if holds_words(column := whole(text)) else column
 
 
 def sample_texts(columns: Iterable[pa.Array]) -> list[str]:

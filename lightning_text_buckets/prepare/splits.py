@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from lightning_text_buckets.core.learned import Rules
 from lightning_text_buckets.core.task import SplitName, Task
 from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
@@ -69,6 +70,10 @@ class _CheckedPart:
         return self.check(self.part.blocks())
 
 
+def _checked(task: Task, name: SplitName, blocks: Iterator[Block]) -> Iterator[Block]:
+    return task.check_file(blocks, name)
+
+
 class Splits:
     """Gives, for a name such as ``"val"``, one ``Split`` for each of its loaders.
 
@@ -94,27 +99,24 @@ class Splits:
             if isinstance(split, Mix) and name != "train":
                 raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
         self.given, self.streaming = given, streaming
-        self._task, self._extras, self._header = task, extras, header
+        self._task, self._rules, self._extras, self._header = task, Rules(), extras, header
         self.downloads = Downloads(downloads)
         self._opened: dict[SplitName, list[Split]] = {}
-        self._strict = task.strict
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}  # another machine finds or downloads the files for itself
 
     def __getitem__(self, name: SplitName) -> list[Split]:
         if name not in self._opened:
-            self._opened[name] = [] if self.given[name] is None else self._open(name, self.given[name])
+            self._opened[name] = [] if self.given[name] is None else self.open(name, self.given[name])
         return self._opened[name]
 
-    def forget_if_read_otherwise(self) -> bool:
-        """Open the splits anew if the task has come to read them by other rules, as under an older checkpoint."""
-        stale = self._strict != self._task.strict or any(
-            split.corpora[0].wanted != self._wanted(name) for name, splits in self._opened.items() for split in splits
-        )
-        if stale:
-            self._opened, self._strict = {}, self._task.strict
-        return stale
+    def read_as(self, task: Task, rules: Rules) -> bool:
+        """Read from now on for this task and by these rules. Returns whether the splits are opened anew for that."""
+        is_stale = (task, rules) != (self._task, self._rules)
+        if is_stale:
+            self._task, self._rules, self._opened = task, rules, {}
+        return is_stale
 
     def resume_downloads(self, state: Mapping[str, str] | None) -> bool:
         """Read the versions of URLs that a checkpoint's run read. Returns whether others were read so far."""
@@ -130,25 +132,32 @@ class Splits:
             raise ValueError(f"{purpose} takes a pass over the data, which streaming=True does not make: {remedy}")
         return self["train"][0]
 
-    def _wanted(self, name: SplitName) -> WantedColumns:
-        own, more = self._task.wanted(name, aligned=isinstance(self.given[name], Mapping)), self._extras.wanted(name)
+    def _wanted(self, name: SplitName, given: Any) -> WantedColumns:
+        ignored, more = self._rules.ignored_columns, self._extras.wanted(name)
+        own = {key: each for key, each in self._task.columns(name).items() if each.required or key not in ignored}
+        if isinstance(given, Mapping):  # files stand in for columns, and need not have what only evaluation names
+            for key, trained in self._task.columns("train").items():
+                if key in own and not trained.required:
+                    own[key] = replace(own[key], required=False)
         for clash in own.keys() & more.keys():
             raise ValueError(f"a field cannot be called {clash!r} where {clash}= is given")
         return {**own, **more}
 
-    def _open(self, name: SplitName, given: Any) -> list[Split]:
+    def open(self, name: SplitName, given: Any) -> list[Split]:
+        """What ``given`` would be as the split ``name``."""
+        strict = self._rules.refuse_ambiguous
         is_streamed = self.streaming and name == "train"
-        check: FileCheck = partial(self._task.check_file, split_name=name) if self._strict else iter
+        check: FileCheck = partial(_checked, self._task, name) if strict else iter
 
         def read(files: Any) -> Corpus:
             corpus = open_corpus(
                 files,
-                self._wanted(name),
+                self._wanted(name, given),
                 header=self._header,
                 download_dir=self.downloads,
                 stream=is_streamed,
                 keep_blank=name == "predict",
-                strict=self._strict,
+                strict=strict,
             )
             parts: Any = [_CheckedPart(part, check) for part in corpus.parts]
             return replace(corpus, parts=parts) if is_streamed else corpus

@@ -9,10 +9,11 @@ import pyarrow as pa
 from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.core.task import Task
 from lightning_text_buckets.corpus import Block, CorpusError
+from lightning_text_buckets.prepare.samples import as_text
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import Selection
-from lightning_text_buckets.tokens import Tokenizer, whole
+from lightning_text_buckets.tokens import Tokenizer
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 _NOTABLE_SHARE = 0.01
@@ -48,7 +49,7 @@ def check_unknown_tokens(
     for block in blocks if notable else ():
         for name, (_, rows) in notable.items():
             if not examples[name] and (here := rows[(rows >= first) & (rows < first + len(block))] - first).size:
-                words = _unknown_words(list(map(whole, task.texts(block[here], name))), tokenizers[name])
+                words = _unknown_words(list(map(as_text, task.texts(block[here], name))), tokenizers[name])
                 examples[name] = f", as at {block.locate(int(here[0]))}" + (f" and for {words}" if words else "")
         first += len(block)
         if all(examples.values()):

@@ -9,9 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from lightning_text_buckets.common.plain import digest
+from lightning_text_buckets.core.context import Tokenizers
+from lightning_text_buckets.core.field import Field, per_field
 from lightning_text_buckets.prepare.splits import Split
 from lightning_text_buckets.store.cache import Cache
-from lightning_text_buckets.tokens import Tokenizer, Trainable, resolve_tokenizer, restore_tokenizer
+from lightning_text_buckets.tokens import Tokenizer, Trainable, WordVocab, resolve_tokenizer, restore_tokenizer
 from lightning_text_buckets.tokens.functions import digest_tokens
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
@@ -40,7 +42,16 @@ class _Group:
         return self.spec.fingerprint if isinstance(self.spec, Trainable) else None
 
 
-class FieldTokenizers(Mapping[str, Tokenizer]):
+def tokenizer_of_each_field(given: Any, fields: Mapping[str, Field]) -> dict[str, Any]:
+    """Spread the user's ``tokenizer``. A field that has none uses that of the first input, or of the first target."""
+    chosen, firsts = per_field("tokenizer", WordVocab() if given is None else given, fields, None), dict[bool, Any]()
+    for name, field in fields.items():
+        first = firsts.setdefault(field.target, chosen[name])
+        chosen[name] = first if chosen[name] is None else chosen[name]
+    return chosen
+
+
+class FieldTokenizers(Tokenizers):
     """The tokenizer of each field, made ready when it is first asked for.
 
     Attributes:
@@ -106,6 +117,7 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
                 "recipe": group.recipe,
                 "fingerprint": self[fields[0]].fingerprint,
                 "state": self[fields[0]].state(),
+                "compare_code": True,
                 "samples": {name: self._digests(train, name) for name in fields if train and self[name]._function},
             }
             for group, fields in fields_of.items()
@@ -123,7 +135,7 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
                 continue
             group = self._group_of[fields[0]]
             in_use = [each for name in fields if (each := self._group_of[name].tokenizer)]
-            differs = any(each.fingerprint != _upgraded(saved, each)["fingerprint"] for each in in_use)
+            differs = any(each.fingerprint != _fingerprint(saved, each) for each in in_use)
             changed |= differs
             if restored := self._restore(group, saved, resuming):
                 # The checkpoint's grouping wins too: it may hold separate vocabularies where the default is one.
@@ -136,13 +148,13 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
         """Name each tokenizer that is not a checkpoint's. ``train`` is the split that training goes on with, if any."""
         for saved in state:
             fields = [name for name in saved["fields"] if name in self._group_of]
-            if changed := [name for name in fields if self._differs(name, _upgraded(saved, self[name]), train)]:
+            if changed := [name for name in fields if self._differs(name, saved, train)]:
                 yield f"the tokenizer of {' and '.join(changed)}" + (
                     f" (it was {saved['name']})" if saved["name"] else ""
                 )
 
     def _differs(self, field: str, saved: Saved, train: Split | None) -> bool:
-        if self[field].fingerprint != saved["fingerprint"]:
+        if self[field].fingerprint != _fingerprint(saved, self[field]):
             return True
         if train is None or field not in saved["samples"]:
             return False
@@ -164,16 +176,13 @@ class FieldTokenizers(Mapping[str, Tokenizer]):
             return restore_tokenizer(state)
         if isinstance(given := group.resolved, Trainable):
             # On a resume, other options or a function are trained again, which shows whether they give other tokens.
-            is_kept = not resuming or (group.recipe and saved.get("recipe", group.recipe) == group.recipe)
+            is_kept = not resuming or (group.recipe and saved["recipe"] in (group.recipe, "any"))
             return restore_tokenizer(state, like=given) if is_kept else None
         restored = restore_tokenizer(state) if isinstance(given, HuggingFace) else None
         return restored if isinstance(restored, HuggingFace) and restored.has_vocabulary_of(given) else None
 
 
-def _upgraded(saved: Saved, now: Tokenizer) -> Saved:
-    """Version 0.1 knew a function by a digest of its bytecode, so only the rest of its state can be compared."""
-    if "samples" in saved:
-        return saved
-    code = saved["state"].get("code") and now.state().get("code")
-    fingerprint = digest({**saved["state"], "code": code}) if code else saved["fingerprint"]
-    return {**saved, "fingerprint": fingerprint, "samples": {}}
+def _fingerprint(saved: Saved, now: Tokenizer) -> str:
+    """The fingerprint that ``now`` has if it is the saved tokenizer, but for a digest of code that is not compared."""
+    code = not saved["compare_code"] and saved["state"].get("code") and now.state().get("code")
+    return digest({**saved["state"], "code": code}) if code else saved["fingerprint"]

@@ -1,7 +1,7 @@
 """The columns of token ids and of text. Each is a few flat arrays, so that it can be mapped from disk."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,8 +19,7 @@ class TokenColumn:
         starts, lengths: Where each row begins in ``ids``, and how many it has.
         full_lengths: What each length would be without truncation.
         empty: Whether a row has special tokens only.
-        type_ids: Which text of a pair each id belongs to, or None where the model takes none or all are zero.
-        labels, word_ids: For each id its label, and the number of its word, in a task that has such.
+        values: By name, any further arrays with a value for each id, such as its label.
     """
 
     ids: Array
@@ -28,17 +27,24 @@ class TokenColumn:
     lengths: Array
     full_lengths: Array
     empty: Array
-    type_ids: Array | None = None
-    labels: Array | None = None
-    word_ids: Array | None = None
+    values: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def truncated(self) -> Array:
         return self.full_lengths > self.lengths
 
+    def with_values(self, **values: Array) -> "TokenColumn":
+        """A copy that has these values for each id too."""
+        return replace(self, values={**self.values, **values})
+
+    def has_nonzero(self, name: str) -> bool:
+        if name not in self._nonzero:
+            self._nonzero[name] = bool(self.values[name].any())
+        return self._nonzero[name]
+
     @cached_property
-    def has_type_ids(self) -> bool:
-        return self.type_ids is not None and bool(self.type_ids.any())
+    def _nonzero(self) -> dict[str, bool]:
+        return {}
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,22 @@
 """Encoded rows. They have one type, whether they are mapped from the cache or held in a stream's buffer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.corpus.block import Block, Places, locate_row
 from lightning_text_buckets.store.cache import Writer
 from lightning_text_buckets.store.columns import Strings, TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.values import Values
 
-_COLUMN_TYPES = {kind.__name__: kind for kind in (TokenColumn, Ragged, Strings, Values)}
+_COLUMN_TYPES = {kind.__name__: kind for kind in (Ragged, Strings, Values)}
+_MASKS = ("untrainable", "dropped", "noted")
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,18 @@ class ExampleTable:
             ``Values``. One called ``weights`` says how much each of a row's targets weighs. A task that makes
             several rows of one that it read adds ``input_rows``, with the number of that one for each.
         locate: Gives the place that a row was read from, such as ``train.csv, line 17``.
+        untrainable, dropped, noted: Masks of rows by their reason, which the log counts: those to leave out of
+            training, those to leave out of any split, and those that are used but that the user should hear of.
     """
 
     fields: Mapping[str, TokenColumn]
     targets: Array
     columns: Mapping[str, Any]
     locate: Callable[[int], str]
+    _: KW_ONLY
+    untrainable: Mapping[str, Array] = field(default_factory=dict)
+    dropped: Mapping[str, Array] = field(default_factory=dict)
+    noted: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array], locate: Callable[[int], str]) -> "ExampleTable":
@@ -42,14 +50,17 @@ class ExampleTable:
         for key, array in arrays.items():
             kind, attribute, name = key.split("/", 2)
             parts[kind, name][attribute] = array
-        tokens: dict[str, Any] = {}
-        columns: dict[str, Any] = {}
+        tokens, columns, masks = dict[str, Any](), dict[str, Any](), {kind: dict[str, Array]() for kind in _MASKS}
         for (kind, name), found in parts.items():
-            column = _COLUMN_TYPES[kind](**found) if kind in _COLUMN_TYPES else found["values"]
-            (tokens if isinstance(column, TokenColumn) else columns)[name] = column
+            if kind == "TokenColumn":
+                values = {key[1:]: found.pop(key) for key in list(found) if key.startswith(".")}
+                tokens[name] = TokenColumn(**found, values=values)
+            else:
+                column = _COLUMN_TYPES[kind](**found) if kind in _COLUMN_TYPES else found["values"]
+                masks.get(kind, columns)[name] = column
         if "input_rows" in columns:
             locate = partial(_locate_input_row, locate, columns["input_rows"])
-        return cls(tokens, columns.pop("targets"), columns, locate)
+        return cls(tokens, columns.pop("targets"), columns, locate, **masks)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -57,6 +68,15 @@ class ExampleTable:
     def input_rows(self, rows: Array) -> Array:
         """For some rows, the numbers of those that were read to make them."""
         return self.columns["input_rows"][rows] if "input_rows" in self.columns else rows
+
+    def row_numbers(self, rows: Array) -> Array:
+        """For some rows, the numbers in their split of those that were read to make them."""
+        return self.columns["row_numbers"][rows] if "row_numbers" in self.columns else rows
+
+    def pieces(self, rows: Array) -> Array:
+        """For some rows, how many were made of the same input row before them."""
+        made_from = self.columns.get("input_rows")
+        return np.zeros_like(rows) if made_from is None else rows - np.searchsorted(made_from, made_from[rows])
 
     def lengths(self, rows: Array) -> Array:
         """The lengths of some rows, as ``[rows, fields]``."""
@@ -79,17 +99,17 @@ class ExampleTable:
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of a table that a loader uses, and how many were dropped, truncated or merely odd, by reason."""
+    """The rows of a table that a loader uses, and how many were dropped, truncated or merely noted, by reason."""
 
     table: ExampleTable
     rows: Array
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: Counter[str] = field(default_factory=Counter)
-    odd: Counter[str] = field(default_factory=Counter)
+    noted: Counter[str] = field(default_factory=Counter)
 
     @property
     def counts(self) -> Counter[str]:
-        return self.dropped + self.truncated + self.odd
+        return self.dropped + self.truncated + self.noted
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -115,20 +135,24 @@ def build_table(
 
     The table gains the column ``corpus`` and, where the blocks have them, ``row_numbers``.
     """
-    tokens_written, rows_read = Counter[str](), 0
+    tokens_written, rows_read, first_keys = Counter[str](), 0, set[str]()
     for block in blocks:
         table = encode(block)
-        for name, column in table.fields.items():
-            _write(name, replace(column, starts=column.starts + tokens_written[name]), writer)
-            tokens_written[name] += len(column.ids)
+        tokens = {name: replace(each, starts=each.starts + tokens_written[name]) for name, each in table.fields.items()}
+        tokens_written.update({name: len(each.ids) for name, each in tokens.items()})
         origin = {"corpus": np.full(len(table), block.corpus, np.int32), "row_numbers": block.row_numbers}
         if (made_from := table.columns.get("input_rows")) is not None:
             origin["input_rows"] = made_from + rows_read
             origin["row_numbers"] = made_from + rows_read if block.row_numbers is None else block.row_numbers[made_from]
+        elif len(table) != len(block):
+            raise ValueError(f"encode made {len(table)} rows of {len(block)}, so it must add the column input_rows")
         rows_read += len(block)
-        for name, values in {"targets": table.targets, **table.columns, **origin}.items():
-            if values is not None:
-                _write(name, values, writer)
+        arrays = dict(_arrays_of(replace(table, fields=tokens, columns={**table.columns, **origin})))
+        if differ := (first_keys := first_keys or set(arrays)) ^ arrays.keys():
+            names = sorted({key.split("/", 2)[2] for key in differ})
+            raise CorpusError(f"{block.locate(0)}: the rows from here on and those before do not both have {names}")
+        for key, array in arrays.items():
+            writer.append(key, array)
 
 
 def build_in_memory(blocks: Iterable[Block], encode: Callable[[Block], ExampleTable]) -> ExampleTable:
@@ -147,9 +171,23 @@ def _locate_input_row(locate: Callable[[int], str], input_rows: Array, row: int)
     return locate(int(input_rows[row]))
 
 
-def _write(name: str, column: Any, writer: Writer | _MemoryWriter) -> None:
-    is_array = isinstance(column, np.ndarray)
-    arrays = {"values": column} if is_array else {each.name: getattr(column, each.name) for each in fields(column)}
-    for attribute, array in arrays.items():
-        if array is not None:
-            writer.append(f"{type(column).__name__}/{attribute}/{name}", array)
+def _arrays_of(table: ExampleTable) -> Iterator[tuple[str, Array]]:
+    """Each flat array of a table, under the key that `ExampleTable.from_arrays` reads."""
+    for name, column in (*table.fields.items(), ("targets", table.targets), *table.columns.items()):
+        if isinstance(column, np.ndarray):
+            yield f"ndarray/values/{name}", _one_each(column, len(table), name, "row")
+        elif column is not None:
+            arrays = {each.name: getattr(column, each.name) for each in fields(column)}
+            if isinstance(column, TokenColumn):
+                values = arrays.pop("values").items()
+                arrays |= {f".{key}": _one_each(each, len(column.ids), key, "token") for key, each in values}
+            yield from ((f"{type(column).__name__}/{key}/{name}", array) for key, array in arrays.items())
+    for kind in _MASKS:
+        for reason, mask in getattr(table, kind).items():
+            yield f"{kind}/values/{reason}", _one_each(mask, len(table), reason, "row").astype(bool)
+
+
+def _one_each(values: Array, count: int, name: str, unit: str) -> Array:
+    if len(values) != count:
+        raise ValueError(f"encode must give {name!r} one value for each {unit}, and gave {len(values)} for {count}")
+    return values

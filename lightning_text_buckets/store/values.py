@@ -79,7 +79,7 @@ class Values:
         return [cell if kind == ValueType.TEXT else json.loads(cell) for cell, kind in pairs]
 
     def take_numbers(self, rows: Array) -> Array | None:
-        """The same as an array, with NaN for a null; or None, unless all rows hold numbers of one shape."""
+        """The values of some rows as an array, with NaN for a null; None unless all hold numbers of one shape."""
         if self._numbers is not None:
             return self._numbers[rows]
         return None if self._list_type is None else np.array(self.take(rows), self._list_type)

@@ -148,7 +148,8 @@ class FieldEncoder:
             if type_ids is not None:
                 type_ids[places] = item.type_id
         full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
-        return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, type_ids)
+        values = {} if type_ids is None else {"type_ids": type_ids}
+        return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, values)
 
     def shorten(self, text: Text | None, ids: Ragged, kept: Array, side: Side) -> Ragged:
         """Cut the `content` of `text`, or its start, to the lengths `kept`. Fixed text and a first BOS are spared."""

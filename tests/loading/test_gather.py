@@ -1,7 +1,8 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from lightning_text_buckets.loading.collator import Padding
+from lightning_text_buckets.loading.inputs import Tokens
+from lightning_text_buckets.loading.token_inputs import TokenInputs
 from lightning_text_buckets.store.columns import TokenColumn
 
 
@@ -23,6 +24,8 @@ def test_the_gather_equals_padding_row_by_row(texts, dtype, pad_left, spare, dat
         return padding + values if pad_left else values + padding
 
     column = TokenColumn(ids, starts, lengths, full_lengths=lengths, empty=lengths == 0)
-    gathered = Padding("ids", "mask", pad_id=-100, left=pad_left).gather(column, rows, lengths[rows], width)
+    gathered = TokenInputs("ids", Tokens("text", -100, mask="mask", left=pad_left)).padded(
+        column, rows, lengths[rows], width
+    )
     assert gathered["ids"].tolist() == [padded(texts[row], -100) for row in rows]
     assert gathered["mask"].tolist() == [padded([1] * len(texts[row]), 0) for row in rows]

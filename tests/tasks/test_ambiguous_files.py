@@ -83,13 +83,18 @@ def test_a_first_row_whose_label_no_other_has_may_be_a_header():
     assert ClassificationDataModule(path, header=False, **columns).num_classes == 3
 
 
+def lenient(state):
+    state["learned"]["rules"]["refuse_ambiguous"] = False
+    return state
+
+
 def fit_on_two_spellings():
     model, rows = Toy(), with_labels("a", "A")
     with pytest.raises(CorpusError, match="spelled in two ways"):
         make_trainer(max_steps=1).fit(model, ClassificationDataModule(rows))
     assert not model.seen
     old = ClassificationDataModule(rows, classes=["a", "A"])
-    old.load_state_dict(old.state_dict() | {"reading": 2})
+    old.load_state_dict(lenient(old.state_dict()))
     trainer = make_trainer(max_steps=1)
     trainer.fit(model, old)
     trainer.save_checkpoint("a.ckpt")
@@ -104,7 +109,7 @@ def test_ranks_refuse_a_file_before_the_first_step_unless_an_older_checkpoint_ha
 
 def test_what_an_older_checkpoint_cached_is_not_served_to_a_new_run():
     options = {"task": "regression", "tokenizer": LETTERS}
-    state = ClassificationDataModule(with_labels(1), **options).state_dict() | {"reading": 2, "training": None}
+    state = lenient(ClassificationDataModule(with_labels(1), **options).state_dict()) | {"training": None}
     old = ClassificationDataModule(saved(SCORES + "Total,7.5"), **options)
     old.load_state_dict(state)
     assert rows_in(old.train_dataloader()) == [0, 1, 2, 3]

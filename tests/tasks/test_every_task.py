@@ -101,8 +101,7 @@ class Recorder(OneWeight):
 
     def training_step(self, batch, batch_idx):
         data = self.trainer.datamodule
-        paddings = data._text_task.collator("train", data.tokenizers).paddings if batch.packed else {}
-        padded = padded_inputs(batch, paddings)
+        padded = padded_inputs(batch, data.text_task.inputs(data.context()) if batch.packed else {})
         inputs = [{key: value[row].tolist() for key, value in padded.items()} for row in range(batch.num_rows)]
         step = {"epoch": self.current_epoch, "rows": row_numbers(batch), "inputs": inputs}
         self.steps.append(step | {"targets": batch.num_targets, "scale": batch.loss_scale})

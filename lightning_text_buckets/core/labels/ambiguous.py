@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lightning_text_buckets.core.labels.classes import NUMBER, spelled_value
-from lightning_text_buckets.core.labels.parsing import Written
+from lightning_text_buckets.core.labels.parsing import SAVED_LIST, RowLabels
 from lightning_text_buckets.corpus import Column, CorpusError
 from lightning_text_buckets.store.ragged import Array
 
@@ -32,9 +33,9 @@ def refuse_too_many(count: int, place: Callable[[], str]) -> None:
         )
 
 
-def refuse_header(written: Written, may_be_header: Array) -> None:
+def refuse_header(labels: RowLabels, may_be_header: Array) -> None:
     """A file's first row whose label is in no other row, while most other rows have a label that repeats."""
-    names, codes, locate = written
+    names, codes, locate = labels
     is_first = np.repeat(may_be_header, codes.lengths)
     counts = np.bincount(codes.values[~is_first], minlength=len(names))
     is_lone = (codes.lengths > 0) & (codes.keep(counts[codes.values] > 0).lengths == 0)
@@ -109,6 +110,30 @@ def refuse_other_separator(names: Sequence[str], where: Where, separator: str, *
                     f"{where(name)}: {name!r} would be one class, since labels are separated by {separator!r}. "
                     f"If it is several, pass label_separator={other!r}. {_IF_MEANT}"
                 )
+
+
+def refuse_several(names: Sequence[str], where: Where) -> None:
+    """Where one label a row was only assumed: a list saved as text, or a label whose parts all occur in others.
+
+    A sign that names have too, such as a space, counts only between whole labels.
+    """
+    for name in names:
+        if len(names) > 1 and re.match(SAVED_LIST, name) and not re.fullmatch(r"\[[^],'\"]*\]", name):
+            raise _several(name, where, "")
+    for separator in _SEPARATORS + _SEPARATORS_ALSO_IN_NAMES:
+        parts = {name: {part.strip() for part in name.split(separator)} - {""} for name in names}
+        counts, alone = Counter(part for each in parts.values() for part in each), set(names)
+        for name in (name for name in names if len(parts[name]) > 1):
+            recur = parts[name] & alone or all(counts[part] > 1 for part in parts[name])
+            if parts[name] <= alone or (separator in _SEPARATORS and recur):
+                raise _several(name, where, "" if separator == "," else f", label_separator={separator!r}")
+
+
+def _several(name: str, where: Where, option: str) -> CorpusError:
+    return CorpusError(
+        f"{where(name)}: the label {name!r:.80} looks like several. Pass task='multilabel'{option} if it is, or "
+        "task='multiclass' if it is one class"
+    )
 
 
 def _spelling(name: str) -> int | str:

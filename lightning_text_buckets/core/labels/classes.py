@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_text_buckets.core.learned import Learned
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
 
@@ -44,20 +45,12 @@ def in_order(names: Iterable[str]) -> list[str]:
     return names if None in map(_as_integer, names) else sorted(names, key=float)
 
 
-def match_listed(
-    listed: Sequence[str],
-    classes: list[str],
-    file: str,
-    *,
-    declared: bool,
-    by_name: bool,
-    strict: bool,
-    own_order: bool,
-) -> list[str]:
+def match_listed(listed: Sequence[str], learned: Learned, file: str, *, own_order: bool) -> list[str]:
     """The class of each name that a file lists. It is empty where the file's numbers are to be used as they are.
 
     ``own_order`` says that the user wrote both lists, so that other names stand for each other in order.
     """
+    classes, by_name = learned.classes or [], learned.rules.class_names
     spellings = {name.casefold(): name for name in classes} | {name: name for name in classes}
     matched = [spellings.get(name) or spellings.get(name.casefold(), name) for name in listed]
     numbers = {name: number for number, name in enumerate(classes)}
@@ -66,11 +59,11 @@ def match_listed(
         return matched
     if all(isinstance(spelled_value(name), int) for name in classes):
         return []
-    if not declared or (by_name and any(numbers[name] != number for name, number in known.items())):
+    if not learned.numbered or (by_name and any(numbers[name] != number for name, number in known.items())):
         return matched
     if own_order or matched == classes or all(map(_PLACEHOLDER.fullmatch, listed)):
         return []
-    if strict:
+    if learned.rules.refuse_ambiguous:
         raise CorpusError(
             f"{file} calls its classes {list(listed)!r:.200}, and the classes in use are {classes!r:.200}, so which is "
             "which is unknown. Give classes= the file's names, in any order, or rename them in its ClassLabel"
@@ -104,6 +97,12 @@ def class_numbers(
             )
         found.append(number)
     return np.array(found, dtype=np.int64)
+
+
+def class_name(number: int, classes: Sequence[str]) -> str:
+    if not 0 <= number < len(classes):
+        raise ValueError(f"predict_step returned class {number}, but there are {len(classes)} classes")
+    return classes[number]
 
 
 def spelled_value(name: str) -> int | str:

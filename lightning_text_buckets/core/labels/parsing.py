@@ -17,7 +17,7 @@ from lightning_text_buckets.store.ragged import Array, Ragged, distinct
 Locate = Callable[[int], str]
 
 # Round brackets need a comma, quotes or nothing in them, since a class may well be called "(other)".
-_SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(u?['\"].*[,'\"]\s*\)|\([^()]*,[^()]*\))$"
+SAVED_LIST = r"^(\[.*\]|\{[^{}]*\}|\(\)|set\(\)|\(u?['\"].*[,'\"]\s*\)|\([^()]*,[^()]*\))$"
 # An escaped quote opens nothing, or a quote that is never closed would be scanned again from each.
 _QUOTED = r"""(?<!\\)(?:u?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
@@ -26,7 +26,7 @@ _TRUTH = {0: False, 1: True, "false": False, "true": True}
 _MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$"
 
 
-class Written(NamedTuple):
+class RowLabels(NamedTuple):
     """The labels of some rows: the distinct ones, and each row's as positions among them."""
 
     names: list[str]
@@ -34,7 +34,7 @@ class Written(NamedTuple):
     locate: Locate
 
     @classmethod
-    def of(cls, lists: pa.Array, locate: Locate) -> "Written":
+    def of(cls, lists: pa.Array, locate: Locate) -> "RowLabels":
         names, codes = distinct(lists)
         return cls(names.to_pylist(), codes, locate)
 
@@ -42,7 +42,7 @@ class Written(NamedTuple):
         """The place of the first row with this label."""
         return self.locate(self.codes.row_of(int(np.argmax(self.codes.values == self.names.index(name)))))
 
-    def renamed(self, numbered: Sequence[str]) -> "Written":
+    def renamed(self, numbered: Sequence[str]) -> "RowLabels":
         """With `numbered[n]` in the place of each label `n`."""
         by_number = dict[int | str, str](enumerate(numbered))
         return self._replace(names=[by_number.get(spelled_value(name), name) for name in self.names])
@@ -62,7 +62,7 @@ def _split(texts: pa.Array, separator: str | None, locate: Locate, saved_lists: 
     if separator is None:
         return pa.ListArray.from_arrays(np.arange(len(texts) + 1, dtype=np.int32), texts)
     lists = pc.split_pattern(texts, separator)
-    rows = np.flatnonzero(pc.match_substring_regex(texts, f"(?s){_SAVED_LIST}")).tolist()
+    rows = np.flatnonzero(pc.match_substring_regex(texts, f"(?s){SAVED_LIST}")).tolist()
     if not (rows and saved_lists):
         return lists
     split, parsed = lists.to_pylist(), dict[str, list[str]]()
@@ -89,13 +89,13 @@ def saved_items(text: str) -> list[str]:
     return bare.split() if only_values else bare.split(",")
 
 
-def chosen_positions(written: Written, unlabelled: Array) -> tuple[pa.Array, int]:
+def chosen_positions(labels: RowLabels, unlabelled: Array) -> tuple[pa.Array, int]:
     """From rows of 0 and 1 to the positions of their ones, and the length of a row."""
-    names, codes, locate = written
+    names, codes, locate = labels
     for name in names:
         if spelled_value(name.removesuffix(".")) not in _TRUTH:
             raise CorpusError(
-                f"{written.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it means 0, write that; "
+                f"{labels.where(name)}: expected a 0 or 1 for each class, got {name!r}. If it means 0, write that; "
                 f"if it marks an unlabelled row, pass unlabelled=[{name!r}] to drop the row; "
                 "if it is a header, pass header=True"
             )
@@ -109,9 +109,9 @@ def chosen_positions(written: Written, unlabelled: Array) -> tuple[pa.Array, int
     ), width
 
 
-def refuse_zeros_and_ones(written: Written) -> None:
+def refuse_zeros_and_ones(labels: RowLabels) -> None:
     """Classes may be called 0 and 1. But no row then repeats one, nor do all rows have both, in both orders."""
-    names, codes, locate = written
+    names, codes, locate = labels
     if not all(spelled_value(name.removesuffix(".")) in _TRUTH for name in names):
         return
     rows = np.repeat(np.arange(len(codes.lengths)), codes.lengths)

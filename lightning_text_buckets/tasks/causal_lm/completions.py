@@ -1,6 +1,7 @@
 """Rows of a language model, in which a prompt is followed by what is learned, and their truncation."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Completions:
         start: The special ids that open every row.
         prompt_text: What ``prompt`` was made from, so that a template's fixed text can be spared.
         lost: The tokens that each row has lost to truncation already.
+        is_blank: The rows that have no text to learn.
+        noted: Masks of the rows that the user should hear of, by reason.
     """
 
     prompt: Ragged
@@ -31,6 +34,8 @@ class Completions:
     start: tuple[int, ...] = ()
     prompt_text: Text | None = None
     lost: Array | int = 0
+    is_blank: Array | bool = False
+    noted: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def split(cls, ids: Ragged, labels: Array) -> "Completions":
@@ -54,9 +59,8 @@ class Completions:
         labels = Ragged.concatenate([ignored, replace(cut.completion, values=cut.labels)])
         lengths = ids.lengths.astype(np.int32), full_lengths.astype(np.int32)
         empty = full_lengths == len(self.start)
-        return TokenColumn(
-            ids.values.astype(encoder.dtype), ids.starts, *lengths, empty, None, labels.values.astype(np.int32)
-        )
+        values = {"labels": labels.values.astype(np.int32)}
+        return TokenColumn(ids.values.astype(encoder.dtype), ids.starts, *lengths, empty, values)
 
     def _truncated(self, encoder: FieldEncoder, room: int, prompt_side: Side) -> "Completions":
         if room < 2:

@@ -1,25 +1,13 @@
 """The DataModule for decoder-only models."""
 
-import os
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_text_buckets.batching import BatchingPolicy
+from typing_extensions import Unpack
+
 from lightning_text_buckets.core.field import TextColumn
-from lightning_text_buckets.core.limits import (
-    DEFAULT_MAX_LENGTH,
-    GivenLimits,
-    MaxLength,
-    MinLength,
-    Overlong,
-    TruncationSide,
-)
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.datamodules.options import SharedOptions, shows_shared_options
 from lightning_text_buckets.tasks.causal_lm.chat import ChatTask
 from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask, CompletionTask, PlainTextTask
 
@@ -49,8 +37,7 @@ class CausalLMDataModule(TextDataModule):
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
 
-    _text_task: CausalLMTask
-
+    @shows_shared_options
     def __init__(
         self,
         train: Any = None,
@@ -64,60 +51,31 @@ class CausalLMDataModule(TextDataModule):
         chat_template: str | None = None,
         text: TextColumn | None = None,
         labels: Column | None = None,
-        extras: ExtraColumns = None,
-        weight: Column | None = None,
-        val_fraction: float | None = None,
-        fold: Sequence[int] | None = None,
-        train_fraction: float | None = None,
-        tokenizer: Any = None,
-        batching: BatchingPolicy | None = None,
-        eval_batching: BatchingPolicy | None = None,
-        max_length: MaxLength = DEFAULT_MAX_LENGTH,
-        min_length: MinLength = 0,
-        overlong: Overlong = "truncate",
-        truncation_side: TruncationSide = None,
-        header: bool | None = None,
-        seed: int = 0,
-        cache_dir: str | os.PathLike[str] | None = None,
-        transform: Callable[[Batch], Any] | None = None,
-        scale_loss: bool | None = None,
-        streaming: bool = False,
-        buffer_size: int = 16_384,
-        steps_per_epoch: int | None = None,
+        **shared: Unpack[SharedOptions],
     ) -> None:
         kinds = {"prompt": prompt if completion is None else completion, "messages": messages, "text": text}
         if len(given := [f"{name}=" for name, column in kinds.items() if column is not None]) > 1:
             raise ValueError(f"Give prompt= and completion=, or messages=, or text=; got {' and '.join(given)}")
         if (chat_template is not None and messages is None) or (labels is not None and text is None):
             raise ValueError("chat_template goes with messages=, and labels with text=")
-        limits = GivenLimits(min_length, max_length, overlong, truncation_side)
-        task: CausalLMTask
+        if messages is not None and shared.get("tokenizer") is None:
+            raise ValueError("messages= needs a pretrained tokenizer=, since a chat template writes its special tokens")
+        text_task: CausalLMTask
         if messages is not None:
-            task = ChatTask(messages, chat_template, tokenizer, limits)
+            text_task = ChatTask(messages, chat_template)
         elif text is not None:
-            task = PlainTextTask(text, labels, limits)
+            text_task = PlainTextTask(text, labels)
         else:
-            task = CompletionTask(prompt, completion, limits)
-        super().__init__(
-            task,
-            {"train": train, "val": val, "test": test, "predict": predict},
-            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss=scale_loss),
-            tokenizer=tokenizer,
-            header=header,
-            cache_dir=cache_dir,
-            transform=transform,
-            streaming=streaming,
-            extras=Extras(extras, weight),
-            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
-        )
+            text_task = CompletionTask(prompt, completion)
+        super().__init__(text_task, train, val, test, predict, **shared)
 
     @property
     def end_ids(self) -> list[int]:
         """The ids at which generation should stop: the end token and, for chats, the one that ends a turn."""
-        return self._text_task.end_ids(self.tokenizers)
+        return self.text_task.end_ids(self.context())
 
     @property
     def chat_template(self) -> str | None:
         """The Jinja template that chats are written with, or None without ``messages=``."""
-        task = self._text_task
-        return task.template(self.tokenizers).source if isinstance(task, ChatTask) else None
+        task = self.text_task
+        return task.template(self.context()).source if isinstance(task, ChatTask) else None

@@ -1,25 +1,13 @@
 """The DataModule for pairs of source and target."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_text_buckets.batching import BatchingPolicy
+from typing_extensions import Unpack
+
 from lightning_text_buckets.core.field import Field, TextColumn
-from lightning_text_buckets.core.limits import (
-    DEFAULT_MAX_LENGTH,
-    GivenLimits,
-    MaxLength,
-    MinLength,
-    Overlong,
-    TruncationSide,
-)
-from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.datamodules.options import SharedOptions, shows_shared_options
 from lightning_text_buckets.tasks.seq2seq.task import Seq2SeqTask
 
 
@@ -48,8 +36,7 @@ class Seq2SeqDataModule(TextDataModule):
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
 
-    _text_task: Seq2SeqTask
-
+    @shows_shared_options
     def __init__(
         self,
         train: Any = None,
@@ -64,51 +51,14 @@ class Seq2SeqDataModule(TextDataModule):
         fields: Mapping[str, TextColumn | Field | None] | None = None,
         decoder_start_id: int | None = None,
         max_length_ratio: float | None = None,
-        extras: ExtraColumns = None,
-        weight: Column | None = None,
-        val_fraction: float | None = None,
-        fold: Sequence[int] | None = None,
-        train_fraction: float | None = None,
-        tokenizer: Any = None,
-        batching: BatchingPolicy | None = None,
-        eval_batching: BatchingPolicy | None = None,
-        max_length: MaxLength = DEFAULT_MAX_LENGTH,
-        min_length: MinLength = 0,
-        overlong: Overlong = "truncate",
-        truncation_side: TruncationSide = None,
-        header: bool | None = None,
-        seed: int = 0,
-        cache_dir: str | os.PathLike[str] | None = None,
-        transform: Callable[[Batch], Any] | None = None,
-        scale_loss: bool | None = None,
-        streaming: bool = False,
-        buffer_size: int = 16_384,
-        steps_per_epoch: int | None = None,
+        **shared: Unpack[SharedOptions],
     ) -> None:
-        task = Seq2SeqTask(
-            source,
-            target,
-            fields,
-            GivenLimits(min_length, max_length, overlong, truncation_side),
-            references=references,
-            group_references=group_references,
-            decoder_start_id=decoder_start_id,
-            max_length_ratio=max_length_ratio,
+        text_task = Seq2SeqTask(
+            source, target, references, group_references, fields, decoder_start_id, max_length_ratio
         )
-        super().__init__(
-            task,
-            {"train": train, "val": val, "test": test, "predict": predict},
-            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss=scale_loss),
-            tokenizer=tokenizer,
-            header=header,
-            cache_dir=cache_dir,
-            transform=transform,
-            streaming=streaming,
-            extras=Extras(extras, weight),
-            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
-        )
+        super().__init__(text_task, train, val, test, predict, **shared)
 
     @property
     def decoder_start_id(self) -> int | None:
         """The decoder's first input: as given, or else the BOS of a vocabulary of ours."""
-        return self._text_task.decoder_start_id(self.tokenizers)
+        return self.text_task.start_id(self.context())

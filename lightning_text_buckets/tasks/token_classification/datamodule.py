@@ -1,20 +1,14 @@
 """The DataModule for tagging and named entities."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from typing_extensions import Unpack
 
-from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.core.labels.weights import GivenWeights
-from lightning_text_buckets.core.limits import DEFAULT_MAX_LENGTH, GivenLimits, MaxLength, MinLength, Overlong
 from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.feeds import FeedOptions
-from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.datamodules.options import SharedOptions, shows_shared_options
 from lightning_text_buckets.tasks.token_classification.task import TokenClassificationTask
 
 
@@ -41,8 +35,7 @@ class TokenClassificationDataModule(TextDataModule):
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """
 
-    _text_task: TokenClassificationTask
-
+    @shows_shared_options
     def __init__(
         self,
         train: Any = None,
@@ -54,54 +47,9 @@ class TokenClassificationDataModule(TextDataModule):
         tags: Column | None = None,
         classes: Sequence[Any] | None = None,
         class_weights: GivenWeights = None,
-        extras: ExtraColumns = None,
-        weight: Column | None = None,
-        val_fraction: float | None = None,
-        fold: Sequence[int] | None = None,
-        train_fraction: float | None = None,
-        tokenizer: Any = None,
-        batching: BatchingPolicy | None = None,
-        eval_batching: BatchingPolicy | None = None,
-        max_length: MaxLength = DEFAULT_MAX_LENGTH,
-        min_length: MinLength = 0,
-        overlong: Overlong = "truncate",
-        header: bool | None = None,
-        seed: int = 0,
-        cache_dir: str | os.PathLike[str] | None = None,
-        transform: Callable[[Batch], Any] | None = None,
-        scale_loss: bool | None = None,
-        streaming: bool = False,
-        buffer_size: int = 16_384,
-        steps_per_epoch: int | None = None,
+        **shared: Unpack[SharedOptions],
     ) -> None:
-        task = TokenClassificationTask(
-            words, tags, classes, class_weights, GivenLimits(min_length, max_length, overlong)
-        )
-        super().__init__(
-            task,
-            {"train": train, "val": val, "test": test, "predict": predict},
-            FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss=scale_loss),
-            tokenizer=tokenizer,
-            header=header,
-            cache_dir=cache_dir,
-            transform=transform,
-            streaming=streaming,
-            extras=Extras(extras, weight),
-            subsets=Subsets(seed, val_fraction=val_fraction, fold=fold, train_fraction=train_fraction),
-        )
-
-    @property
-    def classes(self) -> list[str]:
-        """The tag of each class number."""
-        self._pipeline.learn_classes()
-        return self._text_task.labels.classes or []
-
-    @property
-    def num_classes(self) -> int:
-        """The width of the model's output for each token."""
-        return len(self.classes)
-
-    @property
-    def class_weights(self) -> torch.Tensor | None:
-        """The weight of each class number, or None without ``class_weights=``. It is on the CPU."""
-        return None if (weights := self._pipeline.class_weights()) is None else torch.from_numpy(weights)
+        if shared.get("truncation_side") is not None:
+            raise ValueError("truncation_side has no use here, since a long sentence becomes several rows")
+        text_task = TokenClassificationTask(words, tags, classes, class_weights)
+        super().__init__(text_task, train, val, test, predict, **shared)

@@ -1,7 +1,9 @@
 """Sentences with a tag for each word."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_text_buckets.common.spans import spans
-from lightning_text_buckets.core.field import Field, as_columns
+from lightning_text_buckets.core.context import Context, SplitName
+from lightning_text_buckets.core.field import as_columns
 from lightning_text_buckets.core.labels.parsing import saved_items
-from lightning_text_buckets.core.labels.scores import checked_probabilities
-from lightning_text_buckets.core.labels.weights import ClassWeights, GivenWeights
-from lightning_text_buckets.core.limits import GivenLimits, Limits
-from lightning_text_buckets.core.showing import printable
-from lightning_text_buckets.core.task import SplitName, Task, Tokenizers, rows_as_text
+from lightning_text_buckets.core.labels.weights import GivenWeights
+from lightning_text_buckets.core.options import LEARNED, NOT_ENCODED
+from lightning_text_buckets.core.task import Part, Task
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD, Batch
-from lightning_text_buckets.loading.collator import Collator, Padding
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, NO_WORD
+from lightning_text_buckets.loading.inputs import Inputs, PerToken
 from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged, distinct, row_lengths
 from lightning_text_buckets.store.table import ExampleTable
@@ -30,48 +31,41 @@ _FEWEST_LONE_WORDS = 10
 _FEWEST_LONE_WORDS_BESIDE_TAGS = 3
 
 
+@dataclass(frozen=True)
 class TokenClassificationTask(Task):
     """Its one field is ``text``, and each word adds one term to the loss. A long sentence becomes several rows."""
 
-    output_field = "text"
-    list_separator = " "
-    labels: Tags
+    words: Column | None = None
+    tags: Column | None = None
+    classes: Sequence[Any] | None = field(default=None, metadata=LEARNED)
+    class_weights: GivenWeights = field(default=None, metadata=NOT_ENCODED)
 
-    def __init__(
-        self,
-        words: Column | None,
-        tags: Column | None,
-        classes: Sequence[Any] | None,
-        class_weights: GivenWeights,
-        limits: GivenLimits,
-    ) -> None:
-        self._columns = {"words": words, "tags": tags}
-        for name, column in self._columns.items():
+    evaluates_as_trained = True
+
+    def __post_init__(self) -> None:
+        for name, column in ("words", self.words), ("tags", self.tags):
             if column is not None and as_columns(name, column) != (column,):
                 raise ValueError(f"{name} takes one column, got {column!r}")
-        self.fields = {"text": Field()}
-        self.labels = Tags("tags" if tags is None else tags, classes)
-        self.class_weights = None if class_weights is None else ClassWeights(class_weights)
-        self.limits = Limits(self.fields, limits, remedy="cut between words to")
+        self._set(classes=self.labelling.classes, class_weights=self.labelling.weights)
 
-    def wanted(self, split_name: SplitName, *, aligned: bool) -> WantedColumns:
-        words, tags = self._columns.values()
-        required = split_name != "predict"
+    @cached_property
+    def labelling(self) -> Tags:
+        return Tags("tags" if self.tags is None else self.tags, classes=self.classes, weights=self.class_weights)
+
+    def columns(self, split: SplitName) -> WantedColumns:
+        words, tags, required = self.words, self.tags, split != "predict"
         return {
             "words": Wanted(("words",), "words", position=0) if words is None else Wanted((words,), "words"),
             "tags": Wanted(("tags" if tags is None else tags,), "label", required, 1 if tags is None else None),
         }
 
     def texts(self, block: Block, name: str) -> list[Text]:
-        return [pc.binary_join(_words_in(block), " ")]
+        return [_words_in(block)]
 
-    def inputs(self, block: Block) -> Iterator[str]:
-        return rows_as_text([_words_in(block)])
-
-    def check_file(self, blocks: Iterator[Block], split_name: SplitName) -> Iterator[Block]:
+    def check_file(self, blocks: Iterator[Block], split: SplitName) -> Iterator[Block]:
         """A table with a word in each row would be read as sentences of one word, with no context to learn from."""
         for number, block in enumerate(blocks):
-            is_text, has_tags = pa.types.is_string(block.fields["words"][0].type), split_name != "predict"
+            is_text, has_tags = pa.types.is_string(block.fields["words"][0].type), split != "predict"
             fewest = _FEWEST_LONE_WORDS_BESIDE_TAGS if is_text and has_tags else _FEWEST_LONE_WORDS
             is_doubted = not number and (is_text or has_tags) and len(block) >= fewest
             if is_doubted and all(row_lengths(_words_in(rows)).max() <= 1 for rows in (block[:fewest], block)):
@@ -82,18 +76,15 @@ class TokenClassificationTask(Task):
                 )
             yield block
 
-    def vocabulary_texts(self, block: Block, name: str) -> list[pa.Array]:
-        return [_words_in(block)]
-
-    def encode(self, block: Block, split_name: SplitName, tokenizers: Tokenizers) -> ExampleTable:
-        encoder, sentences = self.encoders(split_name, tokenizers)["text"], _words_in(block)
+    def encode(self, block: Block, context: Context) -> ExampleTable:
+        encoder, sentences = context.encoders["text"], _words_in(block)
         word_counts = row_lengths(sentences)
-        tags = None if split_name == "predict" else self.labels.encode(block)["labels"]
+        tags = None if context.split == "predict" else self.labelling.encode(block, context.learned)["labels"]
         if tags is not None and (wrong := np.flatnonzero(tags.lengths != word_counts)).size:
             row = int(wrong[0])
             raise CorpusError(f"{block.locate(row)}: there are {word_counts[row]} words, but {tags.lengths[row]} tags")
         whole_words, (start, end) = _tokenize_words(sentences, encoder, block), encoder.special_ids
-        room = (self.limits.max_length["text"] or 2**31) - len(start) - len(end)
+        room = (context.limits.max_length["text"] or 2**31) - len(start) - len(end)
         if room < 1:
             raise ValueError(f"max_length must be at least {len(start) + len(end) + 1}, to hold a token of a word")
         words = whole_words.first(np.minimum(whole_words.lengths, room))
@@ -108,75 +99,27 @@ class TokenClassificationTask(Task):
         def per_token(values: Array, special: int) -> Array:
             return in_rows(values, [special] * len(start), [special] * len(end)).values.astype(np.int32)
 
-        labels = None
+        word_numbers = np.repeat(spans(np.zeros_like(word_counts), word_counts), words.lengths)
+        values = {"word_ids": per_token(word_numbers, NO_WORD)}
         if tags is not None:
             labels = np.full(len(words.values), IGNORED_LABEL)
             labels[words.starts] = tags.values
-            labels = per_token(labels, IGNORED_LABEL)
-        ids = in_rows(words.values, start, end)
+            values["labels"] = per_token(labels, IGNORED_LABEL)
+        ids, empty = in_rows(words.values, start, end), words_in_row == 0
         full_lengths = whole_words.merge(word_counts).lengths[input_rows] + len(start) + len(end)
-        word_ids = per_token(np.repeat(spans(np.zeros_like(word_counts), word_counts), words.lengths), NO_WORD)
         lengths = ids.lengths.astype(np.int32), full_lengths.astype(np.int32)
-        tokens = TokenColumn(
-            ids.values.astype(encoder.dtype), ids.starts, *lengths, words_in_row == 0, None, labels, word_ids
-        )
-        return ExampleTable({"text": tokens}, words_in_row.astype(np.int32), {"input_rows": input_rows}, block.locate)
+        fields = {"text": TokenColumn(ids.values.astype(encoder.dtype), ids.starts, *lengths, empty, values)}
+        targets, columns = words_in_row.astype(np.int32), {"input_rows": input_rows}
+        return ExampleTable(fields, targets, columns, block.locate, untrainable={"having no words": empty})
 
-    def encoding_key(self, split_name: SplitName, tokenizers: Tokenizers) -> dict[str, Any]:
-        classes = None if split_name == "predict" else [self.labels.classes, self.labels.declared]
-        return super().encoding_key(split_name, tokenizers) | {"classes": classes}
+    def inputs(self, context: Context) -> Inputs:
+        labels = {} if context.split == "predict" else {"labels": PerToken("text", "labels", pad=IGNORED_LABEL)}
+        word_ids = PerToken("text", "word_ids", pad=NO_WORD, to_model=False)
+        return {**labels, **context.text_inputs(), "word_ids": word_ids}
 
-    def reasons_to_drop(self, table: ExampleTable, split_name: SplitName) -> Iterator[tuple[str, Array]]:
-        if split_name == "train":
-            yield "having no words", table.targets == 0
-        yield from super().reasons_to_drop(table, split_name)
-
-    def target_classes(self, table: ExampleTable) -> Ragged:
-        labels = table.fields["text"].labels
-        assert labels is not None
-        return Ragged(labels[labels != IGNORED_LABEL], table.targets)
-
-    def collator(self, split_name: SplitName, tokenizers: Tokenizers) -> Collator:
-        return Collator({"text": Padding.of_input(self.encoders(split_name, tokenizers)["text"])})
-
-    def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Any]:
-        """What was predicted at the first token of each word, by the word's number."""
-        assert batch.word_ids is not None
-        rows = zip(batch.word_ids.tolist(), values, strict=False)
-        return [_by_word(word_ids, value) for word_ids, value in rows]
-
-    def join_prediction(self, parts: list[Any]) -> Any:
-        return _in_word_order(parts)
-
-    def read_prediction(self, value: Any, data: Any) -> Any:
-        """Class numbers become their names."""
-        if not (isinstance(value, list) and all(isinstance(item, int) for item in value)):
-            return value
-        if wrong := [number for number in value if not 0 <= number < len(data.classes)]:
-            raise ValueError(f"predict_step returned class {wrong[0]}, but there are {len(data.classes)} classes")
-        return [data.classes[number] for number in value]
-
-    def read_scores(self, probabilities: Any, data: Any) -> tuple[Any, dict[str, Any]]:
-        """Each class has a list, with a probability for each word."""
-        shape = len(probabilities), len(data.classes)
-        found = checked_probabilities(probabilities or np.empty(shape), shape, add_up=True)
-        return found.argmax(1).tolist(), dict(zip(data.classes, found.T.tolist(), strict=True))
-
-    def show(self, inputs: Mapping[str, Array], paddings: Mapping[str, Padding], data: Any) -> dict[str, str]:
-        shown = super().show(inputs, paddings, data)
-        if "labels" in inputs:
-            real, spell = paddings["text"].real(inputs), data.tokenizers["text"].spell
-            tokens = zip(inputs["input_ids"][real].tolist(), inputs["labels"][real].tolist(), strict=True)
-            words = ((spell([token]).strip(), label) for token, label in tokens)
-            marked = (f"⟦{word}⟧" if label < 0 else f"{word}/{data.classes[label]}" for word, label in words)
-            shown["labels"] = printable(" ".join(marked))
-        return shown
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"class_weights": self.class_weights and self.class_weights.given}
-
-    def outputs(self) -> dict[str, Any]:
-        return {"classes": self.labels.classes}
+    def merge(self, parts: Sequence[Part]) -> Any:
+        """What was predicted at the first token of each word, in the order of the words."""
+        return _in_word_order([_by_word(part.side["word_ids"], part.value) for part in parts])
 
 
 def _words_in(block: Block) -> pa.Array:

@@ -181,9 +181,9 @@ def test_skipped_rows_are_not_read(monkeypatch):
     stop_after(10, None, "a.ckpt")
     gathered, collate = [], Collator.collate
 
-    def spy(self, table, planned, mean_weight):
+    def spy(self, table, planned, *others):
         gathered.append(planned.rows.tolist())
-        return collate(self, table, planned, mean_weight)
+        return collate(self, table, planned, *others)
 
     monkeypatch.setattr(Collator, "collate", spy)
     model = fit(larger(), "a.ckpt", Toy(), max_epochs=1, limit_val_batches=0)

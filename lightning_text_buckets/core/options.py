@@ -1,0 +1,75 @@
+"""A task's options as plain values. The cache's key and a checkpoint's settings are derived from them here."""
+
+import inspect
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+from lightning_text_buckets.common.plain import digest, plain
+from lightning_text_buckets.core.field import Field, fixed_texts
+from lightning_text_buckets.core.template import Template
+
+# As a dataclass field's metadata: the option only says what would otherwise be learned, and counts as that.
+LEARNED = {"encodes": False, "compared": False}
+# As a dataclass field's metadata: `encode` does not read the option, so changing it tokenizes nothing.
+NOT_ENCODED = {"encodes": False}
+
+_PLAIN = (str, int, float, list, type(None))
+
+
+def options_of(task: Any, only: str | None = None) -> dict[str, Any]:
+    """The fields of a dataclass, as a config would give them; with ``only``, but for those whose metadata denies it."""
+    names = [each.name for each in fields(task) if each.metadata.get(only, True)]
+    return {name: _described(getattr(task, name), f"{type(task).__name__}.{name}") for name in names}
+
+
+def cache_key(task: Any) -> list[str]:
+    """All that a task adds to its text: its class, the code of its methods, and its options in their order."""
+    return [type(task).__qualname__, _code_digest(type(task)), json.dumps(options_of(task, "encodes"))]
+
+
+def templates_of(task: Any) -> dict[str, Any]:
+    """For each text that training reads through a ``Template``, the fixed text around its columns."""
+    given = {each.name: getattr(task, each.name) for each in fields(task)}
+    given |= {name: each for name, each in task.token_fields.items() if each.column is not None}
+    texts = {name: given.get(name) for name, wanted in task.columns("train").items() if wanted.required}
+    return {name: fixed for name, text in texts.items() if (fixed := fixed_texts(list(_texts_in(text))))}
+
+
+def _texts_in(option: Any) -> Iterator[Any]:
+    for each in option if isinstance(option, tuple | list) else [option]:
+        column = each.column if isinstance(each, Field) else each
+        yield column if isinstance(column, Template) else None
+
+
+def _described(value: Any, name: str) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return options_of(value)
+    if isinstance(value, Mapping):
+        return {_described(key, name): _described(item, name) for key, item in value.items()}
+    if isinstance(value, Set):
+        return sorted((_described(item, name) for item in value), key=repr)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_described(item, name) for item in value]
+    if isinstance(value := os.fspath(value) if isinstance(value, os.PathLike) else plain(value), _PLAIN):
+        return value
+    raise ValueError(
+        f"{name} is a {type(value).__name__}, but a task's options are the key of the cache and are saved in "
+        "checkpoints, so they must be numbers, text, or lists, dicts and dataclasses of those. Make a function a method"
+    )
+
+
+@cache
+def _code_digest(cls: type) -> str:
+    """Covers the methods and the constants of a class, and not what they call."""
+    parts = []
+    for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
+        if isinstance(member, (*_PLAIN, tuple, dict)) and not name.startswith("__"):
+            parts.append(f"{name}={member!r}")
+        with suppress(OSError, TypeError):  # it is no function, or was generated
+            parts.append(inspect.getsource(getattr(member, "fget", None) or getattr(member, "func", member)))
+    return digest(parts)

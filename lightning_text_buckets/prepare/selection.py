@@ -1,0 +1,47 @@
+"""Which rows of an encoded table a loader uses, and what the log says of the others."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_text_buckets.core.context import SplitName
+from lightning_text_buckets.core.limits import Limits
+from lightning_text_buckets.store.columns import Strings
+from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.table import ExampleTable, Selection
+
+
+def select(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -> Selection:
+    """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
+    dropped = Counter[str]()
+    for reason, unfit in _reasons_to_drop(table, split, limits):
+        dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
+        kept = kept & ~unfit
+    if split == "train":
+        limits.refuse_overlong(table, kept)
+    notes = {f"an empty {name}": column.empty for name, column in table.fields.items()} | dict(table.noted)
+    noted = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in notes.items()})
+    return Selection(table, np.flatnonzero(kept), +dropped, limits.count_truncated(table, kept), +noted)
+
+
+def merge_equal_inputs(table: ExampleTable, identities: Array) -> tuple[ExampleTable, Array]:
+    """Give the first row of each identity the strings of them all. Returns the table, and a mask of those rows."""
+    _, firsts, groups = np.unique(identities, return_index=True, return_inverse=True)
+    first_row, columns = firsts[groups], dict(table.columns)
+    for name, column in table.columns.items():
+        if isinstance(column, Strings):
+            in_order = Strings.from_arrow(column.lists.take(first_row.argsort(kind="stable")))
+            counts = np.bincount(np.repeat(first_row, column.counts), minlength=len(table))
+            columns[name] = replace(in_order, counts=counts)
+    return replace(table, columns=columns), first_row == np.arange(len(table))
+
+
+def _reasons_to_drop(table: ExampleTable, split: SplitName, limits: Limits) -> Iterator[tuple[str, Array]]:
+    if "unlabelled" in table.columns:
+        yield "being unlabelled", table.columns["unlabelled"]
+    yield from table.dropped.items()
+    if split == "train":
+        yield from table.untrainable.items()
+        yield from limits.reasons_to_drop(table)
