@@ -140,7 +140,6 @@ class TextDataModule(FeedDataModule):
         """The ``Task``, with any options that it has inherited from a checkpoint."""
         return self._pipeline.task
 
-    @property
     def objective(self) -> "Objective":
         """The loss, the predictions and the metrics of the task."""
         return self.text_task.objective(self.context())

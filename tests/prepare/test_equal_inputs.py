@@ -107,7 +107,8 @@ def test_too_few_different_inputs_are_refused():
 
 def state_that_holds_out_rows():
     state = ClassificationDataModule(ROWS, val_fraction=0.25).state_dict()
-    return {key: value for key, value in state.items() if key != "holdout"} | {"reading": 2}
+    state["learned"]["rules"]["group_equal_inputs"] = False
+    return state
 
 
 def test_an_older_checkpoint_keeps_its_split_but_gives_none_to_another_corpus():

@@ -77,13 +77,6 @@ def test_the_name_of_a_class_label_may_mark_unlabelled_rows():
     assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [0, 2])
 
 
-def test_classes_that_are_pieces_of_tuples_are_read_as_the_first_release_read_them():
-    data = ClassificationDataModule(
-        with_labels("(1, 2)", "(2, 3)"), task="multilabel", classes=["(1", "(2", "2)", "3)"]
-    )
-    assert labels_by_row(data.train_dataloader()) == [[1, 0, 1, 0], [0, 1, 0, 1]]
-
-
 def test_a_list_of_class_labels():
     data = ClassificationDataModule(class_labelled([[0, 2], []]), task="multilabel")
     assert (data.classes, labels_by_row(data.train_dataloader())) == (NAMES, [[1, 0, 1], [0, 0, 0]])

@@ -43,7 +43,8 @@ def refuse_header(labels: RowLabels, may_be_header: Array) -> None:
         row = int(is_lone.argmax())
         raise CorpusError(
             f"{locate(row)}: this looks like a header, since no other row has the label "
-            f"{names[codes.values[codes.starts[row]]]!r}. Pass header=True if it is one, or header=False if it is data"
+            f"{names[codes.values[codes.starts[row]]]!r}. Pass header=True if it is one, or header=False if it is "
+            "data; for line-aligned files, in their CorpusFile"
         )
 
 

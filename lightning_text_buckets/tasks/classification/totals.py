@@ -11,8 +11,8 @@ from lightning_text_buckets.core.labels.classes import NUMBER, spelled_value
 from lightning_text_buckets.corpus import Block, CorpusError
 from lightning_text_buckets.store.ragged import Array
 
-_TOTAL = re.compile(r"\W*(grand |sub-? ?)?(totals?|sum|count)\W*", re.IGNORECASE)
-_AVERAGE = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"\s*|\W*(grand |sub-? ?)?(totals?|sum|count)\W*", re.IGNORECASE)
+_AVERAGE = re.compile(r"\s*|\W*(average|avg|mean)\W*", re.IGNORECASE)
 _ROUNDING = 1e-3  # of a sum
 _ROUNDING_OF_MEAN = 0.05
 
@@ -21,7 +21,7 @@ def refuse_totals(blocks: Iterator[Block], marks: Sequence[str]) -> Iterator[Blo
     """Pass on the blocks of one file, and raise for a row whose label sums up the rows above it.
 
     Such a row is called a total, and has their sum or their count. Or it is the last row, and is called an average and
-    has their mean, or has the sum of three smaller numbers or more, whatever it is called.
+    has their mean, or has the sum of three smaller numbers or more, whatever it is called. An empty text may be either.
     """
     total, rows, largest, terms, last = 0.0, 0, 0.0, 0, None
     for block in blocks:
