@@ -9,7 +9,7 @@ from lightning_text_buckets.common.states import check_version
 VERSION = 2
 
 _BUDGET = 4096  # what every policy without a budget of its own had
-_MASKS = ["completion_mask", "assistant_masks"]
+_MASKS = ["completion_mask", "assistant_masks", "loss_mask"]
 _PIECE_OF_SAVED_LIST = re.compile(r"""\{|\(['"]|\([^)]*$|\(?\)$""")
 _SETTINGS = ("corpus", "Mix", "streaming", "val_fraction", "fold", "train_fraction", "fields", "templates")
 _LIMITS = ("min_length", "max_length", "overlong", "truncation_side")

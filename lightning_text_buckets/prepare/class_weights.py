@@ -1,6 +1,7 @@
 """Class weights are applied to a table, and not in the cache, since they may depend on which rows are used."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -36,5 +37,9 @@ def weight_inputs(by_class: Array) -> Inputs:
     """What ``Batch.reduce`` needs to give each of a row's labels the weight of its own class."""
     return {
         "row_weights": PerRow("row weights", to_model=False),
-        "class_weights": Derived(lambda arrays: by_class, to_model=False),
+        "class_weights": Derived(partial(_constant, by_class), to_model=False),
     }
+
+
+def _constant(value: Array, arrays: object) -> Array:
+    return value

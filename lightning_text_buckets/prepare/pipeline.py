@@ -24,7 +24,7 @@ from lightning_text_buckets.corpus import READER_VERSION, Block, CorpusError, ch
 from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.corpus.splits import naming_copies
-from lightning_text_buckets.loading.augmentation import Augmentation
+from lightning_text_buckets.loading.augmentation import Augmentation, Row
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.class_weights import class_totals, weight_inputs, weighted
 from lightning_text_buckets.prepare.extras import Extras
@@ -70,6 +70,7 @@ class Pipeline:
         self._stream_was_inspected = self._knows_facts = False
         self._corpus_of_rules: list[str] | None = None
         self._drawn_masks: Masks | None = None
+        self._held_out_digest: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process maps the cache again, and is sent no copy of it.
@@ -162,7 +163,7 @@ class Pipeline:
         if name != "predict" and (by_class := self.class_weights()) is not None:
             inputs |= weight_inputs(by_class)
         if type(task).augment is not Task.augment and name in task.augmented_splits:
-            augmentation = Augmentation(lambda row, rng: task.augment(row, rng, context), seed)
+            augmentation = Augmentation(partial(_augment, context), seed)
         names = None if split.names is None else np.array(split.names, dtype=object)
         return Collator(inputs, augmentation, split=name, corpus_names=names, extras=self._extras.columns)
 
@@ -178,8 +179,11 @@ class Pipeline:
         return weights_by_number(named or {}, self.learned.classes or [])
 
     def held_out_digest(self) -> str | None:
-        """Identifies the rows that are held out of the training split, if any are."""
-        return xxhash.xxh3_64_hexdigest(np.packbits(self._masks().val).tobytes()) if self._is_held_out("val") else None
+        """Identifies the inputs that are held out of the training split, if any are."""
+        if self._is_held_out("val") and self._held_out_digest is None:
+            inputs = self._identities(self.splits["train"][0])[self._masks().val]
+            self._held_out_digest = xxhash.xxh3_64_hexdigest(np.unique(inputs).tobytes())
+        return self._held_out_digest
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Encode rows from now on as the run that saved a checkpoint did."""
@@ -218,7 +222,7 @@ class Pipeline:
 
     def _forget(self) -> None:
         self._prepared.clear()
-        self._drawn_masks = None
+        self._drawn_masks = self._held_out_digest = None
         if self.splits.read_as(self.task, self.learned.rules):
             self._fingerprints.clear()
 
@@ -373,6 +377,10 @@ def _reporting(*splits: Split) -> Iterator[None]:
             for file in (file for part in parts for file in part.stored_files):
                 file.refuse_if_changed()
             raise
+
+
+def _augment(context: Context, row: Row, rng: np.random.Generator) -> Row:
+    return context.task.augment(row, rng, context)
 
 
 def _class_names(split: Split) -> list[tuple[str, ...] | None]:

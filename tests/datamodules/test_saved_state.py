@@ -3,8 +3,9 @@
 import pytest
 
 from lightning_text_buckets import ClassificationDataModule, Field, Seq2SeqDataModule, TokenIds
+from tests.ranks import make_trainer
 from tests.tasks.test_classification import with_labels
-from tests.toys import labelled
+from tests.toys import Toy, labelled
 
 LONG = [{"text": " ".join(["word"] * 40), "label": "a"}]
 
@@ -55,3 +56,16 @@ def test_predictions_go_through_what_a_subclass_overrides():
     shouting = Shouting([("a b", "c")])
     assert shouting.read_prediction(shouting.tokenizers["target"].encode("a c")) == "A C"
     assert Renamed(labelled(3)).read_prediction(1) == "class b"
+
+
+def test_a_checkpoint_is_validated_only_on_the_rows_that_it_held_out():
+    rows, trainer = labelled(30), make_trainer(max_steps=1)
+    trainer.fit(Toy(), ClassificationDataModule(rows, val_fraction=0.2, seed=3))
+    trainer.save_checkpoint("a.ckpt")
+    same = {"train": rows, "val_fraction": 0.2, "seed": 3}
+    for change in {"seed": 0}, {"val_fraction": 0.4}, {"val_fraction": None, "fold": (0, 5)}, {"train": rows[::-1]}:
+        with pytest.raises(ValueError, match=r"would be scored.*val_fraction=0.2 and seed=3"):
+            make_trainer().validate(Toy(), ClassificationDataModule(**same | change), ckpt_path="a.ckpt")
+    make_trainer().validate(Toy(), ClassificationDataModule(**same), ckpt_path="a.ckpt")
+    # To train on, the DataModule may take the vocabulary and hold out other rows.
+    make_trainer(max_steps=1).fit(Toy(), ClassificationDataModule.load_from_checkpoint("a.ckpt", **same | {"seed": 0}))

@@ -35,7 +35,9 @@ def refuses(message, module, *splits, **options):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("ending", ["Total,7.5", "合計,7.5", ",7.5", "Average:,2.5", "SUM,7.5\nlate,3", "Count,3"])
+@pytest.mark.parametrize(
+    "ending", ["Total,7.5", "合計,7.5", ",7.5", "Average:,2.5", "SUM,7.5\nlate,3", ",2.5", "Count,3"]
+)
 def test_a_total_is_refused(ending, streaming):
     options = {"task": "regression", "streaming": streaming, "tokenizer": LETTERS}
     refuses(r"a.csv, line 5: .*total.*unlabelled=\[", ClassificationDataModule, saved(SCORES + ending), **options)
@@ -68,6 +70,26 @@ def test_labels_that_may_be_no_classes_are_refused_until_they_are_listed(labels,
     path, classes = write_csv("a.csv", with_labels(*labels)), list(dict.fromkeys(labels))
     assert list(ClassificationDataModule(path, classes=classes).class_counts) == classes
     refuses(f"a.csv, {message}", ClassificationDataModule, path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "option"),
+    [
+        (["joy", "joy,love", "fear"], ""),
+        (["a,b", "b,c", "c,a"], ""),
+        (["['a']", "['a', 'b']"], ""),
+        (["1|4", "4", "2"], r", label_separator='\|'"),
+        (["a", "b", "a b"], ", label_separator=' '"),
+    ],
+)
+def test_several_labels_are_not_taken_for_one_class_unless_that_is_said(labels, option):
+    refuses(f"looks like several. Pass task='multilabel'{option} if", ClassificationDataModule, with_labels(*labels))
+    assert ClassificationDataModule(with_labels(*labels), task="multiclass").num_classes == len(labels)
+
+
+def test_a_class_may_have_a_separator_in_its_name():
+    labels = ["Paris, France", "Lyon, France", "Sci/Tech", "spam", "not spam", "[other]"]
+    assert ClassificationDataModule(with_labels(*labels)).classes == sorted(labels)
 
 
 def test_a_comma_after_a_fasttext_label_is_refused():
@@ -129,7 +151,9 @@ def test_the_number_of_classes_has_a_limit():
     refuses("row 10000: .*at most 10,000 classes.*classes=", ClassificationDataModule, rows)
 
 
-@pytest.mark.parametrize(("tag", "message"), [("0", "'0' .*does not fit the scheme"), ("B-per", "spelled in two ways")])
+@pytest.mark.parametrize(
+    ("tag", "message"), [("0", "'0' .*does not fit"), ("B-per", "two ways"), ("I-per", "two ways")]
+)
 def test_a_tag_outside_the_scheme_is_refused_until_it_is_listed(tag, message):
     path = saved(f"Kim B-PER\nran O\n\nto {tag}\nOslo B-LOC\n", "a.conll")
     refuses(f"a.conll, line 4: .*{message}", TokenClassificationDataModule, path)
@@ -150,6 +174,7 @@ def test_one_word_a_row_is_refused(name, text, streaming):
     [
         ({"completion_mask": [0, 0, 1, 1]}, {}),
         ({"assistant_masks": [0, 0, 1, 1]}, {}),
+        ({"loss_mask": [0, 0, 1, 1]}, {}),
         ({"learned": [0, 0, 1, 1]}, {"labels": "learned"}),
         ({"completion_mask": [1, 0, 1, 1], "labels": [-100, 6, 7, 2]}, {}),
     ],

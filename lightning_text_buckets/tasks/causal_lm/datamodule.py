@@ -32,7 +32,7 @@ class CausalLMDataModule(TextDataModule):
         chat_template: A Jinja template for ``messages``, in place of the tokenizer's.
         text: In place of those, the column of texts that are learned whole, or of token ids.
         labels: For token ids, the column with a label, or a 0 or 1, for each. With ``text="input_ids"``, the columns
-            ``labels``, ``completion_mask`` and ``assistant_masks`` are read if the corpus has them.
+            ``labels``, ``completion_mask``, ``assistant_masks`` and ``loss_mask`` are read if the corpus has them.
 
     The other arguments are those of every DataModule, and ``help()`` describes them under ``__init__``.
     """

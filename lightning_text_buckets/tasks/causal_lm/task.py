@@ -25,7 +25,7 @@ from lightning_text_buckets.tokens import BadRow, FieldEncoder, Text, whole
 from lightning_text_buckets.tokens.base import holds_ids
 
 _SCORED_SPLITS = ("val", "test")
-_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers call them
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # as TRL, transformers and NeMo call them
 
 
 @dataclass(frozen=True)
