@@ -68,7 +68,7 @@ def _records(runs: Iterator[Lines], file: StoredFile, layout: Layout, request: R
     trusted = options.quoting is not None or options.quote is not None
     if layout.dialect.delimiter == "\t" and not trusted:
         settled = settle_quoting(
-            body, lambda: _body(_table_lines(read_utf8(file, request), file), layout), file, layout.width
+            body, lambda: _body(_table_lines(read_utf8(file, request), file), layout), file, layout
         )
         trusted = True
     else:

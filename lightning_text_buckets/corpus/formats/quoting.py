@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from lightning_text_buckets.corpus.formats.layout import Layout
 from lightning_text_buckets.corpus.formats.records import Dialect, Records
 from lightning_text_buckets.corpus.formats.text import Lines, matches
 from lightning_text_buckets.corpus.sources.files import StoredFile
@@ -27,27 +28,35 @@ QUOTING_ADVICE = (
     "Pass CorpusFile(..., quoting=False) if quotes are part of the text, or quoting=True if they wrap fields as in CSV."
 )
 
+_verdicts: dict[object, bool] = {}  # by a file's content, so that only the first pass reads the file twice
+
 
 def settle_quoting(
-    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], file: StoredFile, width: int
+    body: Iterable[Lines], reread: Callable[[], Iterable[Lines]], file: StoredFile, layout: Layout
 ) -> Iterator[tuple[Lines, bool]]:
     """Say of each run of a TSV's lines whether to read it with CSV quoting.
 
     Until a field begins with a quote, both readings agree. From there, the whole file decides. A stream
     cannot wait for that: it goes by what it has seen, and stops if the rest proves that wrong.
     """
-    evidence = _Evidence(file, width)
+    evidence = _Evidence(file, layout.width)
     quoting: bool | None = None
     for lines in body:
         if file.stream:
             evidence.weigh(lines)
         if quoting is None and b'"' in lines.data and matches(lines.strings(), _WRAPS_A_FIELD).any():
-            if not file.stream:
+            if file.stream:
+                quoting = evidence.verdict()
+            elif (
+                key := (file.identity(), layout.width, layout.skipped_lines, file.options.max_record_bytes)
+            ) in _verdicts:
+                quoting = _verdicts[key]
+            else:
                 for everything in reread():
                     evidence.weigh(everything)
                 evidence.give_up_on_open_quote()
-            quoting = evidence.verdict()
-        elif quoting is not None and quoting != evidence.verdict():
+                quoting = _verdicts[key] = evidence.verdict()
+        elif file.stream and quoting is not None and quoting != evidence.verdict():
             raise CorpusError(
                 f"{file.name}, lines {lines.first} to {lines.first + len(lines) - 1}: quotes are used "
                 f"differently here than in the rows that have already been streamed. {QUOTING_ADVICE}"
@@ -90,6 +99,9 @@ class _Evidence:
 
     def __init__(self, file: StoredFile, width: int) -> None:
         self._file, self._width, self._rows = file, width, 0
+        self._fits, self._is_as_written = (
+            re.compile(self._row_of(field) + "\r?").fullmatch for field in (_FIELD, _WRITTEN_FIELD)
+        )
         self._counts = Counter[str]()
         self._first_lines: dict[str, int] = {}
         self._wraps_commas = True  # as spreadsheets do: exactly the rows with a comma are quoted
@@ -141,11 +153,11 @@ class _Evidence:
     def _judge(self, record: str, line: int) -> None:
         is_row = [part.count("\t") == self._width - 1 for part in record.split("\n")]
         joins_rows = len(is_row) > 1 and is_row[0] and is_row[-1]
-        if joins_rows or not re.fullmatch(self._row_of(_FIELD) + "\r?", record):
+        if joins_rows or not self._fits(record):
             self._count("broken", line)
             return
         signs = {
-            "bare": not re.fullmatch(self._row_of(_WRITTEN_FIELD) + "\r?", record),
+            "bare": not self._is_as_written(record),
             "wrapped": re.search(_WRAPS_A_FIELD, record),
             "enclosing": is_row != [True],
             "proof": is_row != [True] or re.search(r'(^|\t)"[^"]*""', record),
