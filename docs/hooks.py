@@ -1,6 +1,5 @@
 """Lets MkDocs build pages that are written to be read in the repository too."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -40,7 +39,6 @@ class SharedDescriptions(griffe.Extension):
         for cls in _classes(pkg):
             if cls.docstring is not None and "__init__" in cls.members:
                 _describe_inherited_arguments(cls)
-                _show_values_of_defaults(cls)
 
 
 def _classes(module):
@@ -65,13 +63,6 @@ def _describe_inherited_arguments(cls):
 def _entries(obj):
     section = obj is not None and obj.docstring and ARGS.search(obj.docstring.value)
     return {entry[1]: entry[0] for entry in ENTRY.finditer(section[0])} if section else {}
-
-
-def _show_values_of_defaults(cls):
-    """A reader cannot look up a constant such as DEFAULT_MAX_LENGTH."""
-    for parameter in cls.parameters:
-        if re.fullmatch(r"[A-Z][A-Z_]+", name := str(parameter.default)):
-            parameter.default = repr(getattr(importlib.import_module(cls.module.path), name))
 
 
 def _entry_for_each(match):
