@@ -18,7 +18,7 @@ plugins:
             docstring_options: {warnings: false}
             filters: ["!^_"]
             heading_level: 3
-            inherited_members: [tokenizers, vocab_size, pad_id, decode, preview, batching, report]
+            inherited_members: [batching]
             merge_init_into_class: true
             show_bases: false
             show_root_full_path: false
