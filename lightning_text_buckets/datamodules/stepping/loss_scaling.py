@@ -40,6 +40,10 @@ class LossScaling:
         names = getattr(getattr(inspect.unwrap(training_step), "__code__", None), "co_names", ())
         return "loss_scale" not in names and "reduce" not in names
 
+    def end_step(self) -> None:
+        """A step that gave no loss to judge is no reason to leave the later ones uncompiled."""
+        self._was_hidden = bool(self._was_hidden)
+
     def factor(self, loss: Tensor, batches: Sequence[Batch], scale_loss: bool | None, *, alone: bool) -> float:
         """What to multiply a step's loss by. A batch is ``alone`` unless Lightning has combined it with others."""
         if scale_loss is False or loss.grad_fn is None or any(usage_of(batch).scale for batch in batches):

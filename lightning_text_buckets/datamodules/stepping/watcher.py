@@ -161,6 +161,8 @@ class StepWatcher:
                 self._refuse_unseen_backward()
         elif isinstance(loss, Tensor):
             self._factor = self._factor_for(loss)
+        if any(batch.total_weight for batch in self._batches):
+            self._scaling.end_step()
         return output
 
     def _backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:

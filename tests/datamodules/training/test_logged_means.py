@@ -75,18 +75,16 @@ def check_means():
 def check_filler_is_not_counted():
     def log(model, batch):
         model.log("rows", float(len(batch["labels"])), reduce_fx="sum", sync_dist=True)
-        for name, metric in model.metrics.items():
-            metric.update(LOGITS.expand(len(batch["labels"]), 3), batch["labels"])
-            model.log(name, metric)
+        model.metrics.update(LOGITS.expand(len(batch["labels"]), 3), batch["labels"])
+        model.log_dict(model.metrics)
 
     rows, model = [{"text": "w1 " * size, "label": label} for size, label in ((1, "a"), (2, "b"))], Logging(log)
-    scores = (
-        torchmetrics.Accuracy("multiclass", num_classes=3),
-        torchmetrics.CalibrationError("multiclass", num_classes=3),
+    kinds = {"accuracy": torchmetrics.Accuracy, "f1": torchmetrics.F1Score, "ece": torchmetrics.CalibrationError}
+    model.metrics = torchmetrics.MetricCollection(
+        {key: kind("multiclass", num_classes=3) for key, kind in kinds.items()}
     )
-    model.metrics = torch.nn.ModuleDict(zip(("accuracy", "calibration"), scores, strict=True))
     (found,) = make_trainer().validate(model, ClassificationDataModule(ROWS, rows), verbose=False)
-    assert found == pytest.approx({"rows": 2, "accuracy": 0.5, "calibration": LOGITS.softmax(0)[1].item() - 0.5})
+    assert found == pytest.approx({"rows": 2, "accuracy": 0.5, "f1": 0.5, "ece": LOGITS.softmax(0)[1].item() - 0.5})
 
 
 @pytest.mark.parametrize("world_size", [1, pytest.param(3, marks=pytest.mark.ranks)])

@@ -204,9 +204,9 @@ def test_only_the_first_step_is_uncompiled_and_none_that_weighs_its_own_loss():
         def training_step(self, batch, batch_idx):
             return noting(self, batch) * batch.loss_scale
 
-    for model in Prior(noting), Weighing(None):
+    for model in Prior(noting), Weighing(None), Prior(lambda m, batch: (noting(m, batch), None)[1]):
         make_trainer(max_steps=3).fit(model, make_data())
-    assert compiled == [0, 1, 1, 1, 1, 1]
+    assert compiled == [0, 1, 1, 1, 1, 1, 0, 1, 1]
 
 
 def test_a_compiled_module_is_weighed_and_logs():
