@@ -63,7 +63,7 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, spec: Any, tokenizer: Tokenizer, source: str | None) -> "ChatTemplate":
-        """That of the user's ``tokenizer=``, which is ``spec``, unless ``source`` is given."""
+        """The template of the user's ``tokenizer=``, which is ``spec``, unless ``source`` is given."""
         if isinstance(spec, str | os.PathLike) and not os.path.isfile(spec):  # noqa: PTH113 - it may be a Hub name
             spec = _transformers().AutoTokenizer.from_pretrained(spec, trust_remote_code=False)
         if hasattr(spec, "apply_chat_template"):
