@@ -29,7 +29,8 @@ def options_of(task: Any, only: str | None = None) -> dict[str, Any]:
 
 def cache_key(task: Any) -> list[str]:
     """All that a task adds to its text: its class, the code of its methods, and its options in their order."""
-    return [type(task).__qualname__, _code_digest(type(task)), json.dumps(options_of(task, "encodes"))]
+    cls: type = type(task)
+    return [cls.__qualname__, _code_digest(cls), json.dumps(options_of(task, "encodes"))]
 
 
 def templates_of(task: Any) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class Task(ABC):
         for name, field in self.token_fields.items():
             columns = columns_in([name if field.column is None else field.column])
             wanted[name] = Wanted(columns, required=split != "predict" or not field.target)
-        return wanted | (self.labelling.wanted(split) if self.labelling else {})
+        return {**wanted, **self.labelling.wanted(split)} if self.labelling else wanted
 
     def check_file(self, blocks: Iterator[Block], split: SplitName) -> Iterator[Block]:
         """Pass on the blocks of one file, and raise for a fault that no row shows by itself."""

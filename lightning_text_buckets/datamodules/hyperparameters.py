@@ -33,4 +33,4 @@ def redact(data: Any) -> None:
 def allow_logging(*arguments: object) -> None:
     """A user's own policy or task may be a frozen dataclass too."""
     for argument in filter(is_dataclass, arguments):
-        loggable(type(argument))  # type: ignore[arg-type]
+        loggable(type(argument))

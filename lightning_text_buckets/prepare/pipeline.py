@@ -238,7 +238,7 @@ class Pipeline:
             if labels is not None and self.learned.classes and not any(_class_names(split)):
                 labels.check(self._read_labels(labels, split), self.learned)
         context = self.context("train" if task.evaluates_as_trained and name != "predict" else name)
-        key = [cache_key(task), context.cache_key(), labels and cache_key(labels), self._extras.key]
+        key: list[Any] = [cache_key(task), context.cache_key(), labels and cache_key(labels), self._extras.key]
         key.append(self.tokenizers.functions_key(split))
         table = self._cached_table("tokens", split, key, partial(self._encode, context))
         kept = np.ones(len(table), dtype=bool)

@@ -56,7 +56,7 @@ class ExampleTable:
                 values = {key[1:]: found.pop(key) for key in list(found) if key.startswith(".")}
                 tokens[name] = TokenColumn(**found, values=values)
             else:
-                column = _COLUMN_TYPES[kind](**found) if kind in _COLUMN_TYPES else found["values"]
+                column: Any = _COLUMN_TYPES[kind](**found) if kind in _COLUMN_TYPES else found["values"]
                 masks.get(kind, columns)[name] = column
         if "input_rows" in columns:
             locate = partial(_locate_input_row, locate, columns["input_rows"])
@@ -173,7 +173,8 @@ def _locate_input_row(locate: Callable[[int], str], input_rows: Array, row: int)
 
 def _arrays_of(table: ExampleTable) -> Iterator[tuple[str, Array]]:
     """Each flat array of a table, under the key that `ExampleTable.from_arrays` reads."""
-    for name, column in (*table.fields.items(), ("targets", table.targets), *table.columns.items()):
+    columns: list[tuple[str, Any]] = [*table.fields.items(), ("targets", table.targets), *table.columns.items()]
+    for name, column in columns:
         if isinstance(column, np.ndarray):
             yield f"ndarray/values/{name}", _one_each(column, len(table), name, "row")
         elif column is not None:

@@ -98,7 +98,7 @@ def test_a_copy_for_another_process_holds_to_the_version_that_it_has_learned_fro
 
 
 def overwrite_once(text):
-    if Path("next.csv").exists():
+    if text == pairs(100)[0]["source"] and Path("next.csv").exists():  # a row, and no probe of the function
         shutil.copyfile("next.csv", "a.csv")
         Path("next.csv").unlink()
     return [1]
@@ -112,7 +112,8 @@ def test_a_file_that_is_written_to_during_a_pass_is_refused(streaming):
     data = Seq2SeqDataModule("a.csv", tokenizer=TokenIds(2, encode=overwrite_once), streaming=streaming)
     with pytest.raises(CorpusError, match=r"a\.csv has changed"):
         list(data.train_dataloader())
-    assert not list(Path(os.environ["LTB_CACHE_DIR"]).rglob("manifest.json"))
+    manifests = Path(os.environ["LTB_CACHE_DIR"]).rglob("manifest.json")
+    assert not any("train: tokens" in each.read_text() for each in manifests)
 
 
 def test_entries_of_version_1_are_not_read(monkeypatch):

@@ -126,7 +126,7 @@ def train_in_every_mode(task):
     return {mode: train(task, mode) for mode in modes_of(task)}
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.ranks)])
 def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
     alone = list(make_data(task, "indexed", FixedSize(1, shuffle=False)).train_dataloader())
     results = on_ranks(world_size, train_in_every_mode, task)
@@ -164,6 +164,7 @@ def rows_of_a_fit(task, mode, checkpoint, limits):
     return [row for step in model.steps for row in step["rows"]]
 
 
+@pytest.mark.ranks
 def test_an_epoch_that_began_on_2_ranks_ends_on_3(task):
     mode = "packed" if "packed" in modes_of(task) else "indexed"
     first = on_ranks(2, rows_of_a_fit, task, mode, None, {"max_steps": 2})

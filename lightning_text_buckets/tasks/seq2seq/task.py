@@ -136,7 +136,8 @@ class Seq2SeqTask(Task):
 
     def inherit(self, saved: Mapping[str, Any]) -> Task:
         """A field that the user gave no options takes the checkpoint's."""
-        before = {name: saved.get(name) for name in ("source", "target")} | dict(saved.get("fields") or {})
+        before: dict[str, Any] = {name: saved.get(name) for name in ("source", "target")}
+        before |= saved.get("fields") or {}
         fields = dict(self.token_fields)
         for name, field in self.token_fields.items():
             if before.get(name) and has_default_options(field):

@@ -58,7 +58,9 @@ def fit_and_read_log(model, data):
 
 def test_every_exported_argument_is_tried():
     exported = {getattr(ltb, name) for name in ltb.__all__}
-    assert set(filter(dataclasses.is_dataclass, exported)) - OF_TASKS - {ltb.Batch, ltb.Report} == set(map(type, ARGUMENTS))
+    assert set(filter(dataclasses.is_dataclass, exported)) - OF_TASKS - {ltb.Batch, ltb.Report} == set(
+        map(type, ARGUMENTS)
+    )
 
 
 @pytest.mark.parametrize("argument", ARGUMENTS, ids=lambda argument: type(argument).__name__)
