@@ -79,12 +79,8 @@ class BudgetFinder(CallbackWithFindings):
         return self.max_tokens
 
     def adopt(self, trainer: pl.Trainer, findings: int | None) -> None:
-        self.max_tokens = findings
-        if (
-            findings is not None
-            and trainer.state.fn == "fit"
-            and isinstance(data := trainer.datamodule, FeedDataModule)
-        ):  # type: ignore[attr-defined]
+        self.max_tokens, data = findings, trainer.datamodule  # type: ignore[attr-defined]
+        if findings is not None and trainer.state.fn == "fit" and isinstance(data, FeedDataModule):
             data.use_budget(findings)
 
     def _find(self, trainer: pl.Trainer, trial: Trial) -> None:

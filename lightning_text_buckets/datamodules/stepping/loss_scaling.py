@@ -111,7 +111,7 @@ def _unclear(form: str) -> ValueError:
 
 def _sums_targets_of_each_row(terms: list[Term], batch: Batch) -> bool:
     """Such a loss is a sum over the targets that is divided by the rows."""
-    shape = getattr(batch.get("labels"), "shape", ())
+    shape: tuple[int, ...] = getattr(batch.get("labels"), "shape", ())
     if len(shape) != 2 or batch.num_targets == batch.num_rows:
         return False
     return all(term.is_mean_of_sums([(shape[0], shape[1]), (shape[0], shape[1] - 1)]) for term in terms)
