@@ -25,7 +25,7 @@ def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
     needed = {key: resolved(node) for key, node in nodes.items()}
     saved = saved_config.saved_run(config)
     doubtful = [*_leading_to_secrets(config, saved.settings), *_unusual_urls(needed)] if saved and not trusted else []
-    own = {key: value for key, value in config.items_ex(resolve=False) if isinstance(value, str)}
+    own = {str(key): value for key, value in config.items_ex(resolve=False) if isinstance(value, str)}
     marked = {key: REFUSED + value for key, value in doubtful}
     refuse_untrusted(own | needed | marked, config.get("ckpt_path"), "trust_checkpoint=true")
     for group, node in needed.items():

@@ -37,7 +37,7 @@ _PLACES: dict[str, tuple[str, str | None]] = {
 }
 _CHECKPOINT_PLACES = _PLACES | {"dirpath": (_IN_RUN_FOLDER, f"{_RUN_FOLDER}/best")}
 _LOGGER_PLACES = _PLACES | dict.fromkeys(["name", "version", "sub_dir"], (_FILE_NAME, ""))
-_WRITERS = ("OrderedPredictions",)  # public classes that exist to write where they are told
+_WRITERS = ("OrderedPredictions", "Predictor")  # public classes that can write where they are told
 _LIKE_A_PLACE = re.compile(r"(?:.*_)?(?:dir|dirpath|directory|folder|path|file|filename|output|root|uri)")
 
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:[A-Z]\w+|lr_scheduler\.\w+(?:LR|WarmRestarts|OnPlateau))")

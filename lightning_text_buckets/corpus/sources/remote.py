@@ -41,7 +41,7 @@ def open_url(url: str, validators: Validators, *, allow_html: bool) -> Iterator[
             yield remote
         return
     with closing(_http_file(url)) as file, as_file(file.pieces()) as sent:
-        body = io.BufferedReader(sent, _HEAD_BYTES)  # the inner reader waits for as many bytes as this one peeks at
+        body: Any = io.BufferedReader(sent, _HEAD_BYTES)  # the inner reader waits for all that this one peeks at
         head = body.peek()
         validators |= file.validators
         if file.is_gzipped and not _is_stored_gzip(url, head):

@@ -212,7 +212,7 @@ def test_each_path_that_a_class_of_ours_takes_is_vetted_or_only_read():
     paths = {
         (name, option.name)
         for name in exported
-        if name != "CorpusError"
+        if name != "CorpusError" and callable(getattr(lightning_text_buckets, name))
         for option in inspect.signature(getattr(lightning_text_buckets, name)).parameters.values()
         if "Path" in str(option.annotation) and option.name not in vetting._PLACES
     }
