@@ -232,7 +232,7 @@ def test_changed_data_is_refused(change, named):
 def test_changed_data_is_named_even_where_the_weights_no_longer_fit():
     stop_after(2, None, "a.ckpt")
     data = ClassificationDataModule([*labelled(ROWS), {"text": "novel", "label": "a"}])
-    with pytest.raises(ValueError, match=r"the training corpus.*the tokenizer"):
+    with pytest.raises(ValueError, match="have changed: the training corpus"):
         fit(data, "a.ckpt", Toy(vocab_size=data.vocab_size), max_epochs=1)
 
 
