@@ -33,7 +33,18 @@ ARGUMENTS = [
     ltb.TokenIds(9),
 ]
 
-OF_TASKS = {ltb.Task, ltb.Context, ltb.Labels, ltb.ExampleTable, ltb.Tokens, ltb.PerToken, ltb.PerRow, ltb.Derived}
+OF_TASKS = [
+    "Task",
+    "Objective",
+    "Context",
+    "Labels",
+    "Wanted",
+    "ExampleTable",
+    "Tokens",
+    "PerToken",
+    "PerRow",
+    "Derived",
+]
 
 
 class Data(ltb.ClassificationDataModule):
@@ -57,10 +68,8 @@ def fit_and_read_log(model, data):
 
 
 def test_every_exported_argument_is_tried():
-    exported = {getattr(ltb, name) for name in ltb.__all__}
-    assert set(filter(dataclasses.is_dataclass, exported)) - OF_TASKS - {ltb.Batch, ltb.Report} == set(
-        map(type, ARGUMENTS)
-    )
+    exported = {getattr(ltb, name) for name in ltb.__all__ if name not in OF_TASKS}
+    assert set(filter(dataclasses.is_dataclass, exported)) - {ltb.Batch, ltb.Report} == set(map(type, ARGUMENTS))
 
 
 @pytest.mark.parametrize("argument", ARGUMENTS, ids=lambda argument: type(argument).__name__)
