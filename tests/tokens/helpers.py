@@ -44,7 +44,7 @@ def encode(tokenizer, *columns, max_length=None, **options):
 
 def rows(encoded, values="ids"):
     ends = np.cumsum(encoded.lengths)
-    flat = getattr(encoded, values).tolist()
+    flat = {"ids": encoded.ids, **encoded.values}[values].tolist()
     return [flat[end - length : end] for end, length in zip(ends, encoded.lengths, strict=True)]
 
 

@@ -57,8 +57,8 @@ def test_every_option_is_in_the_key():
 def test_type_ids_are_stored_only_where_they_say_something():
     assert FieldEncoder(TINY_BERT, max_length=None).has_type_ids
     assert not FieldEncoder(TINY_BERT, target=True, max_length=None).has_type_ids
-    assert encode(TINY_BERT, ["a"]).type_ids is None
-    assert encode(LETTERS, ["a"], ["b"]).type_ids is None
+    assert not encode(TINY_BERT, ["a"]).values
+    assert not encode(LETTERS, ["a"], ["b"]).values
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(256, "uint8"), (257, "uint16"), (65536, "uint16"), (65537, "int32")])
