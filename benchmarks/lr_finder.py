@@ -41,16 +41,8 @@ from lightning_text_buckets import (
 from lightning_text_buckets.callbacks.curve import RULES
 from lightning_text_buckets.cli.docstrings import docstrings
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
-from lightning_text_buckets.models.metrics import Outcome
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-
-
-class ScoredByLoss(TransformerSeq2Seq):
-    """Decoding for BLEU would take longer than training."""
-
-    def outcome(self, batch: Any) -> Outcome:
-        return Outcome(self.summed_loss(batch).item(), batch.total_weight, [], [])
 
 
 @dataclass(frozen=True)
@@ -112,7 +104,8 @@ def tasks(corpora: Path) -> dict[str, list[Task]]:
     spam = [dict(zip(("label", "text"), line.split("\t", 1), strict=True)) for line in messages]
     sms = partial(ClassificationDataModule, spam[1000:], test=spam[:1000], tokenizer=CharVocab(), max_length=160)
 
-    classifier, seq2seq = TransformerClassifier.from_data, ScoredByLoss.from_data
+    classifier = TransformerClassifier.from_data
+    seq2seq = partial(TransformerSeq2Seq.from_data, text_metrics=[])  # decoding would take longer than training
     small_classifier, small_seq2seq = (partial(model, width=64, heads=2, layers=1) for model in (classifier, seq2seq))
     return {
         "main": [

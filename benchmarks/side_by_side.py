@@ -18,7 +18,7 @@ import pytorch_lightning as pl
 import torch
 import transformers
 
-from lightning_text_buckets.models.base import WARM_UP_SHARE
+from lightning_text_buckets.models.schedules import WARM_UP_SHARE
 
 MAX_GRAD_NORM = 1.0
 

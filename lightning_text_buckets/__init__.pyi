@@ -13,6 +13,7 @@ from .callbacks.padding_monitor import PaddingMonitor as PaddingMonitor
 from .core.context import Context as Context
 from .core.field import Field as Field
 from .core.labels.labels import Labels as Labels
+from .core.objective import Network as Network, Objective as Objective, Results as Results
 from .core.task import Task as Task
 from .core.template import Template as Template
 from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile, Wanted as Wanted

@@ -1,61 +1,129 @@
-"""What the reference models share: the weighted loss, exact metrics and the optimizer."""
+"""The LightningModule that trains a network for an objective, with a weighted loss and exact metrics."""
 
+import inspect
 import logging
-import math
 from collections import defaultdict
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
-import sacrebleu
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_text_buckets.datamodules.lightning_state import TrainerRun
+from lightning_text_buckets.core.objective import Objective, Results
+from lightning_text_buckets.core.task import SplitName
+from lightning_text_buckets.datamodules.lightning_state import TrainerRun, logs_this_batch
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.models import classifying
-from lightning_text_buckets.models.classifying import ClassCounts
+from lightning_text_buckets.models.evaluation import Outcome, joined
 from lightning_text_buckets.models.layers import Embedding
 from lightning_text_buckets.models.matching import MatchingModule
-from lightning_text_buckets.models.metrics import Outcome, mean_loss
+from lightning_text_buckets.models.optimization import Factory, Optimization, gradient_norm
 from lightning_text_buckets.models.sharding import is_sharded
-from lightning_text_buckets.models.text_metrics import TEXT_METRICS, text_metrics
 
 log = logging.getLogger(__name__)
-
-WARM_UP_SHARE = 0.1
-ENDLESS_WARM_UP_STEPS = 100
 
 _VOCABULARY_SIZES = ("vocab_size", "source_vocab_size")
 
 
-class ReferenceModel(MatchingModule):
-    """A subclass saves ``lr`` and ``weight_decay`` as hyperparameters.
+class TextModel(MatchingModule):
+    """Trains, scores and predicts with any network for any objective, with the results of one process.
 
-    One that classifies rows or words has a ``class_task`` and ``logits_for``. One that generates has
-    ``summed_loss``, ``generate_for`` and ``count_at_limit``.
+    Example::
+
+        model = TextModel(net, data.objective(), lr=1e-3)
 
     Args:
-        vocab_size: One more than the largest token id.
-        num_classes: The number of outputs: the classes, or 1 for regression.
-        task: What the model learns. ``from_data`` takes it from the DataModule.
-        width: The size of a token's vector.
-        layers: The number of Transformer layers, on each side of an encoder-decoder.
-        heads: The attention heads of a layer.
-        dropout: The share of values that are dropped in training.
-        lr: AdamW's learning rate at the end of the warm-up.
-        weight_decay: AdamW's weight decay.
+        net: Called as ``net(**batch)``, for logits. A subclass that has a ``forward`` of its own passes None.
+        objective: The loss, the predictions and the metrics: an ``Objective``, or the name of one.
+        label_smoothing: The share of a label's probability that training spreads over all classes.
+        optimizer: A partial of an optimizer; AdamW by default. Norms and biases do not decay.
+        scheduler: A partial of a scheduler; ``LinearSchedule`` by default. One that takes the number of steps is given
+            it and follows the steps. Others follow the epochs, and ``ReduceLROnPlateau`` watches ``val/loss``.
+        lr: The rate at the end of the warm-up, unless ``optimizer`` has it. By default 3e-3, and 5e-5 when pretrained.
+        weight_decay: By default the optimizer's own, which for AdamW is 0.01.
 
     Attributes:
         predicts_scores: Whether ``predict_step`` gives each class's probability. ``OrderedPredictions`` sets it.
-        counts_by_split: What per-class scores follow from, for each split last evaluated, such as ``"test"``.
+        details: For each split last evaluated, such as ``"test"``, what its metrics gave beside numbers:
+            ``class_counts``, or the generated ``texts`` and sacreBLEU's ``signatures``.
     """
 
+    default_lr = 3e-3
     predicts_scores = False
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        net: nn.Module | None,
+        objective: Objective | str | Mapping[str, Any],
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+    ) -> None:
+        objective = Objective.of(objective)
+        if label_smoothing and "label_smoothing" not in objective.options:
+            raise ValueError(f"The objective {objective.name!r} has no labels to smooth, so leave out label_smoothing")
+        super().__init__(objective.with_options({"label_smoothing": label_smoothing} if label_smoothing else {}))
+        self._optimization = Optimization(optimizer, scheduler, lr, weight_decay, self.default_lr)
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
-        self.counts_by_split: dict[str, ClassCounts] = {}
         self._predicted_at_limit = 0
+        self.details: dict[str, dict[str, Any]] = {}
+        if net is not None:
+            self.net: Any = net
+            self.save_hyperparameters(ignore="net")
+
+    def save_hyperparameters(self, *args: Any, frame: Any = None, **options: Any) -> None:
+        """Plain values stand for the objective and the partials, so that a checkpoint loads under ``weights_only``."""
+        super().save_hyperparameters(*args, frame=frame or inspect.currentframe().f_back, **options)  # type: ignore[union-attr]
+        described = self._optimization.hyperparameters | {"objective": self.objective.describe()}
+        for saved in self.hparams, self._hparams_initial:
+            saved.update({name: value for name, value in described.items() if name in saved})
+
+    # The network, as an objective sees it.
+
+    def forward(self, *args: Any, **inputs: Any) -> Tensor:
+        output = self.net(*args, **inputs)
+        return output if isinstance(output, Tensor) else self.objective.logits(output)
+
+    def logits_for(self, batch: Batch) -> Tensor:
+        """The model's output for a batch, whether that is padded or packed."""
+        return self(**batch)
+
+    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+        """The logits of only the tokens in the mask ``places``."""
+        logits = self.logits_for(batch)
+        return logits[places[:, : logits.shape[1]]]  # padding past a model's last position has none
+
+    def generate_for(self, batch: Batch) -> Tensor:
+        """The ids that the model writes for each row of a batch, filler included."""
+        raise NotImplementedError(
+            f"A {type(self).__name__} cannot generate. Give it a generate_for(batch), or its objective text_metrics=[]."
+        )
+
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        """How many rows of generated ids were cut off before the model had ended them."""
+        return 0
+
+    # Training.
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        """The loss of each real target times its weight, added up."""
+        return batch.weighted_sum(self.objective.loss(self, batch))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.summed_loss(batch) / (batch.total_weight or 1)
+        self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
+        return loss * batch.loss_scale
+
+    def configure_optimizers(self) -> Any:
+        return self._optimization.configure(self)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The norm is that before any clipping. A step that is not logged does no work for it."""
+        if self.loggers and logs_this_batch(self.trainer):
+            found = {"train/lr": optimizer.param_groups[0].get("lr"), "train/grad_norm": gradient_norm(self)}
+            self.log_dict({name: value for name, value in found.items() if value is not None}, batch_size=1)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A DataModule that takes the checkpoint's vocabulary may have counted another, when this model was sized."""
@@ -69,80 +137,38 @@ class ReferenceModel(MatchingModule):
         sizes = checkpoint.get("hyper_parameters", {})
         self.hparams.update({name: sizes[name] for name in _VOCABULARY_SIZES if name in sizes and name in self.hparams})
 
-    def logits_for(self, batch: Batch) -> Tensor:
-        """The model's output for a batch, whether that is padded or packed."""
-        return self(**batch)
-
-    def generate_for(self, batch: Batch) -> Tensor:
-        """The ids that the model writes for each row of a batch, filler included."""
-        raise NotImplementedError
-
-    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
-        """How many rows of ``predict_step``'s ids were cut off before the model had ended them."""
-        return 0
-
-    def summed_loss(self, batch: Batch) -> Tensor:
-        """The loss of each real target times its weight, added up."""
-        if self.class_task is None:
-            raise NotImplementedError
-        return classifying.summed_loss(self.class_task, self.logits_for(batch), batch)
-
-    def outcome(self, batch: Batch) -> Outcome:
-        """What the metrics are computed from: the loss, and the classes or the generated texts."""
-        if self.class_task is not None:
-            return classifying.outcome(self.class_task, self.logits_for(batch), batch)
-        data, texts, at_limit = getattr(self.trainer, "datamodule", None), [], 0
-        if batch.references is not None and data and self.hparams.get("text_metrics", True):
-            ids = self.predict_step(batch, 0)[: batch.num_rows]
-            texts, at_limit = [data.decode(row) for row in ids.tolist()], self.count_at_limit(batch, ids)
-        return Outcome(self.summed_loss(batch).item(), batch.total_weight, texts, batch.references, at_limit)
-
-    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
-        """The scores of a whole split. They are computed once, so neither batches nor ranks can change them."""
-        if self.class_task is not None:
-            return classifying.metrics(self.class_task, outcomes, self._classes)
-        if not (texts := [text for each in outcomes for text in each.predicted]):
-            return {}
-        references = [row for each in outcomes for row in each.expected]
-        names, tokenizer = self.hparams.get("text_metrics", TEXT_METRICS), self.hparams.get("bleu_tokenizer")
-        at_limit = float(sum(each.rows_at_limit for each in outcomes))
-        return text_metrics(texts, references, names, tokenizer) | {"rows_at_limit": at_limit}
-
-    def setup(self, stage: str) -> None:
-        if stage != "predict" and (name := self.hparams.get("bleu_tokenizer")):
-            sacrebleu.BLEU(tokenize=name)  # some need a further package, which is better missed before training
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.summed_loss(batch) / (batch.total_weight or 1)
-        self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
-        return loss * batch.loss_scale
+    # Evaluation.
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if batch_idx == 0:  # an evaluation that was cut short may have left its outcomes
+            self._outcomes[dataloader_idx].clear()
         if batch.num_rows:
-            self._outcomes[dataloader_idx].append(self.outcome(batch))
+            self._outcomes[dataloader_idx].append(Outcome.of(self.objective, self, batch))
         elif is_sharded(self):  # the other ranks need this one's parameters for each of their forward passes
-            self.outcome(batch)
+            Outcome.of(self.objective, self, batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
 
-    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        if self.class_task is None:
-            ids = self.generate_for(batch)[: batch.num_rows]
-            if self._trainer is not None and self.trainer.predicting:
-                self._predicted_at_limit += self.count_at_limit(batch, ids)
-            return ids
-        read = classifying.probabilities if self.predicts_scores else classifying.predictions
-        return read(self.class_task, self.logits_for(batch))[: batch.num_rows]
+    def metrics_of(self, results: Results) -> dict[str, Any]:
+        """The scores of a whole split."""
+        return self.objective.metrics(results)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_metrics("val", self.trainer.val_dataloaders)
+        self._log_metrics("val")
 
     def on_test_epoch_end(self) -> None:
-        self._log_metrics("test", self.trainer.test_dataloaders)
+        self._log_metrics("test")
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        predict = self.objective.probabilities if self.predicts_scores else self.objective.predict
+        predictions = predict(self, batch)[: batch.num_rows]
+        if self.objective.generates and self._trainer is not None and self.trainer.predicting:
+            self._predicted_at_limit += self.count_at_limit(batch, predictions)
+        return predictions
 
     def on_predict_end(self) -> None:
-        if self.class_task is None:
+        if self.objective.generates:
             count, self._predicted_at_limit = sum(TrainerRun(self.trainer).gather(self._predicted_at_limit)), 0
             if count and not self.global_rank:
                 log.warning(
@@ -152,39 +178,21 @@ class ReferenceModel(MatchingModule):
                     self.generation_limit,
                 )
 
-    def _log_metrics(self, stage: str, loaders: Any) -> None:
+    def _log_metrics(self, split: SplitName) -> None:
         # Batches and ranks differ in size, so a mean of their metrics would be off.
         ranks = TrainerRun(self.trainer).gather(self._outcomes)
-        self._outcomes, self.counts_by_split = defaultdict(list), {}
-        loaders = loaders if isinstance(loaders, list) else [loaders]
+        self._outcomes, self.details = defaultdict(list), {}
+        loaders = self._loaders(split)
         for index, loader in enumerate(loaders):
-            name = loader.name or (index if len(loaders) > 1 else None)
-            prefix = stage if name is None else f"{stage}/{name}"
+            name = getattr(loader, "name", None) or (index if len(loaders) > 1 else None)
+            prefix = split if name is None else f"{split}/{name}"
             if outcomes := [outcome for rank in ranks for outcome in rank[index]]:
-                found = {"loss": mean_loss(outcomes), **self.metrics_of(outcomes)}
-                metrics = {f"{prefix}/{metric}": value for metric, value in found.items()}
+                results = joined(outcomes, self.classes, getattr(loader, "datamodule", None) or self._data())
+                found = {"loss": results.loss, **self.metrics_of(results)}
+                self.details[prefix] = {key: value for key, value in found.items() if not _is_number(value)}
+                metrics = {f"{prefix}/{key}": float(value) for key, value in found.items() if _is_number(value)}
                 self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")  # all ranks agree already
-                if self.class_task not in (None, "regression"):
-                    self.counts_by_split[prefix] = classifying.count_classes(self.class_task, outcomes)
-
-    def configure_optimizers(self) -> Any:
-        # A fused step is several times as fast, but Lightning refuses to clip its gradients in mixed precision.
-        is_plain = self.trainer.precision.endswith("-true") and not is_sharded(self) and self.device_mesh is None
-        optimizer = torch.optim.AdamW(
-            self.parameters(),
-            self.hparams.lr,
-            weight_decay=self.hparams.weight_decay,
-            fused=(is_plain and self.device.type in ("cpu", "cuda")) or None,
-        )
-        steps = self.trainer.estimated_stepping_batches
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def rate_factor(step: int, steps: float) -> float:
-    """Rise in a line, then fall in a line to 0 or, where no end is known, as the inverse square root."""
-    if not 0 < steps < math.inf:
-        progress = (step + 1) / ENDLESS_WARM_UP_STEPS
-        return min(progress, progress**-0.5)
-    warm_up = math.ceil(WARM_UP_SHARE * steps)
-    return max(0.0, min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)))
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0

@@ -1,27 +1,34 @@
 """The reference models that classify texts, and the words in them."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.core.labels.classes import declared_classes
-from lightning_text_buckets.core.labels.labels import LabelKind
+from lightning_text_buckets.core.objective import Objective
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.classifying import ClassTask
+from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.layers import Encoder
-from lightning_text_buckets.tasks.classification.datamodule import ClassificationDataModule
-from lightning_text_buckets.tasks.token_classification.datamodule import TokenClassificationDataModule
+from lightning_text_buckets.models.optimization import Factory
 
 
-class TransformerClassifier(ReferenceModel):
+class TransformerClassifier(TextModel):
     """A Transformer encoder, averaged over the text, with a linear head.
 
     Validation and test log ``loss``. They add ``accuracy`` and ``macro_f1`` for ``multiclass``, ``micro_f1`` and
     ``macro_f1`` for ``multilabel``, and ``pearson`` and ``spearman`` for ``regression``.
+
+    Args:
+        vocab_size: One more than the largest token id.
+        num_classes: The number of outputs: the classes, or 1 for regression.
+        task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``from_data`` takes it from the DataModule.
+        width: The size of a token's vector.
+        layers: The number of Transformer layers.
+        heads: The attention heads of a layer.
+        dropout: The share of values that are dropped in training.
     """
 
     def __init__(
@@ -29,33 +36,33 @@ class TransformerClassifier(ReferenceModel):
         vocab_size: int,
         num_classes: int,
         *,
-        task: LabelKind = "multiclass",
+        task: str = "multiclass",
         width: int = 128,
         layers: int = 1,
         heads: int = 4,
         dropout: float = 0.2,
-        lr: float = 3e-3,
-        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        super().__init__()
-        one_of("task", task, get_args(LabelKind))
+        objective = Objective.of(task)
+        if objective.logits_per != "row":
+            raise ValueError(f"task must be one that gives a row a class or a score, got {task!r}")
+        super().__init__(None, objective, label_smoothing, optimizer, scheduler, lr, weight_decay)
         self.save_hyperparameters()
         self.encoder = Encoder(vocab_size, width, layers, heads, dropout)
         self.head = nn.Linear(width, num_classes)
 
     @classmethod
-    def from_data(cls, data: ClassificationDataModule, **options: Any) -> Self:
+    def from_data(cls, data: TextDataModule, **options: Any) -> Self:
         """A model with the vocabulary size, the classes and the task of ``data``."""
-        if not isinstance(data, ClassificationDataModule):
-            raise ValueError(f"{cls.__name__} takes a ClassificationDataModule, got a {type(data).__name__}")
-        model = cls(data.vocab_size, data.num_classes, task=data.task, **options)
-        if data.classes:
-            model._name_outputs(data.classes)
+        objective, classes = cls._objective_of(data, "row", "a ClassificationDataModule"), data.classes
+        model = cls(data.vocab_size, len(classes) if classes else 1, task=objective.name, **options)
+        if classes:
+            model._head.name_outputs(classes)
         return model
-
-    @property
-    def class_task(self) -> ClassTask:
-        return self.hparams.task
 
     def forward(
         self,
@@ -81,12 +88,8 @@ class TransformerClassifier(ReferenceModel):
     def logits_for(self, batch: Batch) -> Tensor:
         return self(**batch, segment_ids=batch.segment_ids, row_mask=batch.row_mask) if batch.packed else self(**batch)
 
-    def _name_outputs(self, classes: Sequence[str]) -> None:
-        super()._name_outputs(classes)
-        self.hparams.num_classes = len(classes)
 
-
-class TransformerTagger(ReferenceModel):
+class TransformerTagger(TextModel):
     """A Transformer encoder with a linear head on each token.
 
     Validation and test log ``loss`` and ``accuracy`` by the word. For tags that mark entities they add
@@ -105,32 +108,26 @@ class TransformerTagger(ReferenceModel):
         layers: int = 2,
         heads: int = 4,
         dropout: float = 0.2,
-        lr: float = 3e-3,
-        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(None, "token_classification", label_smoothing, optimizer, scheduler, lr, weight_decay)
         self.save_hyperparameters()
         self.encoder = Encoder(vocab_size, width, layers, heads, dropout)
         self.head = nn.Linear(width, len(classes))
-        self._classes = declared_classes(classes)
+        self._head.classes = declared_classes(classes)
 
     @classmethod
-    def from_data(cls, data: TokenClassificationDataModule, **options: Any) -> Self:
+    def from_data(cls, data: TextDataModule, **options: Any) -> Self:
         """A model with the vocabulary size and the tags of ``data``."""
-        if not isinstance(data, TokenClassificationDataModule):
-            raise ValueError(f"{cls.__name__} takes a TokenClassificationDataModule, got a {type(data).__name__}")
-        return cls(data.vocab_size, data.classes, **options)
-
-    @property
-    def class_task(self) -> ClassTask:
-        return "token_classification"
+        cls._objective_of(data, "token", "a TokenClassificationDataModule")
+        return cls(data.vocab_size, data.classes or [], **options)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None, **_: Any
     ) -> Tensor:
         """The logits of each token, in the shape of ``input_ids``."""
         return self.head(self.encoder(input_ids, attention_mask, position_ids))
-
-    def _name_outputs(self, classes: Sequence[str]) -> None:
-        super()._name_outputs(classes)
-        self.hparams.classes = list(classes)

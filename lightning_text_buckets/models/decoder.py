@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.models.base import ReferenceModel
+from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.layers import CausalLayer, Embedding, check_sizes, positions_and_mask
-from lightning_text_buckets.models.metrics import Outcome, perplexity, scored_labels, token_loss
+from lightning_text_buckets.models.optimization import Factory
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
-from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
-from lightning_text_buckets.tasks.causal_lm.datamodule import CausalLMDataModule
+from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS
 
 
-class TransformerDecoder(ReferenceModel):
+class TransformerDecoder(TextModel):
     """A Transformer that predicts each next token.
 
     Validation and test log ``loss`` per token and ``perplexity``. Where the rows have references and the Trainer has
@@ -44,13 +44,16 @@ class TransformerDecoder(ReferenceModel):
         length_penalty: float = 1.0,
         text_metrics: Sequence[str] = TEXT_METRICS,
         bleu_tokenizer: str | None = None,
-        lr: float = 3e-3,
-        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        super().__init__()
+        objective = {"name": "causal_lm", "text_metrics": text_metrics, "bleu_tokenizer": bleu_tokenizer}
+        super().__init__(None, objective, label_smoothing, optimizer, scheduler, lr, weight_decay)
         check_sizes(width, layers)
         check_search(max_new_tokens, num_beams, length_penalty)
-        check_text_metrics(text_metrics, bleu_tokenizer)
         self.save_hyperparameters()
         self.embedding = Embedding(vocab_size, width, dropout)
         self.layers = nn.ModuleList(CausalLayer(width, heads, dropout) for _ in range(layers))
@@ -59,11 +62,10 @@ class TransformerDecoder(ReferenceModel):
         self.output = nn.Linear(width, width)
 
     @classmethod
-    def from_data(cls, data: CausalLMDataModule, **options: Any) -> Self:
+    def from_data(cls, data: TextDataModule, **options: Any) -> Self:
         """A model with the vocabulary size and the end tokens of ``data``."""
-        if not isinstance(data, CausalLMDataModule):
-            raise ValueError(f"{cls.__name__} takes a CausalLMDataModule, got a {type(data).__name__}")
-        options.setdefault("end_ids", data.end_ids)
+        cls._objective_of(data, "next token", "a CausalLMDataModule")
+        options.setdefault("end_ids", getattr(data, "end_ids", []))
         model = cls(data.vocab_size, **options)
         model._follow_targets(data)
         return model
@@ -93,12 +95,8 @@ class TransformerDecoder(ReferenceModel):
     def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
         return count_unended(ids, self.hparams.end_ids, self.generation_limit)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        scored = scored_labels(batch, causal=True)
-        return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
-
-    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
-        return perplexity(outcomes) | super().metrics_of(outcomes)
+    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+        return self(**batch, at=places)
 
     def _generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:

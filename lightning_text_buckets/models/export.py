@@ -1,6 +1,7 @@
 """Writes a fine-tuned model as transformers' own classes load it."""
 
 import copy
+import json
 import os
 import re
 import tempfile
@@ -13,20 +14,19 @@ import tokenizers
 import transformers
 
 from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.core.objective import Objective, known_objectives
 from lightning_text_buckets.models.token_ids import load_tokenizer
 from lightning_text_buckets.tokens import FieldEncoder
 from lightning_text_buckets.tokens.huggingface import SPECIAL_ROLES, HuggingFace
+from lightning_text_buckets.tokens.pretrained import from_transformers
 
-_PROBLEM_TYPES = {
-    "multiclass": "single_label_classification",
-    "multilabel": "multi_label_classification",
-    "regression": "regression",
-}
+DESCRIPTION = "ltb.json"  # how the model was trained
+
 _CONFIG = "config.json"
 _EXPORTED_FILE = re.compile(
     r"(|generation_|tokenizer_)config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
-    r"|(spiece|tokenizer|sentencepiece\.bpe)\.model"
+    r"|(spiece|tokenizer|sentencepiece\.bpe)\.model|ltb\.json"
 )
 
 
@@ -64,17 +64,6 @@ def whole_weights(net: Any) -> dict[str, Any]:
     return {name: weights.cpu() for name, weights in gathered}
 
 
-def save_network(net: Any, folder: Path, task: str, generation: Any) -> None:
-    """``net`` is a copy, since its config is changed."""
-    if task == "multiclass" and net.config.num_labels == 1:
-        task = "multilabel"  # one logit is read through a sigmoid, and trained with binary cross-entropy
-    if task in _PROBLEM_TYPES:  # which tells a pipeline what to make of the logits
-        net.config.problem_type = _PROBLEM_TYPES[task]
-    if generation is not None:
-        net.generation_config = generation
-    net.save_pretrained(folder)
-
-
 def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[str, Any]:
     """How the DataModule uses its tokenizer, in plain values."""
     return {
@@ -85,19 +74,29 @@ def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[
     }
 
 
-def save_tokenizer(tokenizer: Any, options: dict[str, Any] | None, folder: Path, task: str) -> None:
-    """``tokenizer`` is a copy, since it is given the ``options`` of training."""
-    if options is not None:
-        tokenizer.model_max_length = options["max_length"] or tokenizer.model_max_length
-        # A side is saved only if it is among the arguments that the tokenizer was made with.
-        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = options["truncation_side"]
-        tokenizer.chat_template = options["chat_template"] or tokenizer.chat_template
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
-    tokenizer.save_pretrained(folder)
-    if task == "token_classification" and hasattr(tokenizer, "add_prefix_space"):
-        # A tagger was trained on words that each follow a space. The option takes effect only as a tokenizer is loaded.
-        type(tokenizer).from_pretrained(folder, add_prefix_space=True, trust_remote_code=False).save_pretrained(folder)
+def set_options(tokenizer: Any, options: dict[str, Any]) -> None:
+    """Give a tokenizer of transformers the ``tokenizer_options`` of training."""
+    tokenizer.model_max_length = options["max_length"] or tokenizer.model_max_length
+    # A side is saved only if it is among the arguments that the tokenizer was made with.
+    tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = options["truncation_side"]
+    tokenizer.chat_template = options["chat_template"] or tokenizer.chat_template
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
+
+
+def objective_of(name: str | os.PathLike[str]) -> Objective:
+    """What a model on the Hub or in a folder was trained for. It loads no weights."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if file := transformers.utils.cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False):
+        return Objective.of(json.loads(Path(file).read_bytes())["objective"])
+    for kind in known_objectives().values():
+        own_class = getattr(transformers, kind.auto_class)._model_mapping.get(type(config), None)
+        if getattr(own_class, "__name__", None) in (config.architectures or ()) and kind.fits_config(config):
+            return kind()
+    raise ValueError(
+        f"{name} is a {' or '.join(config.architectures or ['model of no stated class'])}, which has no head that was "
+        "trained for any of the tasks. Fine-tune it first."
+    )
 
 
 def find_tokenizer(encoding: Encoding | None, model_name: str) -> Any:
@@ -105,19 +104,24 @@ def find_tokenizer(encoding: Encoding | None, model_name: str) -> Any:
     given, ours = (model_name, None) if encoding is None else (encoding.given, encoding.encoder.tokenizer)
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return copy.deepcopy(given)
+    template = None
     for name in dict.fromkeys([os.fspath(given) if isinstance(given, str | os.PathLike) else model_name, model_name]):
         if (found := load_tokenizer(name)) is None:
             continue
-        if not isinstance(ours, HuggingFace) or max(found.get_vocab().values()) + 1 == ours.vocab_size:
+        if not isinstance(ours, HuggingFace) or (
+            max(found.get_vocab().values()) + 1 == ours.vocab_size and ours.encodes_like(from_transformers(found))
+        ):
             return found
-    return _from_definition(ours) if isinstance(ours, HuggingFace) else None
+        template = template or found.chat_template
+    return _from_definition(ours, template) if isinstance(ours, HuggingFace) else None
 
 
-def _from_definition(ours: HuggingFace) -> Any:
+def _from_definition(ours: HuggingFace, chat_template: Any) -> Any:
     backend = tokenizers.Tokenizer.from_str(ours._definition)
     ids = {f"{role}_token": getattr(ours, f"{role}_id") for role in SPECIAL_ROLES}
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
+        chat_template=chat_template,
         model_input_names=["input_ids", *["token_type_ids"] * ours._has_type_ids, "attention_mask"],
         **{name: backend.id_to_token(id_) for name, id_ in ids.items() if id_ is not None},
     )

@@ -1,15 +1,15 @@
 """A pretrained Hugging Face model, for any of the text DataModules. Needs the ``hf`` extra."""
 
 import copy
+import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from typing_extensions import Self
 
@@ -18,40 +18,31 @@ try:
 except ImportError as error:
     raise ImportError("HuggingFaceModel needs transformers: pip install 'lightning-text-buckets[hf]'") from error
 
-from lightning_text_buckets.common.arguments import one_of
-from lightning_text_buckets.core.labels.classes import declared_classes
+from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
-from lightning_text_buckets.models import export, generation as generating, heads, packed_inputs, positions, token_ids
-from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.classifying import ClassTask
-from lightning_text_buckets.models.first_token import only_first_token
-from lightning_text_buckets.models.metrics import Outcome, perplexity, scored_labels, token_loss
+from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
+from lightning_text_buckets.models.base import TextModel
+from lightning_text_buckets.models.export import objective_of
+from lightning_text_buckets.models.optimization import Factory
+from lightning_text_buckets.models.pretrained_head import PretrainedHead
+from lightning_text_buckets.models.running import Runner
 from lightning_text_buckets.models.search import check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
-from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
-from lightning_text_buckets.tasks.causal_lm.datamodule import CausalLMDataModule
-from lightning_text_buckets.tasks.classification.datamodule import ClassificationDataModule
-from lightning_text_buckets.tasks.seq2seq.datamodule import Seq2SeqDataModule
-from lightning_text_buckets.tasks.token_classification.datamodule import TokenClassificationDataModule
+from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics
 from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
-Classified = ClassificationDataModule | TokenClassificationDataModule
-Data = Classified | Seq2SeqDataModule | CausalLMDataModule
+__all__ = ["HuggingFaceModel", "objective_of"]
 
-_AUTO_CLASSES = dict.fromkeys(["multiclass", "multilabel", "regression"], "AutoModelForSequenceClassification") | {
-    "token_classification": "AutoModelForTokenClassification",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "causal_lm": "AutoModelForCausalLM",
-}
-_BY_TOKEN = ("causal_lm", "token_classification")
+_EXPORTED_OPTIONS = ("num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
 
 
-class HuggingFaceModel(ReferenceModel):
-    """Fine-tunes a classifier, a tagger, an encoder-decoder or a decoder, with the other reference models' metrics.
+class HuggingFaceModel(TextModel):
+    """Fine-tunes a model of transformers for the objective of any text DataModule.
 
     Example::
 
@@ -63,6 +54,8 @@ class HuggingFaceModel(ReferenceModel):
 
     Args:
         name: A Hub name or a folder.
+        task: The name of a built-in objective, where no ``objective`` is given.
+        objective: What the model learns: an ``Objective``, or the name of one. ``from_data`` takes the data's.
         num_classes: The width of the classification head, which is new unless it has that width. By default, its own.
         head_classes: The data's name for each class of the pretrained head, in the order of the head.
         new_head: Whether to train a new output layer, in place of one that the model has.
@@ -72,15 +65,21 @@ class HuggingFaceModel(ReferenceModel):
         lora: True, or options of peft's ``LoraConfig``, to train adapters in place of all weights.
         attn_implementation: As transformers takes it, such as ``"eager"`` or ``"flash_attention_2"``.
         architecture: Filled in for checkpoints, which then load with no download.
+
+    Attributes:
+        untrained_weights: The names of those that the download lacked or that were renewed, until they are trained.
     """
 
+    default_lr = 5e-5
     is_pretrained = True  # tells LRFinder so, also where a checkpoint brings the weights
+    _head: PretrainedHead
 
     def __init__(
         self,
         name: str,
         *,
-        task: ClassTask | Literal["seq2seq", "causal_lm"] = "multiclass",
+        task: str = "multiclass",
+        objective: Objective | str | Mapping[str, Any] | None = None,
         num_classes: int | None = None,
         head_classes: Sequence[Any] | None = None,
         new_head: bool = False,
@@ -93,65 +92,147 @@ class HuggingFaceModel(ReferenceModel):
         bleu_tokenizer: str | None = None,
         lora: bool | Mapping[str, Any] | None = None,
         attn_implementation: str | None = None,
-        lr: float = 5e-5,
-        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
         architecture: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        auto = getattr(transformers, _AUTO_CLASSES[one_of("task", task, _AUTO_CLASSES)])
         check_search(max_new_tokens, num_beams, length_penalty)
         check_text_metrics(text_metrics, bleu_tokenizer)
         generating.check_options(generation)
-        lora = True if lora == {} else lora
+        scoring: dict[str, Any] = {} if tuple(text_metrics) == TEXT_METRICS else {"text_metrics": text_metrics}
+        scoring |= {"bleu_tokenizer": bleu_tokenizer} if bleu_tokenizer else {}
+        objective = Objective.of(objective or task).with_options(scoring)
+        super().__init__(None, objective, label_smoothing, optimizer, scheduler, lr, weight_decay)
+        task, lora = objective.name, True if lora == {} else lora
         self.save_hyperparameters(ignore=["head_classes", "new_head"])  # the architecture has what came of them
-        generates = self.class_task is None
-        loading = {"dtype": "float32", "attn_implementation": attn_implementation, "trust_remote_code": False}
-        self._vocabulary: dict[str, int] | None  # the id of each token that the weights know; None is unknown
-        self._positive_class: int | None = (architecture or {}).get("positive_class")  # for a head of one logit
-        self._tokenizer_options: dict[str, Any] | None = (architecture or {}).get("tokenizer_options")
-        self._awaits_classes = architecture is None  # the head is as downloaded, and has met no data
-        self._has_new_tokens = bool(architecture and architecture.get("has_new_tokens"))
-        self._end_ids: list[int] | None = (architecture or {}).get("end_ids")
-        self._encoding: export.Encoding | None = None
+        self._head = PretrainedHead(self)
         self._packing_guard = PackingGuard()
+        self._encoding: export.Encoding | None = None
+        self.untrained_weights: list[str] = []
+        self._is_downloaded = architecture is None  # and has been neither trained nor loaded since
+        auto = getattr(transformers, objective.auto_class)
+        loading = {"dtype": "float32", "attn_implementation": attn_implementation, "trust_remote_code": False}
+        self._read_facts(architecture or {})
         if architecture is not None:
-            config = transformers.AutoConfig.for_model(**architecture["model"])
-            self.net = auto.from_config(config, **loading)
-            if generates:
+            self.net = auto.from_config(transformers.AutoConfig.for_model(**architecture["model"]), **loading)
+            if objective.generates:
                 self.net.generation_config = transformers.GenerationConfig.from_dict(architecture["generation"])
-            self._classes, self._vocabulary = architecture.get("classes"), architecture.get("vocabulary")
         else:
             self.net, loaded = auto.from_pretrained(name, output_loading_info=True, **loading)
             self.net.train()
-            if not generates:
-                is_trained = f"{heads.output_layer(self.net)[0]}.weight" not in loaded["missing_keys"]
-                self._set_up_head(is_trained and not new_head, head_classes)
+            self.untrained_weights = sorted(loaded["missing_keys"])
+            if objective.head:
+                is_trained = self._head.weight_name not in self.untrained_weights and not new_head
+                self._head.read_config(is_trained, num_classes, head_classes)
             self._vocabulary = token_ids.own_vocabulary(name)
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = pad_id
-        self._positions = positions.positions_by_field(self.net, task == "seq2seq")
+        self._runner = Runner(self.net, objective)
         self._add_adapters(self.net)
-        self._describe_architecture()
+        self.describe_architecture()
 
     @classmethod
-    def from_data(cls, data: Data, name: str, **options: Any) -> Self:
-        """A model for the task of ``data``, whose tokenizer must be the model's own."""
-        if not isinstance(data, Data):
-            raise ValueError(f"{cls.__name__}.from_data takes one of the text DataModules, got a {type(data).__name__}")
-        if not isinstance(data, Classified):
-            model = cls(name, task="seq2seq" if isinstance(data, Seq2SeqDataModule) else "causal_lm", **options)
-            model._follow_targets(data)
-        else:
-            task: ClassTask = data.task if isinstance(data, ClassificationDataModule) else "token_classification"
-            model = cls(name, task=task, pad_id=data.pad_id, **options)
-            if task != "regression" and options.get("architecture") is None:
-                model._fit_head(data)
+    def from_data(cls, data: TextDataModule, name: str, **options: Any) -> Self:
+        """A model for the objective of ``data``, whose tokenizer must be the model's own.
+
+        An option that is a field of the objective goes to that.
+        """
+        own = cls._objective_of(data, None, "one of the text DataModules")
+        objective, arguments = Objective.of(options.pop("objective", None) or own), inspect.signature(cls).parameters
+        fields = objective.options.keys() - arguments.keys() - inspect.signature(HuggingFaceModel).parameters.keys()
+        objective = objective.with_options({field: options.pop(field) for field in fields & options.keys()})
+        # A subclass that was written for task= alone need not know of objective=.
+        is_named = objective == Objective.of(objective.name) if objective.name == own.name else False
+        options |= {"task": objective.name} if is_named else {"objective": objective}
+        model = cls(name, **{"pad_id": data.pad_id} | options)
+        if objective.has_classes and options.get("architecture") is None:
+            model._head.fit_to(data)
+        model._follow_targets(data)
         model._match(data)
         return model
 
+    # The network, as an objective sees it.
+
+    def forward(self, *, at: Tensor | None = None, **inputs: Any) -> Tensor:
+        """The logits: of each row for classification, of each label for seq2seq, or else of each token.
+
+        Args:
+            at: For a language model, a mask of the only places to give logits for. For a packed classifier, the place
+                that its head reads in each row. ``logits_at`` and ``logits_for`` pass it.
+        """
+        if not torch.compiler.is_compiling():
+            self._probe()
+        return self._runner.logits(self.net, inputs, at, sharded=is_sharded(self))
+
+    def logits_for(self, batch: Batch) -> Tensor:
+        self._check(batch)
+        logits, positive = self._logits(batch), self._head.positive_class
+        # Beside a logit of 0, a softmax is the sigmoid, and cross-entropy is binary cross-entropy.
+        return logits if positive is None else F.pad(logits, (positive, 1 - positive))
+
+    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+        if self.objective.logits_per != "next token":  # only a decoder's output layer is sure to act on each place
+            return super().logits_at(batch, places)
+        self._check(batch)
+        return self(**batch, at=places)
+
+    def generate_for(self, batch: Batch) -> Tensor:
+        inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}
+        positions.check_batch(inputs, self._runner.limits, batch.indices.tolist())
+        return call_as_forward(self, "_generate", inputs)  # either this module or the network may be the sharded one
+
+    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
+        config = self._generation_config()
+        limits, ends = config.max_new_tokens, config.eos_token_id
+        if self._has_two_sides:
+            ids = ids[:, 1:]  # the decoder's first input, which may be the end token
+        else:
+            lengths = (batch.prompts or batch)["attention_mask"].sum(1)[: len(ids)]
+            limits = generating.room_after(lengths, limits, self._written_positions())
+        is_forced = config.forced_eos_token_id is not None  # the last place then has an end token in any case
+        return count_unended(ids, [ends] if isinstance(ends, int) else ends or [], limits - int(is_forced))
+
     @property
-    def class_task(self) -> ClassTask | None:
-        return None if self.hparams.task in ("seq2seq", "causal_lm") else self.hparams.task
+    def _has_two_sides(self) -> bool:
+        return self.objective.logits_per == "target token"
+
+    def _probe(self) -> None:
+        if self._runner.sees_padding is None and not is_sharded(self):
+            self._runner.probe(self.net)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        if batch.packed and self.objective.logits_per == "row":
+            return self(**batch, at=packed_inputs.read_places(self.net, batch))
+        return self(**batch)
+
+    def _check(self, batch: Batch) -> None:
+        """Refuse a row that is too long, and a network that mixes packed rows."""
+        positions.check_batch(batch, self._runner.limits, batch.indices.tolist())
+        if isinstance(batch, PackedBatch):
+            is_known = not self._packing_guard.is_new(batch)
+            if not (on_all_ranks(is_known, batch.row_mask.device) if is_sharded(self) else is_known):
+                self._packing_guard.check(self, batch, self._logits)
+
+    def _written_positions(self) -> int | None:
+        limit = self._runner.limits.get("target" if self._has_two_sides else "text")
+        return limit.size if limit and limit.has_table else None
+
+    def _generation_config(self) -> Any:
+        config = generating.settings(self.net, self.hparams, self.generation_limit, self._end_ids)
+        config.max_new_tokens = min(config.max_new_tokens, self._written_positions() or config.max_new_tokens)
+        return config
+
+    def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
+        config, sharded = self._generation_config(), is_sharded(self)
+        if not self._has_two_sides:
+            return generating.complete(self.net, inputs, config, self._written_positions(), sharded=sharded)
+        inputs = positions.as_if_alone(inputs, self.net.config, self._runner.limits)
+        return generating.generate(self.net, inputs, config, sharded=sharded)
+
+    # Exporting.
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
         """Write the weights, the class names and the tokenizer, as ``transformers.pipeline`` loads them.
@@ -175,10 +256,18 @@ class HuggingFaceModel(ReferenceModel):
             from lightning_text_buckets.models.lora import merge_adapters
 
             merge_adapters(net)
+        options = {}
+        if self.objective.generates:
+            net.generation_config = self._generation_config()
+            options = {name: self.hparams[name] for name in _EXPORTED_OPTIONS}
+            options["max_new_tokens"] = self.generation_limit
+        if tokenizer is not False and self._tokenizer_options is not None:
+            export.set_options(tokenizer, self._tokenizer_options)
+        description = {"version": 1, "objective": self.objective.describe(), "model": options}
+        description |= self._trained_on or {"data": None}
         with export.replacing(Path(folder)) as new:
-            export.save_network(net, new, self.hparams.task, None if self.class_task else self._generation_config())
-            if tokenizer is not False:
-                export.save_tokenizer(tokenizer, self._tokenizer_options, new, self.hparams.task)
+            self.objective.export(net, None if tokenizer is False else tokenizer, new)
+            (new / export.DESCRIPTION).write_text(json.dumps(plain(description), indent=2))
 
     def export_tokenizer(self) -> Any:
         """The tokenizer that ``save_pretrained`` writes. It raises where there is none, so ask before training."""
@@ -193,308 +282,159 @@ class HuggingFaceModel(ReferenceModel):
             "False. With ltb-train, export=false leaves out the export."
         )
 
-    def check_lengths(self, data: Data, *splits: SplitName) -> None:
-        """Refuse a row of these splits that is longer than the model's positions."""
-        for split in filter(data.has_split, splits if self._positions else ()):
-            for field, (length, locate) in data.longest_rows(split).items():
-                if field in self._positions and length > self._positions[field].size:
-                    self._positions[field].refuse(field, length, locate())
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        # Training needs the final weights for its optimizer. Other runs wait for the checkpoint, which may bring
-        # the tokenizer and the classes.
-        if stage == "fit":
-            splits: list[SplitName] = ["train", "val"] if self.trainer.limit_val_batches else ["train"]
-            self._start_run(*splits)
-            if self._awaits_classes and (data := self._data()):
-                self.match_classes(data, "train")
-            self._forget_unmatched_classes()
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if saved := checkpoint.get("hyper_parameters", {}).get("architecture"):
-            self._classes, self._vocabulary = saved.get("classes"), saved.get("vocabulary")
-            self._awaits_classes, self._has_new_tokens = False, bool(saved.get("has_new_tokens"))
-            self._positive_class = saved.get("positive_class")
-            if self.class_task is not None:
-                if (width := len(saved["model"]["id2label"])) != self.net.config.num_labels:
-                    self._renew_outputs(width)
-                if self._classes:
-                    self._name_outputs(self._classes)
-            if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
-                self.net.resize_token_embeddings(size, mean_resizing=False)
-            self._describe_architecture()
-        super().on_load_checkpoint(checkpoint)
-
-    def reset_head(self, classes: Sequence[Any]) -> None:
-        self._positive_class = None
-        super().reset_head(classes)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._forget_unmatched_classes()
-        return super().load_state_dict(*args, **kwargs)
-
-    def forward(self, *, at: Tensor | None = None, **inputs: Any) -> Tensor:
-        """The logits: of each row for classification, of each label for seq2seq, or else of each token.
-
-        Args:
-            at: For a decoder, a mask of the only places to give logits for. For a packed classifier, the place that
-                its head reads in each row. ``summed_loss`` and ``logits_for`` pass it.
-        """
-        if self.hparams.task != "seq2seq" or inputs.get("labels") is None:  # only a decoder's inputs come from them
-            inputs.pop("labels", None)
-        if self.hparams.task == "causal_lm":
-            inputs["use_cache"] = False
-        positions.check_batch(inputs, self._positions)
-        return self._run_packed(inputs, at) if positions.is_packed(inputs) else self._run_padded(inputs, at)
-
-    def logits_for(self, batch: Batch) -> Tensor:
-        self._check(batch)
-        logits = self._logits(batch)
-        if self._positive_class is None:
-            return logits
-        # Beside a logit of 0, a softmax is the sigmoid, and cross-entropy is binary cross-entropy.
-        return F.pad(logits, (self._positive_class, 1 - self._positive_class))
-
-    def summed_loss(self, batch: Batch) -> Tensor:
-        if self.class_task is not None:
-            return super().summed_loss(batch)
-        scored = scored_labels(batch, causal=self.hparams.task == "causal_lm")
-        if self.hparams.task == "causal_lm":
-            self._check(batch)
-            return token_loss(self(**batch, at=scored.roll(-1, 1)), scored, batch)
-        logits = self.logits_for(batch)
-        return token_loss(logits[scored[:, : logits.shape[1]]], scored, batch)
-
-    def metrics_of(self, outcomes: list[Outcome]) -> dict[str, float]:
-        return (perplexity(outcomes) if self.hparams.task == "causal_lm" else {}) | super().metrics_of(outcomes)
-
-    def generate_for(self, batch: Batch) -> Tensor:
-        inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}
-        positions.check_batch(inputs, self._positions, batch.indices.tolist())
-        return call_as_forward(self, "_generate", inputs)  # either this module or the network may be the sharded one
-
-    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
-        config = self._generation_config()
-        limits, ends = config.max_new_tokens, config.eos_token_id
-        if self.hparams.task == "causal_lm":
-            lengths = (batch.prompts or batch)["attention_mask"].sum(1)[: len(ids)]
-            limits = generating.room_after(lengths, limits, self._written_positions())
-        else:
-            ids = ids[:, 1:]  # the decoder's first input, which may be the end token
-        is_forced = config.forced_eos_token_id is not None  # the last place then has an end token in any case
-        return count_unended(ids, [ends] if isinstance(ends, int) else ends or [], limits - int(is_forced))
-
-    def _written_positions(self) -> int | None:
-        limit = self._positions.get("target" if self.hparams.task == "seq2seq" else "text")
-        return limit.size if limit and limit.has_table else None
-
-    def _generation_config(self) -> Any:
-        config = generating.settings(self.net, self.hparams, self.generation_limit, self._end_ids)
-        config.max_new_tokens = min(config.max_new_tokens, self._written_positions() or config.max_new_tokens)
-        return config
-
-    def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
-        config, sharded = self._generation_config(), is_sharded(self)
-        if self.hparams.task == "causal_lm":
-            return generating.complete(self.net, inputs, config, self._written_positions(), sharded=sharded)
-        inputs = positions.as_if_alone(inputs, self.net.config, self._positions)
-        return generating.generate(self.net, inputs, config, sharded=sharded)
-
-    def _run_padded(self, inputs: dict[str, Any], at: Tensor | None) -> Tensor:
-        mask = inputs.get("attention_mask")
-        if (labels := inputs.get("labels")) is not None:
-            # Filler borrows the first row's labels, since mBART looks for the last label of every row.
-            inputs["labels"] = torch.where((labels == IGNORED_LABEL).all(1, keepdim=True), labels[:1], labels)
-        inputs = positions.as_if_alone(inputs if at is None else inputs | {"at": at}, self.net.config, self._positions)
-        if at is not None:
-            return packed_inputs.logits_at(self.net, inputs, inputs.pop("at"))
-        with nullcontext() if is_sharded(self) else only_first_token(self.net):  # FSDP may do checkpointing of its own
-            logits = self.net(**inputs).logits
-        return positions.in_given_places(logits, mask, self.net.config) if self.hparams.task in _BY_TOKEN else logits
-
-    def _run_packed(self, inputs: dict[str, Any], at: Tensor | None) -> Tensor:
-        task = self.hparams.task
-        if task == "seq2seq":
-            return packed_inputs.translate(self.net, inputs)
-        first = self._positions["text"].first if self._positions else 0
-        causal = task == "causal_lm" or packed_inputs.is_decoder(self.net)
-        inputs = packed_inputs.for_each_token(self.net, inputs, first, causal=causal)
-        if task in _BY_TOKEN:
-            return self.net(**inputs).logits if at is None else packed_inputs.logits_at(self.net, inputs, at)
-        if at is None:
-            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits_for(batch)")
-        return packed_inputs.classify(self.net, inputs, at)
-
-    def _logits(self, batch: Batch) -> Tensor:
-        if batch.packed and self.hparams.task not in ("seq2seq", *_BY_TOKEN):
-            return self(**batch, at=packed_inputs.read_places(self.net, batch))
-        return self(**batch)
-
-    def _check(self, batch: Batch) -> None:
-        """Refuse a row that is too long, and a network that mixes packed rows."""
-        positions.check_batch(batch, self._positions, batch.indices.tolist())
-        if isinstance(batch, PackedBatch):
-            is_known = not self._packing_guard.is_new(batch)
-            if not (on_all_ranks(is_known, batch.row_mask.device) if is_sharded(self) else is_known):
-                self._packing_guard.check(self, batch, self._logits)
-
     def _add_adapters(self, net: Any) -> None:
         if self.hparams.lora:
             from lightning_text_buckets.models.lora import add_adapters  # peft is an extra
 
-            add_adapters(net, self.hparams.lora, classifies=self.class_task is not None)
+            add_adapters(
+                net, self.hparams.lora, trains_head=net.get_output_embeddings() is None or bool(self.objective.head)
+            )
+
+    # Checkpoints.
+
+    def describe_architecture(self) -> None:
+        """Note in the hyperparameters all that building the model again takes, with no download."""
+        configs = {"model": self.net.config}
+        if self.objective.generates:
+            configs["generation"] = self.net.generation_config
+        self.hparams.architecture = {key: json.loads(each.to_json_string(False)) for key, each in configs.items()} | {
+            "classes": self.classes,
+            "positive_class": self._head.positive_class,
+            "vocabulary": self._vocabulary and token_ids.sample(self._vocabulary),
+            "has_new_tokens": self._has_new_tokens,
+            "end_ids": self._end_ids,
+            "tokenizer_options": self._tokenizer_options,
+            "trained_on": self._trained_on,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if saved := checkpoint.get("hyper_parameters", {}).get("architecture"):
+            self._read_facts(saved | {key: each for key, each in self._facts_of_data().items() if each is not None})
+            if self.objective.head:
+                if (width := len(saved["model"]["id2label"])) != self.net.config.num_labels:
+                    self._head.renew(width)
+                if self.classes:
+                    self._head.name_outputs(self.classes)
+            if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
+                self.net.resize_token_embeddings(size, mean_resizing=False)
+            self.describe_architecture()
+        self.untrained_weights, self._is_downloaded = [], False
+        super().on_load_checkpoint(checkpoint)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._head.forget_unmatched_classes()
+        self.untrained_weights, self._is_downloaded = [], False
+        return super().load_state_dict(*args, **kwargs)
+
+    def _read_facts(self, architecture: Mapping[str, Any]) -> None:
+        self._head.classes, self._head.positive_class = architecture.get("classes"), architecture.get("positive_class")
+        self._head.awaits_classes = False
+        self._vocabulary: dict[str, int] | None = architecture.get("vocabulary")  # the ids that the weights know
+        self._has_new_tokens = bool(architecture.get("has_new_tokens"))
+        self._end_ids: list[int] | None = architecture.get("end_ids")
+        self._tokenizer_options: dict[str, Any] | None = architecture.get("tokenizer_options")
+        self._trained_on: dict[str, Any] | None = architecture.get("trained_on")
+
+    def _facts_of_data(self) -> dict[str, Any]:
+        """What a checkpoint does not replace, since the DataModule that the model has met gave it."""
+        return {"end_ids": self._end_ids, "tokenizer_options": self._tokenizer_options}
+
+    # Matching the data.
+
+    def check_lengths(self, data: TextDataModule, *splits: SplitName) -> None:
+        """Refuse a row of these splits that is longer than the model's positions."""
+        limits = self._runner.limits
+        for split in filter(data.has_split, splits if limits else ()):
+            for field, (length, locate) in data.longest_rows(split).items():
+                limit = limits.get(field if self._has_two_sides else "text")
+                if limit and length > limit.size:
+                    limit.refuse(field, length, locate())
+
+    def prepare_to_predict(self, data: TextDataModule) -> None:
+        self._start_run(data, "predict")
+        self._check_trained()
+
+    def setup(self, stage: str) -> None:
+        self._probe()  # before any sharding
+        # Training needs the final weights for its optimizer. Other runs wait for the checkpoint, which may bring
+        # the tokenizer and the classes.
+        if stage == "fit":
+            if data := self._data():
+                splits: list[SplitName] = ["train", "val"] if self.trainer.limit_val_batches else ["train"]
+                self._start_run(data, *splits)
+                if self._head.awaits_classes:
+                    self.match_classes(data, "train")
+            self._head.forget_unmatched_classes()
+            self.untrained_weights, self._is_downloaded = [], False
 
     def _start_evaluation(self, split: SplitName) -> None:
-        self._start_run(split)
+        for data in self._owners_of_bare_loaders(split) or filter(None, [self._data()]):
+            self._start_run(data, split)
+            if not data.has_split("train"):
+                self._check_trained()
         super()._start_evaluation(split)
 
-    def _check_vocabularies(self, data: TextDataModule) -> None:
-        """``_match`` compares the tokens themselves."""
+    def _check_trained(self) -> None:
+        """With nothing to train on, the model is meant to be used as it was downloaded."""
+        config, name = self.net.config, self.hparams.name
+        if self.untrained_weights and not self._head.former_classes:
+            raise ValueError(
+                f"{name} has no trained {', '.join(self.untrained_weights[:3])} for the task {self.objective.name!r}, "
+                "so its results would be random. Fine-tune it first, or name a model that was trained for this task."
+            )
+        is_as_loaded = self._is_downloaded and self.objective.head and self._head.positive_class is None
+        if is_as_loaded and getattr(config, "problem_type", None) and not self.objective.fits_config(config):
+            raise ValueError(
+                f"{name} was trained for {config.problem_type}, but the task is {self.objective.name!r}. Give the "
+                "DataModule the model's own as task=."
+            )
 
-    def _start_run(self, *splits: SplitName) -> None:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, Data):
+    def _check_vocabularies(self, data: TextDataModule) -> None:
+        """Refuse a tokenizer that is not the model's, by the tokens themselves. It may have further tokens."""
+        if self._vocabulary is None:
             return
+        embeddings = token_ids.count_embeddings(self.net.config)
+        found = {
+            key: token_ids.difference(data.tokenizers[key], self._vocabulary, embeddings) for key in self._fields(data)
+        }
+        wrong = [(field, difference) for field, difference in found.items() if difference]
+        # A model that was joined from two has a vocabulary for each side, and comes with one of them.
+        if len(wrong) > hasattr(self.net.config, "decoder"):
+            remedy = f"tokenizer={self.hparams.name!r}" if self._vocabulary else "the model's own as tokenizer="
+            raise ValueError(
+                f"The tokenizer of the {wrong[0][0]} is not that of {self.hparams.name}: {wrong[0][1]}. "
+                f"Give the DataModule {remedy}."
+            )
+
+    def _start_run(self, data: TextDataModule, *splits: SplitName) -> None:
         with torch.inference_mode(False):  # new weights must stay trainable after a test
             self._match(data)
-        if isinstance(data, Seq2SeqDataModule) and "predict" in splits and data.encoder("target").lacks_languages:
+        if self._has_two_sides and "predict" in splits and data.encoder("target").lacks_languages:
             raise ValueError(LACKS_LANGUAGES)
         self.check_lengths(data, *splits)
 
-    def _match(self, data: Data) -> None:
-        """Refuse a tokenizer that is not the model's, and take its added tokens, its pad id and its language."""
-        tokenizers = {field: data.tokenizers[field] for field in _fields_of(data)}
-        if self._vocabulary is not None:
-            embeddings = token_ids.count_embeddings(self.net.config)
-            found = {
-                field: token_ids.difference(each, self._vocabulary, embeddings) for field, each in tokenizers.items()
-            }
-            wrong = [(field, difference) for field, difference in found.items() if difference]
-            # A model that was joined from two has a vocabulary for each side, and comes with one of them.
-            if len(wrong) > hasattr(self.net.config, "decoder"):
-                remedy = f"tokenizer={self.hparams.name!r}" if self._vocabulary else "the model's own as tokenizer="
-                raise ValueError(
-                    f"The tokenizer of the {wrong[0][0]} is not that of {self.hparams.name}: {wrong[0][1]}. "
-                    f"Give the DataModule {remedy}."
-                )
-        for tokenizer in () if hasattr(self.net.config, "decoder") else tokenizers.values():
-            self._has_new_tokens |= token_ids.add_embeddings(self.net, tokenizer, is_own=bool(self._vocabulary))
+    def _match(self, data: TextDataModule) -> None:
+        """Take the data's added tokens, its pad id and its language."""
+        self._check_vocabularies(data)
+        fields = self._fields(data)
+        for field in () if hasattr(self.net.config, "decoder") else fields:
+            is_own = bool(self._vocabulary)
+            self._has_new_tokens |= token_ids.add_embeddings(self.net, data.tokenizers[field], is_own=is_own)
         if self._has_new_tokens and self.hparams.lora:  # their vectors are random, and must be learned
             for layer in filter(None, (self.net.get_input_embeddings(), self.net.get_output_embeddings())):
                 layer.requires_grad_(True)
-        field, template = _fields_of(data)[0], getattr(data, "chat_template", None)
-        self._encoding = export.Encoding(data.given_tokenizer(field), data.encoder(field))
-        self._tokenizer_options = export.tokenizer_options(data.encoder(field), template)
-        self._end_ids = data.end_ids if isinstance(data, CausalLMDataModule) else None
+        encoder = data.encoder(fields[0])
+        self._encoding = export.Encoding(data.given_tokenizer(fields[0]), encoder)
+        self._tokenizer_options = export.tokenizer_options(encoder, getattr(data, "chat_template", None))
+        self._end_ids = getattr(data, "end_ids", None)
+        if data.has_split("train"):
+            self._trained_on = {"data": type(data).__qualname__, "arguments": data.arguments()}
         self.hparams.pad_id = data.pad_id
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = data.pad_id
-        if isinstance(data, Seq2SeqDataModule) and not (target := data.encoder("target")).lacks_languages:
-            token_ids.start_in_language(self.net, target, data.decoder_start_id)
-        self._describe_architecture()
+        if self._has_two_sides and not (target := data.encoder("target")).lacks_languages:
+            token_ids.start_in_language(self.net, target, getattr(data, "decoder_start_id", None))
+        self.describe_architecture()
 
-    def _set_up_head(self, is_trained: bool, head_classes: Sequence[Any] | None) -> None:
-        """Read the classes of the head that was loaded, or make a new one where it has none or another width."""
-        config, task, width = self.net.config, self.class_task, self.hparams.num_classes
-        names = heads.output_names(config)
-        if is_trained and task == "multiclass" and len(names) == 1 and width in (None, 2):
-            negative, positive = heads.UNNAMED_BINARY
-            names = [getattr(config, "negative_label", negative), positive if names == [negative] else names[0]]
-            self._positive_class = 1
-        if head_classes is not None:
-            if not is_trained or len(given := declared_classes(head_classes)) != len(names):
-                found = f"{names!s:.300}" if is_trained else "none"
-                raise ValueError(f"head_classes must name each class of the trained head, which has {found}")
-            names = given
-        width = width or (1 if task == "regression" else len(names))
-        if not is_trained or width != len(names):
-            self._renew_outputs(width)
-            self._former_classes = names if is_trained else None
-        elif task != "regression":
-            self._classes = names
-
-    def _fit_head(self, data: Classified) -> None:
-        """Keep the outputs of a trained head for the classes that are to be learned, or else make a new head."""
-        if (names := self._classes) is None:
-            self.reset_head(data.classes or [])
-            return
-        if not (data.fixed_classes or data.has_split("train")):
-            scored: tuple[SplitName, ...] = ("test", "val")
-            self.match_classes(data, next(filter(data.has_split, scored), "predict"))
-            return
-        classes = data.classes or []
-        outputs = self._outputs_of(classes, in_order=bool(data.fixed_classes))
-        if len(outputs) == len(classes) and (self._positive_class is None or len(classes) == 2):
-            self._former_classes = names if len(classes) < len(names) else None
-            self._keep_classes({name: outputs[name] for name in classes})
-        elif len(classes) != len(names) and data.has_split("train"):
-            self.reset_head(classes)
-        else:
-            raise self._other_classes(classes)
-
-    def _output_layer(self) -> nn.Linear:
-        return heads.output_layer(self.net)[1]
-
-    def _renew_outputs(self, width: int) -> None:
-        heads.renew_outputs(self._output_layer(), width)
-        heads.name_outputs(self.net, [f"LABEL_{number}" for number in range(width)])
-
-    def _fits(self, classes: Sequence[str]) -> bool:
-        return len(classes) == (self.net.config.num_labels if self._positive_class is None else 2)
-
-    def _name_outputs(self, classes: Sequence[str]) -> None:
-        super()._name_outputs(classes)
-        if (positive := self._positive_class) is None:
-            heads.name_outputs(self.net, classes)
-        else:
-            heads.name_outputs(self.net, [classes[positive]])
-            self.net.config.negative_label = classes[1 - positive]
-        self.hparams.num_classes, self._awaits_classes = len(classes), False
-        self._describe_architecture()
-
-    def _outputs_of(self, classes: Sequence[str], *, in_order: bool) -> dict[str, int]:
-        found = super()._outputs_of(classes, in_order=in_order)
-        negative, positive = self._classes if self._classes and self._positive_class == 1 else (None, "")
-        if len(found) < len(classes) and negative == heads.UNNAMED_BINARY[0]:
-            return heads.binary_outputs(positive, classes, in_order=in_order)
-        return found
-
-    def _keep_classes(self, outputs: Mapping[str, int]) -> None:
-        if self._positive_class is None:
-            super()._keep_classes(outputs)
-        else:
-            self._positive_class = list(outputs.values()).index(self._positive_class)
-            self._name_outputs(list(outputs))
-
-    def _other_classes(self, classes: Sequence[str], remedy: str | None = None) -> ValueError:
-        if self._awaits_classes:
-            order = "the head's order" if self._positive_class is None else "the order [negative, positive]"
-            remedy = (
-                f"If they are the same classes, give the model head_classes=, with the data's names in {order}. To "
-                "fine-tune on other classes, give it new_head=True. With Hydra, these are options of model."
-            )
-        return super()._other_classes(classes, remedy)
-
-    def _forget_unmatched_classes(self) -> None:
-        """The head is about to change, by bare loaders or bare weights, and its names may no longer hold."""
-        if self._awaits_classes:
-            self._classes = None
-            self._describe_architecture()
-
-    def _describe_architecture(self) -> None:
-        configs = {"model": self.net.config}
-        if self.class_task is None:
-            configs["generation"] = self.net.generation_config
-        self.hparams.architecture = {key: json.loads(config.to_json_string(False)) for key, config in configs.items()}
-        vocabulary = self._vocabulary and token_ids.sample(self._vocabulary)
-        self.hparams.architecture |= {"classes": self._classes, "vocabulary": vocabulary}
-        self.hparams.architecture |= {"has_new_tokens": self._has_new_tokens, "end_ids": self._end_ids}
-        self.hparams.architecture |= {
-            "positive_class": self._positive_class,
-            "tokenizer_options": self._tokenizer_options,
-        }
-
-
-def _fields_of(data: Data) -> tuple[str, ...]:
-    return ("source", "target") if isinstance(data, Seq2SeqDataModule) else ("text",)
+    def _fields(self, data: TextDataModule) -> list[str]:
+        return ["source", "target"] if self._has_two_sides else list(data.tokenizers)

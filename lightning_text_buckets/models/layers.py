@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_text_buckets.models.packed_inputs import same_row
+
 
 class Embedding(nn.Module):
     """Token vectors plus sinusoids, which put no limit on the length."""
@@ -21,12 +23,6 @@ class Embedding(nn.Module):
 
     def vectors(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight) * self.weight.shape[1] ** 0.5
-
-
-def same_row(query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """A mask for packed sequences, in which each position 0 begins a row."""
-    queries, keys = ((positions == 0).cumsum(1) for positions in (query_positions, key_positions))
-    return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 def positions_and_mask(attention_mask: Tensor | None, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ except ImportError as error:
     raise ImportError("lora= needs peft: pip install 'lightning-text-buckets[lora]'") from error
 
 
-def add_adapters(net: Any, options: bool | Mapping[str, Any], *, classifies: bool) -> None:
+def add_adapters(net: Any, options: bool | Mapping[str, Any], *, trains_head: bool) -> None:
     """Freeze all but the adapters and a classifier's head. By default, every linear layer below the head gets one."""
     if not isinstance(options, bool | Mapping):
         raise ValueError(
@@ -21,7 +21,7 @@ def add_adapters(net: Any, options: bool | Mapping[str, Any], *, classifies: boo
     options = dict(options) if isinstance(options, Mapping) else {}
     if "modules_to_save" in options:
         raise ValueError("lora may not set modules_to_save: the head is trained anyway, and all weights are saved")
-    head = _head(net) if classifies else [net.get_output_embeddings()]
+    head = _head(net) if trains_head else [net.get_output_embeddings()]
     in_head = {part for each in head for part in each.modules()}
     layers = {name: part for name, part in net.named_modules() if isinstance(part, nn.Linear | Conv1D)}
     found: dict[str, Any] = {
@@ -29,7 +29,7 @@ def add_adapters(net: Any, options: bool | Mapping[str, Any], *, classifies: boo
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
     }
     peft.inject_adapter_in_model(peft.LoraConfig(**found | options), net)
-    for part in head if classifies else ():
+    for part in head if trains_head else ():
         part.requires_grad_(True)
 
 

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, attention_bias
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+
+
+def same_row(query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """Which keys each query may see in packed sequences, where each position 0 begins a row."""
+    queries, keys = ((positions == 0).cumsum(1) for positions in (query_positions, key_positions))
+    return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 def is_decoder(net: Any) -> bool:
@@ -17,7 +23,7 @@ def is_decoder(net: Any) -> bool:
 def for_each_token(net: Any, inputs: Mapping[str, Any], first_position: int, *, causal: bool) -> dict[str, Any]:
     """What keeps rows apart in one stack of layers. A decoder finds them in ``position_ids``, if it has no cache."""
     positions = inputs["position_ids"]
-    own = {"use_cache": False} if causal else {"attention_mask": _same_row(net, positions, positions)}
+    own = {"use_cache": False} if causal else {"attention_mask": _bias(net, same_row(positions, positions))}
     return {**inputs, **own, "position_ids": positions + first_position}
 
 
@@ -44,13 +50,13 @@ def translate(net: Any, inputs: Mapping[str, Any]) -> Tensor:
         previous = inputs["labels"].roll(1, 1)
         previous = previous.masked_fill(previous == IGNORED_LABEL, net.config.pad_token_id)
         previous = previous.masked_fill(target == 0, net.config.decoder_start_token_id)
-    own = {"input_ids": inputs["input_ids"], "attention_mask": _same_row(net, source, source)}
+    own = {"input_ids": inputs["input_ids"], "attention_mask": _bias(net, same_row(source, source))}
     with replaced(net, net.get_encoder(), _WithInputs(net.get_encoder(), own)):
         return net(
             input_ids=inputs["input_ids"],
-            attention_mask=_same_row(net, target, source),
+            attention_mask=_bias(net, same_row(target, source)),
             decoder_input_ids=previous,
-            decoder_attention_mask=_same_row(net, target, target, causal=True),
+            decoder_attention_mask=_bias(net, same_row(target, target).tril()),
             use_cache=False,
         ).logits
 
@@ -63,8 +69,9 @@ def logits_at(net: Any, inputs: Mapping[str, Any], mask: Tensor) -> Tensor:
         return net(**inputs).logits[0]
 
 
-def _same_row(net: Any, queries: Tensor, keys: Tensor, causal: bool = False) -> Tensor:
-    return attention_bias((queries == 0).cumsum(1), (keys == 0).cumsum(1), causal, net.dtype)
+def _bias(net: Any, visible: Tensor) -> Tensor:
+    """A mask as what is added to the scores. Eager attention would misread truth values."""
+    return torch.zeros_like(visible, dtype=net.dtype).masked_fill_(~visible, torch.finfo(net.dtype).min)
 
 
 @contextmanager

@@ -8,17 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch
-from lightning_text_buckets.models.base import ReferenceModel
-from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend, same_row
-from lightning_text_buckets.models.metrics import scored_labels, token_loss
+from lightning_text_buckets.models.base import TextModel
+from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
+from lightning_text_buckets.models.optimization import Factory
+from lightning_text_buckets.models.packed_inputs import same_row
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
-from lightning_text_buckets.models.text_metrics import TEXT_METRICS, check_text_metrics
-from lightning_text_buckets.tasks.seq2seq.datamodule import Seq2SeqDataModule
+from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS
 
 
-class TransformerSeq2Seq(ReferenceModel):
+class TransformerSeq2Seq(TextModel):
     """A Transformer encoder-decoder with a pointer that lets it copy from the source.
 
     Validation and test log ``loss`` per token and, where the Trainer has the DataModule to decode with, ``bleu``,
@@ -51,12 +52,15 @@ class TransformerSeq2Seq(ReferenceModel):
         length_penalty: float = 1.0,
         text_metrics: Sequence[str] = TEXT_METRICS,
         bleu_tokenizer: str | None = None,
-        lr: float = 3e-3,
-        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        optimizer: Factory = None,
+        scheduler: Factory = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        super().__init__()
+        objective = {"name": "seq2seq", "text_metrics": text_metrics, "bleu_tokenizer": bleu_tokenizer}
+        super().__init__(None, objective, label_smoothing, optimizer, scheduler, lr, weight_decay)
         check_search(max_new_tokens, num_beams, length_penalty)
-        check_text_metrics(text_metrics, bleu_tokenizer)
         self.save_hyperparameters()
         self.encoder = Encoder(source_vocab_size or vocab_size, width, layers, heads, dropout)
         self.embedding = Embedding(vocab_size, width, dropout) if source_vocab_size else self.encoder.embedding
@@ -65,13 +69,13 @@ class TransformerSeq2Seq(ReferenceModel):
         self.pointer = nn.Linear(width, width)
 
     @classmethod
-    def from_data(cls, data: Seq2SeqDataModule, **options: Any) -> Self:
+    def from_data(cls, data: TextDataModule, **options: Any) -> Self:
         """A model with the vocabulary sizes and the special tokens of ``data``."""
-        if not isinstance(data, Seq2SeqDataModule):
-            raise ValueError(f"{cls.__name__} takes a Seq2SeqDataModule, got a {type(data).__name__}")
+        cls._objective_of(data, "target token", "a Seq2SeqDataModule")
+        start_id = getattr(data, "decoder_start_id", None)
         source, target = data.tokenizers["source"], data.tokenizers["target"]
         found: dict[str, Any] = {
-            "start_id": data.pad_id if data.decoder_start_id is None else data.decoder_start_id,
+            "start_id": data.pad_id if start_id is None else start_id,
             "eos_id": target.eos_id,
             "source_vocab_size": None if source.fingerprint == target.fingerprint else source.vocab_size,
         } | options
@@ -118,9 +122,11 @@ class TransformerSeq2Seq(ReferenceModel):
     def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
         return count_unended(ids, [self.hparams.eos_id], self.generation_limit)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        scored = scored_labels(batch)
-        return token_loss(call_as_forward(self, "_logits", self(**batch)[scored]), scored, batch)
+    def logits_for(self, batch: Batch) -> Tensor:
+        return call_as_forward(self, "_logits", self(**batch))
+
+    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+        return call_as_forward(self, "_logits", self(**batch)[places])
 
     def _generate(self, input_ids: Tensor, mask: Tensor) -> Tensor:
         source, source_tokens = self._encode(input_ids, mask)

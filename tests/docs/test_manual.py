@@ -24,6 +24,7 @@ PRINTS = {
     "classification": r"\['sport', 'weather', 'food'\]",
     "custom_policy": r"rank 1, step 0: \d+ rows in \w\w,",
     "finetune_huggingface": r"loss 0\.\d+ after \d+ steps",
+    "masked_lm": "rain wind snow rain wind",
     "packed_lstm": r"loss 0\.0\d",
     "plain_pytorch": "500 of 500",
     "speech_frames": r"(9\d|100) of 100 clips",

@@ -18,6 +18,8 @@ SIZES = {
     "xlm-roberta": ENCODER | {"pad_token_id": 0},
     "electra": ENCODER,
     "mpnet": ENCODER,
+    "fnet": {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "pad_token_id": 0},
+    "convbert": ENCODER | {"embedding_size": 8, "pad_token_id": 0},
     "llama": ENCODER,
     "mistral": ENCODER | {"num_key_value_heads": 2, "sliding_window": 4},
     "modernbert": ENCODER | {"num_hidden_layers": 2, "local_attention": 8, "pad_token_id": 0},

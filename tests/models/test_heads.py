@@ -152,7 +152,7 @@ def test_a_loaded_model_is_scored_on_its_own_classes(task, family):
         model.save_pretrained("model")
         loaders += [
             lambda data: type(model).from_data(data, "model"),
-            lambda _: type(model)("model", task=model.class_task),
+            lambda _: type(model)("model", task=model.objective.name),
         ]
     for load in loaders:
         for options in {"test": lacking}, {"test": rows, "classes": list(names)[::-1]}:
@@ -248,3 +248,24 @@ def test_a_checkpoints_head_is_not_reordered_again(saved_by):
     ]:
         make_trainer().predict(again, data, ckpt_path=path)
         assert torch.equal(logits(again, data), expected)
+
+
+def test_bare_loaders_are_scored_with_the_models_classes_or_refused():
+    folder = save_tiny("bert", head=HEAD)
+    model = models.HuggingFaceModel.from_data(data := data_with(HEAD, folder), folder)
+    expected = make_trainer().test(model, data, verbose=False)
+    assert make_trainer().test(model, data.test_dataloader(), verbose=False) == expected
+    for run in make_trainer().test, make_trainer(max_steps=1).fit:
+        with pytest.raises(ValueError, match="datamodule="):
+            run(model, data_with(HEAD[::-1], folder).test_dataloader())
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [({}, "would be random"), ({"head": HEAD, "problem_type": "multi_label_classification"}, "as task=")],
+)
+def test_a_download_that_is_not_for_the_task_is_not_scored(options, error):
+    folder = save_tiny("bert", **options)
+    data = ClassificationDataModule(test=[{"text": "w1", "label": "no"}], classes=HEAD, tokenizer=folder)
+    with pytest.raises(ValueError, match=error):
+        make_trainer().test(models.HuggingFaceModel.from_data(data, folder), data)

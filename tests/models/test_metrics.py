@@ -15,9 +15,9 @@ from lightning_text_buckets import (
     OrderedPredictions,
     TokenClassificationDataModule,
 )
-from lightning_text_buckets.models import TransformerClassifier, TransformerTagger, classifying
-from lightning_text_buckets.models.entities import entity_metrics
-from lightning_text_buckets.models.metrics import Outcome
+from lightning_text_buckets.models import TransformerClassifier, TransformerTagger
+from lightning_text_buckets.tasks.classification.metrics import ClassCounts
+from lightning_text_buckets.tasks.token_classification.metrics import entity_metrics
 from tests.models.cases import make_data, make_model
 from tests.models.pretrained import tiny_tokenizer
 from tests.ranks import make_trainer, on_ranks
@@ -115,8 +115,8 @@ def test_the_log_says_why_there_is_no_entity_f1(caplog):
 
 
 def test_a_label_that_a_split_lacks_does_not_lower_macro_f1():
-    counts = torch.tensor([[2, 0, 1]] * 3)
-    assert classifying.metrics("multilabel", [Outcome(0, 1, counts, None)], None) == {"micro_f1": 1, "macro_f1": 1}
+    counts = ClassCounts(*torch.tensor([[2, 0, 1]] * 3))
+    assert (counts.micro_f1(), counts.macro_f1()) == (1, 1)
 
 
 def test_the_loss_is_the_weighted_mean_in_training_and_in_evaluation():

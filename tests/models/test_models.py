@@ -1,6 +1,7 @@
 import math
 import warnings
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +14,12 @@ from lightning_text_buckets import (
     ClassificationDataModule,
     MaxTokens,
     NamedSets,
+    Objective,
     OrderedPredictions,
     Seq2SeqDataModule,
     WordVocab,
 )
 from lightning_text_buckets.models import TransformerClassifier, TransformerSeq2Seq
-from lightning_text_buckets.models.base import rate_factor
-from lightning_text_buckets.models.classifying import summed_loss
-from lightning_text_buckets.models.metrics import token_loss
 from tests.ranks import make_trainer
 from tests.toys import labelled, pairs, sentences
 
@@ -112,11 +111,16 @@ def test_a_summed_loss_does_not_overflow_in_float16():
     logits = torch.tensor([[0.0, 100.0]], dtype=torch.float16).expand(1000, 2)
     whole = MaxTokens(4096)
     (batch,) = ClassificationDataModule([{"text": "w", "label": "a"}] * 1000, batching=whole).train_dataloader()
-    assert summed_loss("multiclass", logits, batch) == 100_000
-    assert summed_loss("regression", 3 * logits[:, 1:], batch) == pytest.approx(1000 * 300**2)
+
+    def summed_loss(task, logits):
+        net = SimpleNamespace(training=True, logits_for=lambda _: logits, logits_at=lambda *_: logits)
+        return batch.weighted_sum(Objective.of(task).loss(net, batch))
+
+    assert summed_loss("multiclass", logits) == 100_000
+    assert summed_loss("regression", 3 * logits[:, 1:]) == pytest.approx(1000 * 300**2)
     (batch,) = Seq2SeqDataModule([{"source": "w", "target": "w"}] * 500, batching=whole).train_dataloader()
     batch["labels"].zero_()
-    assert token_loss(logits, batch["labels"] == 0, batch) == 100_000
+    assert summed_loss("seq2seq", logits) == 100_000
 
 
 def test_a_row_with_no_token_gives_finite_gradients():
@@ -193,13 +197,6 @@ def test_a_stream_with_no_length_trains():
     trainer.fit(TransformerClassifier.from_data(data, **SMALL), data)
     assert trainer.estimated_stepping_batches == -1
     assert trainer.optimizers[0].param_groups[0]["lr"] > 0
-
-
-@pytest.mark.parametrize("steps", [1, 2, 7, 500, -1, math.inf])
-def test_every_step_has_a_rate_and_the_peak_is_the_given_one(steps):
-    factors = [rate_factor(step, steps) for step in range(steps if 0 < steps < math.inf else 500)]
-    assert min(factors) > 0
-    assert max(factors) == 1
 
 
 def test_bad_arguments_are_named():

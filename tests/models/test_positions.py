@@ -13,6 +13,7 @@ from lightning_text_buckets import (
     models,
 )
 from tests.cli.running import classification, ltb
+from tests.models.cases import make_data, make_model
 from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.ranks import make_trainer
 from tests.toys import labelled, pairs, write_csv
@@ -127,3 +128,14 @@ def test_the_command_refuses_a_long_test_row_before_it_trains():
     with pytest.raises(SystemExit, match=r"test\.csv, line 2"):
         ltb("train", *overrides, "model=huggingface", f"model.name={folder}", "trainer=cpu", "hydra.run.dir=run")
     assert not Path("run/last.ckpt").exists()
+
+
+@pytest.mark.parametrize(("task", "family"), [("classes", "fnet"), ("tags", "convbert")])
+def test_a_network_that_sees_its_padding_gets_none(task, family):
+    save_tiny(family)
+    static, tokenizer = Buckets(1, batch_size=12, static_shapes=True), tiny_tokenizer(padding_side="left")
+    data = make_data(task, count=9, tokenizer=tokenizer, batching=static)
+    model, (batch,) = make_model(task, family, data).eval(), data.train_dataloader()
+    for ids, mask, logits in zip(batch["input_ids"][:9], batch["attention_mask"], model(**batch), strict=False):
+        alone = model.net(input_ids=ids[mask == 1][None]).logits[0]
+        torch.testing.assert_close(logits[mask == 1] if task == "tags" else logits, alone)

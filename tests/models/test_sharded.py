@@ -165,8 +165,8 @@ def run_in_groups(tensor_parallel):
         def configure_model(self):
             pass
 
-        def metrics_of(self, outcomes):
-            return {"rows": float(sum(len(each.predicted) for each in outcomes))}
+        def metrics_of(self, results):
+            return {"rows": len(results.references)}
 
     counting = Counting.from_data(data, width=8, max_new_tokens=1)
     found["scored"] = parallel_trainer(tensor_parallel).test(counting, data, verbose=False)[0]["test/rows"]

@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 from lightning_text_buckets import CharVocab, Seq2SeqDataModule, models
-from lightning_text_buckets.models.text_metrics import text_metrics
+from lightning_text_buckets.tasks.seq2seq.metrics import text_metrics
 from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer
 from tests.toys import pairs
@@ -93,3 +93,22 @@ def test_a_pretrained_model_takes_it_too():
 def test_an_unknown_name_is_refused_at_once():
     with pytest.raises(ValueError, match=r"bleu_tokenizer must be one of.*'zh'"):
         models.TransformerSeq2Seq.from_data(Seq2SeqDataModule(pairs(3)), bleu_tokenizer="chinese")
+
+
+def test_a_perfect_text_is_perfect_with_ethiopic_spaces_or_only_emoji():
+    assert perfect_score("ሰላም፡ለዓለም፡እንዴት፡ነህ፡ዛሬ") == pytest.approx(100)
+    assert text_metrics(["😀👍", "😀"], [["😀 👍"], ["👍"]])["rouge1"] == 0.5
+
+
+def test_a_bare_loader_gets_the_texts_in_order_and_the_signature_of_its_scores():
+    rows = pairs(9)
+    data = Seq2SeqDataModule(rows, test=rows)
+    model = Copier.from_data(data, width=8)
+    (found,) = make_trainer().test(model, data.test_dataloader(), verbose=False)
+    bleu, details = sacrebleu.BLEU(), model.details["test"]
+    expected = bleu.corpus_score([row["source"] for row in rows], [[row["target"] for row in rows]])
+    assert (found["test/bleu"], details["signatures"]["bleu"]) == (
+        pytest.approx(expected.score),
+        str(bleu.get_signature()),
+    )
+    assert [each["prediction"] for each in details["texts"]] == [row["source"] for row in rows]

@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 from lightning_text_buckets.cli.namespaces import Callback
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.common.spreadsheets import write_rows
-from lightning_text_buckets.models.classifying import ClassCounts
+from lightning_text_buckets.tasks.classification.metrics import ClassCounts
 
 _MOST_PLOTTED = 100
 _MOST_WITH_NUMBERS = 20
@@ -24,7 +24,9 @@ class WriteClassScores(Callback):
         self._folder = folder
 
     def on_test_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero and (counts := getattr(pl_module, "counts_by_split", None)):
+        details = getattr(pl_module, "details", {})
+        counts = {split: found["class_counts"] for split, found in details.items() if "class_counts" in found}
+        if trainer.is_global_zero and counts:
             _write(self._folder, trainer.datamodule.classes, counts)
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.field import Field, TextColumn, as_columns, as_text_columns, assemble, columns_in
+from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import Task, rows_as_text
 from lightning_text_buckets.core.tokenized import is_blank, value_per_token, without_padding
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
@@ -87,6 +88,9 @@ class CausalLMTask(Task):
         prompts = PerRow("prompts", to_model=False, convert=partial(_padded_prompts, replace(tokens, left=True)))
         references = PerRow("references", to_model=False)
         return {"input_ids": tokens, "labels": labels, "prompts": prompts, "references": references}
+
+    def objective(self, context: Context) -> Objective:
+        return Objective.of("causal_lm")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.field import Field, as_text_columns, assemble, columns_in
 from lightning_text_buckets.core.labels.labels import LabelKind, Labels
 from lightning_text_buckets.core.labels.weights import GivenWeights
+from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.options import LEARNED, NOT_ENCODED
 from lightning_text_buckets.core.task import Task
 from lightning_text_buckets.core.tokenized import is_blank, value_per_token, without_padding
@@ -89,6 +90,9 @@ class ClassificationTask(Task):
     def inputs(self, context: Context) -> Inputs:
         labels = {} if context.split == "predict" else {"labels": self.labelling.input(context.learned)}
         return {**context.text_inputs(), **labels}
+
+    def objective(self, context: Context) -> Objective:
+        return Objective.of(self.labelling.kind)
 
     def inherit(self, saved: Mapping[str, Any]) -> Task:
         return replace(self, task=self.task or saved.get("task"))

@@ -19,6 +19,7 @@ from lightning_text_buckets.core.field import (
     has_default_options,
     holds_text_lists,
 )
+from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import Task, rows_as_text
 from lightning_text_buckets.corpus import Block, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
@@ -133,6 +134,9 @@ class Seq2SeqTask(Task):
         if context.split in _SCORED_SPLITS:
             inputs["references"] = PerRow("references", to_model=False)
         return inputs
+
+    def objective(self, context: Context) -> Objective:
+        return Objective.of("seq2seq")
 
     def inherit(self, saved: Mapping[str, Any]) -> Task:
         """A field that the user gave no options takes the checkpoint's."""

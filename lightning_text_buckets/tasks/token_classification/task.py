@@ -15,6 +15,7 @@ from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.field import as_columns
 from lightning_text_buckets.core.labels.parsing import saved_items
 from lightning_text_buckets.core.labels.weights import GivenWeights
+from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.options import LEARNED, NOT_ENCODED
 from lightning_text_buckets.core.task import Part, Task
 from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
@@ -116,6 +117,9 @@ class TokenClassificationTask(Task):
         labels = {} if context.split == "predict" else {"labels": PerToken("text", "labels", pad=IGNORED_LABEL)}
         word_ids = PerToken("text", "word_ids", pad=NO_WORD, to_model=False)
         return {**labels, **context.text_inputs(), "word_ids": word_ids}
+
+    def objective(self, context: Context) -> Objective:
+        return Objective.of("token_classification")
 
     def merge(self, parts: Sequence[Part]) -> Any:
         """What was predicted at the first token of each word, in the order of the words."""

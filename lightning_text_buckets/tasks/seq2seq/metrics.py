@@ -17,6 +17,7 @@ from lightning_text_buckets.tokens.splitters import UNSPACED
 TEXT_METRICS = ("bleu", "chrf", "rouge")
 
 _ROUGES = ["rouge1", "rouge2", "rougeL"]
+_ETHIOPIC_SPACE = "\N{ETHIOPIC WORDSPACE}"
 
 
 def check_text_metrics(names: Sequence[str], bleu_tokenizer: str | None) -> None:
@@ -30,36 +31,43 @@ def text_metrics(
     references: Sequence[Sequence[str]],
     names: Sequence[str] = TEXT_METRICS,
     bleu_tokenizer: str | None = None,
-) -> dict[str, float]:
-    """Score each text against its row of ``references``. An accent counts alike however Unicode composes it."""
+) -> dict[str, Any]:
+    """Score each text against its row of ``references``. An accent counts alike however Unicode composes it.
+
+    Beside the scores there are sacreBLEU's ``signatures``, which say how they were computed.
+    """
     rows = [
         [unicodedata.normalize("NFC", each) for each in (text, *row)]
         for text, row in zip(texts, references, strict=True)
     ]
-    found = {}
+    found: dict[str, Any] = {"signatures": {}}
     if "bleu" in names:
-        split = rows if bleu_tokenizer else _split_for_bleu(rows)
-        found["bleu"] = sacrebleu.corpus_bleu(*_columns(split), force=True, tokenize=bleu_tokenizer or "none").score
+        found["bleu"], found["signatures"]["bleu"] = _bleu(rows, bleu_tokenizer)
     if "chrf" in names:
-        found["chrf"] = sacrebleu.corpus_chrf(*_columns(rows)).score
+        found["chrf"], found["signatures"]["chrf"] = _score(sacrebleu.CHRF(), rows)
     return found | (_rouge(rows) if "rouge" in names else {})
 
 
-def _columns(rows: list[list[str]]) -> tuple[Any, Any]:
-    """The texts and the references as sacreBLEU takes them. None stands in where a row has fewer than others."""
-    texts, *references = zip_longest(*rows)
-    return texts, references
+def _score(metric: Any, rows: list[list[str]]) -> tuple[float, str]:
+    texts, *references = zip_longest(*rows)  # None stands in where a row has fewer references than others
+    return metric.corpus_score(texts, references).score, str(metric.get_signature())
 
 
-def _split_for_bleu(rows: list[list[str]]) -> list[list[str]]:
-    """As ``13a`` does or, where a reference has a script without spaces, as ``zh`` does, with each character a word."""
-    by_spaces, by_characters = (sacrebleu.BLEU(tokenize=name).tokenizer for name in ("13a", "zh"))
+def _bleu(rows: list[list[str]], tokenizer: str | None) -> tuple[float, str]:
+    """By default a row is split as ``13a`` does or, where a reference has a script without spaces, by characters."""
     references = pa.array(["".join(row[1:]) for row in rows], pa.large_string())
     is_unspaced = pc.match_substring_regex(references, f"[{UNSPACED}]").to_pylist()
-    return [
+    has_marks = any(_ETHIOPIC_SPACE in each for row in rows for each in row[1:])
+    if tokenizer or not (any(is_unspaced) or has_marks):
+        return _score(sacrebleu.BLEU(force=True, tokenize=tokenizer or "13a"), rows)
+    rows = _replace(rows, (_ETHIOPIC_SPACE, " "))
+    by_spaces, by_characters = (sacrebleu.BLEU(tokenize=name).tokenizer for name in ("13a", "zh"))
+    split = [
         [by_characters(each) if unspaced else by_spaces(each.rstrip()) for each in (spaced if unspaced else row)]
         for row, spaced, unspaced in zip(rows, _replace(rows, (f"([{UNSPACED}])", r" \1 ")), is_unspaced, strict=True)
     ]
+    score, signature = _score(sacrebleu.BLEU(force=True, tokenize="none"), split)
+    return score, signature.replace("tok:none", "tok:13a+chars")
 
 
 def _rouge(rows: list[list[str]]) -> dict[str, float]:
@@ -67,8 +75,9 @@ def _rouge(rows: list[list[str]]) -> dict[str, float]:
     from rouge_score.rouge_scorer import RougeScorer  # which imports all of NLTK
 
     # The library keeps only a to z and the digits. Here a word is a run of any letters and digits with their marks
-    # or, in a script without spaces, one character with its marks.
-    rows = _replace(rows, (r"[^\pL\pM\pN]", " "), (rf"([{UNSPACED}]\pM*)", r" \1 "), (r"(^| )\pM+", " "))
+    # or, in a script without spaces, one character with its marks. A symbol, such as an emoji, is a word too.
+    singles = (rf"([{UNSPACED}]\pM*|\p{{So}})", r" \1 ")
+    rows = _replace(rows, (r"[^\pL\pM\pN\p{So}]", " "), singles, (r"(^| )\pM+", " "))
     words = SimpleNamespace(tokenize=lambda text: unicodedata.normalize("NFKC", text).casefold().split())
     scorer = RougeScorer(_ROUGES, tokenizer=words)
     scores = [scorer.score_multi(references, text) for text, *references in rows]

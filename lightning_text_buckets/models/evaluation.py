@@ -1,0 +1,56 @@
+"""Scores a whole split at once, so that neither batches nor ranks can change its metrics."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from lightning_text_buckets.core.objective import Network, Objective, Results
+from lightning_text_buckets.loading.batch import Batch
+
+
+class Outcome(NamedTuple):
+    """What a model made of the real rows of one batch. ``loss`` is the weighted sum over targets of this ``weight``."""
+
+    loss: float
+    weight: float
+    predictions: Any
+    references: Any
+
+    @classmethod
+    def of(cls, objective: Objective, net: Network, batch: Batch) -> "Outcome":
+        net = cast(Network, _KeptLogits(net, batch))
+        compared = (each.cpu() if isinstance(each, Tensor) else each for each in objective.compare(net, batch))
+        return cls(batch.weighted_sum(objective.loss(net, batch)).item(), batch.total_weight, *compared)
+
+
+def joined(outcomes: Sequence[Outcome], classes: Sequence[str] | None, data: Any) -> Results:
+    losses, weights, *sides = zip(*outcomes, strict=True)
+    predictions, references = (
+        torch.cat(parts) if isinstance(parts[0], Tensor) else list(itertools.chain(*parts)) for parts in sides
+    )
+    return Results(predictions, references, sum(losses) / (sum(weights) or 1), classes, data)
+
+
+class _KeptLogits:
+    """A network that runs once on a batch, though both the loss and the predictions ask for its logits."""
+
+    def __init__(self, net: Network, batch: Batch) -> None:
+        self._net, self._batch = net, batch
+        self._logits: Tensor | None = None
+
+    def logits_for(self, batch: Batch) -> Tensor:
+        if batch is not self._batch:
+            return self._net.logits_for(batch)
+        if self._logits is None:
+            self._logits = self._net.logits_for(batch)
+        return self._logits
+
+    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+        is_kept = batch is self._batch and self._logits is not None
+        return self.logits_for(batch)[places] if is_kept else self._net.logits_at(batch, places)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._net, name)

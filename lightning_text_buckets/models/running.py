@@ -1,0 +1,114 @@
+"""Runs a network of transformers so that each row gets the logits that it would have alone."""
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_text_buckets.core.objective import Objective
+from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.models import packed_inputs, positions
+from lightning_text_buckets.models.first_token import only_first_token
+from lightning_text_buckets.models.token_ids import count_embeddings
+
+_PROBE_TOKENS, _PROBE_PADDING = 11, 5
+_TOLERANCE = 1e-4  # of the largest state; rounding in float32 stays far below it
+
+
+class Runner:
+    """Moves padding, keeps packed rows apart, and refuses a row that is longer than the network's positions.
+
+    Attributes:
+        limits: The positions of the ``"text"``, or of the ``"source"`` and the ``"target"``.
+        sees_padding: Whether padding changes the network's results in spite of its mask. None until ``probe``.
+    """
+
+    def __init__(self, net: Any, objective: Objective) -> None:
+        self._objective = objective
+        self.limits = positions.positions_by_field(net, objective.logits_per == "target token")
+        self.sees_padding: bool | None = None
+
+    def probe(self, net: Any) -> None:
+        """Try an encoder on one row with and without padding. FNet mixes all places, and ConvBERT neighbours."""
+        if self.sees_padding is not None:
+            return
+        is_encoder = not (self._objective.generates or net.config.is_encoder_decoder or packed_inputs.is_decoder(net))
+        # A network that takes fused kernels has no other way between tokens, and cannot run on a CPU.
+        can_try = net.config._attn_implementation in ("eager", "sdpa") and net.device.type != "meta"
+        self.sees_padding = is_encoder and can_try and self._padding_changes_states(net)
+
+    def logits(self, net: Any, inputs: dict[str, Any], at: Tensor | None, *, sharded: bool) -> Tensor:
+        if self._objective.logits_per != "target token" or inputs.get("labels") is None:  # a decoder's inputs need them
+            inputs = {key: value for key, value in inputs.items() if key not in self._objective.label_keys}
+        if self._objective.logits_per == "next token":
+            inputs["use_cache"] = False
+        positions.check_batch(inputs, self.limits)
+        if positions.is_packed(inputs):
+            return self._packed(net, inputs, at)
+        if not self.sees_padding or "attention_mask" not in inputs:
+            return self._padded(net, inputs, at, sharded=sharded)
+        if sharded:
+            raise ValueError(f"A {type(net).__name__} sees its padding, so it cannot be sharded. Use strategy='ddp'.")
+        logits = self._by_length(net, inputs)
+        return logits if at is None else logits[at]
+
+    def _padded(self, net: Any, inputs: dict[str, Any], at: Tensor | None, *, sharded: bool) -> Tensor:
+        mask = inputs.get("attention_mask")
+        if (labels := inputs.get("labels")) is not None:
+            # Filler borrows the first row's labels, since mBART looks for the last label of every row.
+            inputs["labels"] = torch.where((labels == IGNORED_LABEL).all(1, keepdim=True), labels[:1], labels)
+        inputs = positions.as_if_alone(inputs if at is None else inputs | {"at": at}, net.config, self.limits)
+        if at is not None:
+            return packed_inputs.logits_at(net, inputs, inputs.pop("at"))
+        with nullcontext() if sharded else only_first_token(net):  # FSDP may do checkpointing of its own
+            logits = self._objective.logits(net(**inputs))
+        is_in_place = self._objective.logits_per in ("token", "next token")
+        return positions.in_given_places(logits, mask, net.config) if is_in_place else logits
+
+    def _packed(self, net: Any, inputs: dict[str, Any], at: Tensor | None) -> Tensor:
+        logits_per = self._objective.logits_per
+        if logits_per == "target token":
+            return packed_inputs.translate(net, inputs)
+        first = self.limits["text"].first if self.limits else 0
+        causal = logits_per == "next token" or packed_inputs.is_decoder(net)
+        inputs = packed_inputs.for_each_token(net, inputs, first, causal=causal)
+        if logits_per != "row":
+            return self._objective.logits(net(**inputs)) if at is None else packed_inputs.logits_at(net, inputs, at)
+        if at is None:
+            raise ValueError("A packed batch's inputs do not tell rows from padding, so call model.logits_for(batch)")
+        return packed_inputs.classify(net, inputs, at)
+
+    def _by_length(self, net: Any, inputs: dict[str, Any]) -> Tensor:
+        """One pass for the rows of each length, with no padding."""
+        mask = inputs["attention_mask"]
+        is_real = mask.bool() | ~mask.any(1, keepdim=True) & mask[:1].bool()  # filler takes the first row's shape
+        lengths, by_token, parts, order = is_real.sum(1), self._objective.logits_per != "row", [], []
+        for length in lengths.unique().tolist():
+            rows = (lengths == length).nonzero()[:, 0]
+            own = {key: value[rows][is_real[rows]].view(-1, length) for key, value in inputs.items()}
+            logits = self._objective.logits(net(**own | {"attention_mask": mask.new_ones(len(rows), length)}))
+            if by_token:
+                places = (is_real[rows].cumsum(1) - 1).clamp(min=0)
+                logits = logits.take_along_dim(places[..., None], 1)
+            parts.append(logits)
+            order.append(rows)
+        return torch.cat(parts)[torch.cat(order).argsort()]
+
+    def _padding_changes_states(self, net: Any) -> bool:
+        size = self.limits["text"].size if self.limits else _PROBE_TOKENS + _PROBE_PADDING
+        length = max(min(_PROBE_TOKENS, size - _PROBE_PADDING), 1)
+        # A copy that shares the weights, since BigBird gives up its sparse attention for good on a short row.
+        shared = {id(each): each for each in (*net.parameters(), *net.buffers())}
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            stack = copy.deepcopy(net.base_model, shared).eval()
+            ids = torch.arange(5, 5 + length, device=net.device)[None] % count_embeddings(net.config)
+            padding = (0, min(_PROBE_PADDING, size - length))
+            row = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            padded = positions.as_if_alone({key: F.pad(each, padding) for key, each in row.items()}, net.config, {})
+            with torch.autocast(net.device.type, enabled=False):
+                alone, among = stack(**row)[0], stack(**padded)[0][padded["attention_mask"].bool()]
+        tolerance = max(_TOLERANCE, 4 * torch.finfo(alone.dtype).eps)
+        return bool((alone[0] - among).abs().max() > tolerance * alone.abs().max())
