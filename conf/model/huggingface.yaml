@@ -14,7 +14,10 @@ generation: {} # other options of transformers, as in +model.generation.no_repea
 bleu_tokenizer: null # one of sacreBLEU's; by default it fits each row's script
 lora: null # true, or options of peft such as {r: 16}. Needs the lora extra
 attn_implementation: null
-weight_decay: 0.01
+label_smoothing: 0.0
+optimizer: ${oc.select:optimizer,null} # null is AdamW
+scheduler: ${oc.select:scheduler,null} # null is the linear one
+weight_decay: null # the optimizer's: 0.01 for AdamW
 lr: null # found by LRFinder, or else the model's default
 max_suggested_lr: null # the most that LRFinder may suggest; by default 1e-4, and 1e-3 with lora
 architecture: null # filled in from a checkpoint

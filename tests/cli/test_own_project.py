@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import lightning as L
 import pytest
+from examples.masked_lm import save_small_bert
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
@@ -20,6 +21,7 @@ from tests.toys import labelled, write_csv
 
 ROOT = Path(__file__).parents[2]
 OWN_MODEL = "--config-dir=conf", "model=topics"
+MASKED_LM = "data.task._target_=examples.masked_lm.MaskedLM"
 SHORT = "trainer.max_epochs=2", "batching.max_tokens=128", "trainer=cpu", "trainer.enable_progress_bar=false"
 
 
@@ -103,6 +105,22 @@ def test_a_group_that_the_model_does_not_use_is_refused():
         ltb(*training("optimizer=sgd"))
 
 
+def test_a_task_of_ones_own_is_trained_tested_and_resumed():
+    write_csv("train.csv", [{"text": "rain wind snow " * (1 + n % 3)} for n in range(30)])
+    model = (
+        "model=huggingface",
+        f"model.name={save_small_bert(Path('bert'), ['rain', 'wind', 'snow'])}",
+        "model.lr=0.01",
+    )
+    data = "data=own_task", MASKED_LM, "+data.task.share=0.3", "data.train=train.csv", "data.test=train.csv"
+    ltb("train", *data, *model, *SHORT, "hydra.run.dir=run")
+    assert Path("run/model/config.json").exists()
+    ltb("test", "ckpt_path=run/last.ckpt", MASKED_LM, "hydra.run.dir=tested")
+    assert metrics_in("tested")["test/accuracy"] == metrics_in("run")["test/accuracy"]
+    with pytest.raises(SystemExit, match="share"):
+        ltb("train", "ckpt_path=run/last.ckpt", TRUSTED, "data.task.share=0.5", "trainer.max_epochs=3")
+
+
 def test_the_app_trains_with_our_groups(capsys):
     write_csv("train.csv", [row | {"text": f"{row['label']} café {n}"} for n, row in enumerate(labelled(60))])
     Path("train.csv").write_bytes(Path("train.csv").read_text("utf-8").encode("latin-1"))
@@ -124,7 +142,7 @@ def composed(*overrides):
 @pytest.mark.parametrize("group", ["data", "batching", "callbacks"])
 def test_each_option_is_built_by_plain_instantiate(group):
     for file in (ROOT / "conf" / group).glob("*.yaml"):
-        config = composed(f"+{group}={file.stem}")
+        config = composed(f"+{group}={file.stem}", *[MASKED_LM] * (file.stem == "own_task"))
         assert list(config) == [group]
         built = instantiate(config[group])
         for each in dict(built).values() if group == "callbacks" else [built]:
@@ -134,7 +152,7 @@ def test_each_option_is_built_by_plain_instantiate(group):
 def test_nested_splits_and_the_apps_other_groups_reach_the_datamodule():
     train = "data.train={corpora: {a: [a.csv, {path: b.csv, where: {part: [x]}}]}, temperature: 2}"
     test = "data.test={corpora: {b: {source: a.en, target: {path: a.de, encoding: latin-1}}}}"
-    config = composed("+data=seq2seq", "+batching=max_tokens", "batching.max_tokens=64", "+seed=3", train, test)
+    config = composed("+data=seq2seq", "+batching=max_tokens", "batching.max_tokens=64", "+seed=null", train, test)
     data = instantiate(config.data)
     assert data.batching == MaxTokens(64)
     assert data.given_splits()["train"] == Mix(

@@ -161,7 +161,7 @@ def _with_facts(options: Any, data: TextDataModule, is_part: bool = False) -> An
         with suppress(ValueError):  # a builtin has no signature
             parameters = inspect.signature(get_object(options["_target_"])).parameters.values()
             asked |= {each.name for each in parameters if not is_part or each.default is each.empty} - options.keys()
-    facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(type(data), name)}
+    facts = {name: getattr(data, name) for name in _FACTS_OF_DATA if name in asked and hasattr(data, name)}
     return options | facts | ({"data": data} if "data" in asked else {})
 
 

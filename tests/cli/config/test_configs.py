@@ -23,6 +23,7 @@ from tests.cli.running import ltb, metrics_in
 
 ROOT = Path(__file__).parents[3]
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
+MASKED_LM = "examples.masked_lm.MaskedLM"
 
 # What each preset's files look like.
 SAMPLES = {
@@ -57,12 +58,13 @@ def server():
 
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith(("data", "batching", "token"))])
 def test_every_data_config_builds(option):
-    config = composed("data=classification", option, *["tokenizer.name=a/b"] * (option == "tokenizer=huggingface"))
+    needed = {"tokenizer=huggingface": ["tokenizer.name=a/b"], "data=own_task": [f"data.task._target_={MASKED_LM}"]}
+    config = composed("data=classification", option, *needed.get(option, ()))
     kind = type(build_data(config)).__name__
     assert config.model._target_.endswith("Seq2Seq.from_data") == (kind == "Seq2SeqDataModule")
 
 
-@pytest.mark.parametrize("kind", ["classification", "seq2seq"])
+@pytest.mark.parametrize("kind", ["classification", "seq2seq", "causal_lm", "own_task"])
 def test_every_argument_of_a_datamodule_is_a_key(kind):
     data = composed(f"data={kind}").data
     arguments = inspect.signature(get_object(data._target_)).parameters.keys()

@@ -1,0 +1,35 @@
+# A Task of your own, as in data.task._target_=my_tasks.MaskedLM +data.task.share=0.2.
+_target_: lightning_text_buckets.TextDataModule
+_convert_: all
+
+task:
+  _target_: ???
+
+# A split is a path, URL or glob, or a list of those; {path: ..., encoding: ...} for a CorpusFile;
+# {field: file, ...} for line-aligned files; or {corpora: {name: split, ...}} for a Mix or NamedSets.
+train: null
+val: null
+test: null
+predict: null
+
+extras: null # columns to carry into the batch and the predictions: [id], or with types, {price: float}
+weight: null # the column of each row's weight
+val_fraction: null
+fold: null # [0, 5] validates on the first of five folds
+train_fraction: null
+
+tokenizer: ${oc.select:tokenizer,null} # or a Hub name, a path, or a mapping by field
+batching: ${oc.select:batching,null}
+eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
+max_length: auto # a checkpoint's, or else 512; a number, or a mapping by field, as is min_length
+min_length: 0
+overlong: truncate # or drop, error
+truncation_side: null # left keeps the end of a long text
+header: null # files have one, unless the columns are positions
+seed: ${oc.select:seed,0}
+cache_dir: null
+transform: null
+scale_loss: null # whether a step's plain loss is a mean; null tells by its graph
+streaming: false
+buffer_size: 16384
+steps_per_epoch: null
