@@ -1,4 +1,4 @@
-# The checkpoint of a run of ltb-train replaces the last four choices with its own.
+# The checkpoint of a run of ltb-train replaces the last four choices with its own. Without one, model.name decides them.
 defaults:
   - common
   - _self_
@@ -24,3 +24,4 @@ hydra:
     header: |
       ltb-predict writes one prediction for each row of a file, in the file's order.
       ltb-predict ckpt_path=runs/NAME/last.ckpt data.predict=new.csv output=predictions.jsonl
+      ltb-predict model.name=runs/NAME/model data.predict=new.csv

@@ -1,4 +1,4 @@
-# The checkpoint of a run of ltb-train replaces the last four choices with its own.
+# The checkpoint of a run of ltb-train replaces the last four choices with its own. Without one, model.name decides them.
 defaults:
   - common
   - _self_
@@ -21,5 +21,6 @@ hydra:
   help:
     app_name: ltb-test
     header: |
-      ltb-test scores a checkpoint on a labelled file, and trains nothing.
+      ltb-test scores a checkpoint, an export or a Hub model on a labelled file, and trains nothing.
       ltb-test ckpt_path=runs/NAME/last.ckpt data.test=new.csv
+      ltb-test model.name=runs/NAME/model data.test=new.csv

@@ -20,6 +20,7 @@ from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile, Wanted
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
 from .datamodules.base import TextDataModule as TextDataModule
 from .datamodules.dataset import DatasetDataModule as DatasetDataModule
+from .inference.predictor import Predictor as Predictor
 from .loading.batch import IGNORED_LABEL as IGNORED_LABEL, Batch as Batch
 from .loading.inputs import Derived as Derived, PerRow as PerRow, PerToken as PerToken, Tokens as Tokens
 from .loading.leaks import check_packing as check_packing

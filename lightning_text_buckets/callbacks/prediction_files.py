@@ -12,11 +12,25 @@ from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.common.spreadsheets import write_rows
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
+_UNWRITTEN_SUFFIXES = (".json", ".xlsx", ".xls", ".arrow", ".feather", ".gz", ".bz2", ".xz", ".zst", ".zip")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # JSON lets these stand in a string, and some readers end a line at them.
 _ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 Columns = Mapping[Any, Sequence[Any]]
+
+
+def check_suffix(path: Path, *, scores: bool) -> None:
+    """Refuse a name that promises another format than the file would have."""
+    suffix, tables = path.suffix.lower(), ", ".join(TABLE_SUFFIXES)
+    if scores and suffix not in TABLE_SUFFIXES:
+        raise ValueError(f"Scores are written to a file that ends in {tables}, got {path}")
+    if suffix in _UNWRITTEN_SUFFIXES:
+        raise ValueError(f"Predictions are not written as {suffix}. End {path} in {tables} or, for plain lines, .txt")
+
+
+def write_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    _write_lines(path, (json.dumps(record, ensure_ascii=False).translate(_ESCAPED_BREAKS) for record in records))
 
 
 def write_predictions(
@@ -33,8 +47,7 @@ def write_predictions(
     elif suffix in _DELIMITERS:
         write_rows(path, (_cells(value, separator) for value in predictions), _DELIMITERS[suffix])
     elif suffix == ".jsonl":
-        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        _write_lines(path, (json.dumps(row, ensure_ascii=False).translate(_ESCAPED_BREAKS) for row in rows))
+        write_json_lines(path, (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)))
     else:
         _write_lines(path, (" ".join(_text(value, separator).splitlines()) for value in predictions))
 
@@ -64,7 +77,9 @@ def _cells(value: Any, separator: str) -> list[Any]:
 
 def _text(value: Any, separator: str) -> str:
     if isinstance(value, list):
-        return separator.join(_text(item, separator) for item in value)
+        items = [_text(item, separator) for item in value]
+        is_ambiguous = any(isinstance(item, str) and separator in item for item in value)
+        return json.dumps(value, ensure_ascii=False) if is_ambiguous else separator.join(items)
     return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
 
 

@@ -24,6 +24,7 @@ from lightning_text_buckets.cli.commands.sweep_table import Job, conclude_sweep,
 from lightning_text_buckets.cli.config import saved_config
 from lightning_text_buckets.cli.config.interpolations import escaped
 from lightning_text_buckets.cli.config.overrides import as_typed
+from lightning_text_buckets.cli.config.pretrained import with_pretrained_groups
 from lightning_text_buckets.cli.config.redaction import redact_text, redacting_hydra, withholding_environment
 
 _SCORING = ("train", "test")  # the commands that write metrics.json
@@ -69,6 +70,7 @@ def launch(command: str) -> None:
         return None
 
     with short_errors(f"ltb-{command}"), FolderGuard(command, attempt), redacting_hydra():
+        sys.argv[1:] = with_pretrained_groups(command, sys.argv[1:])
         config_name = saved_config.choose_config(command, sys.argv[1:])
         OmegaConf.register_new_resolver("ltb_run_folder", run_folder, replace=True)
         if launchers.launched_rank():  # each rank would make a run folder of its own

@@ -233,6 +233,8 @@ class TextDataModule(FeedDataModule):
         (feed,) = indexed_feeds(self._pipeline, "predict", prepared, options, LoneRun())
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
         vars(loader)["datamodule"] = self
+        if counts := describe_counts(prepared[0].selection.counts):
+            log.warning("predict: of %s rows, %s", f"{len(prepared[0].selection.rows):,}", counts)
         return loader
 
     def has_split(self, name: SplitName) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.field import describe_field
 from lightning_text_buckets.core.options import options_of, templates_of
+from lightning_text_buckets.core.task import Task
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.datamodules.lightning_state import Progress
 from lightning_text_buckets.loading.feed import Position
@@ -75,8 +76,8 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
         changes += _changed(saved["options"], now["options"])
     elif state["fields"].keys() != task.token_fields.keys():
         changes.append(f"the fields (they were {list(state['fields'])})")
-    if not training:
-        changes += _changed_templates(state["templates"], pipeline)
+    if not training and (split := next(filter(pipeline.has, ("train", "val", "test", "predict")), None)):
+        changes += changed_templates(state["templates"], task, split)
     train = pipeline.splits["train"][0] if training and pipeline.has("train") else None
     changes += pipeline.tokenizers.changes(state["tokenizers"], train)
     if (labels := task.labelling) and labels.kind != state["label_kind"]:
@@ -128,13 +129,9 @@ def _changed(saved: Mapping[str, Any], now: Mapping[str, Any], but: tuple[str, .
             yield f"{name} (it was {saved[name]}, and is now {now[name]})"
 
 
-def _changed_templates(saved: Mapping[str, Any], pipeline: Pipeline) -> Iterator[str]:
+def changed_templates(saved: Mapping[str, Any], task: Task, split: str) -> Iterator[str]:
     """A template with no fixed text says that its column already holds what the checkpoint's template would add."""
-    now = plain(templates_of(pipeline.task))
-    reads_targets = pipeline.has("train") or pipeline.has("val") or pipeline.has("test")
-    if not (reads_targets or pipeline.has("predict")):
-        return
-    wanted = pipeline.task.columns("train" if reads_targets else "predict")
+    now, wanted = plain(templates_of(task)), task.columns("predict" if split == "predict" else "train")
     for name in (name for name, each in wanted.items() if each.required):
         was, given = saved.get(name, []), now.get(name, [])
         if any(ours != theirs and ours != ["", ""] for theirs, ours in zip_longest(was, given)):

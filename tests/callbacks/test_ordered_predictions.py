@@ -128,3 +128,14 @@ def test_a_file_of_the_datamodule_is_not_overwritten():
 def test_scores_that_are_no_probabilities_of_the_classes_are_refused(values):
     with pytest.raises(ValueError, match="a probability for each of the 3 classes"):
         texts().read_scores(values)
+
+
+@pytest.mark.parametrize("name", ["out.json", "out.xlsx", "out.csv.gz"])
+def test_a_name_that_promises_another_format_is_refused(name):
+    with pytest.raises(ValueError, match="are not written as"):
+        OrderedPredictions(name)
+
+
+def test_labels_that_hold_a_comma_stay_apart():
+    predict(lambda batch: [[["a,b", "c"], ["a", "b"]][row] for row in batch.indices], texts(2), "out.txt")
+    assert Path("out.txt").read_text().splitlines() == ['["a,b", "c"]', "a,b"]

@@ -1,14 +1,10 @@
 """What ``ltb-test`` writes about each class: a table of scores, and a plot of which were taken for which."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pytorch_lightning as pl
 
-from lightning_text_buckets.cli.namespaces import Callback
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.common.spreadsheets import write_rows
 from lightning_text_buckets.tasks.classification.metrics import ClassCounts
@@ -17,37 +13,22 @@ _MOST_PLOTTED = 100
 _MOST_WITH_NUMBERS = 20
 
 
-class WriteClassScores(Callback):
-    """It is a callback since, under ``ddp_spawn``, only the ranks have the counts."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def on_test_end(self, trainer: Any, pl_module: pl.LightningModule) -> None:
-        details = getattr(pl_module, "details", {})
-        counts = {split: found["class_counts"] for split, found in details.items() if "class_counts" in found}
-        if trainer.is_global_zero and counts:
-            _write(self._folder, trainer.datamodule.classes, counts)
-
-
-def _write(folder: Path, classes: Sequence[str], by_split: Mapping[str, ClassCounts]) -> None:
-    """``classes.csv`` and ``confusion.png``, with the set's name added for each of ``NamedSets``."""
-    for split, counts in by_split.items():
-        suffix = re.sub(r"[^\w.-]", "-", split.removeprefix("test"))
-        by_class = counts.hits, counts.predicted, counts.true
-        hits, predicted, true = (np.pad(each.numpy(), (0, len(classes) - len(each))) for each in by_class)
-        shares = hits / predicted.clip(1), hits / true.clip(1), 2 * hits / (predicted + true).clip(1)
-        rows = zip(classes, *(each.tolist() for each in (*shares, true)), strict=True)
-        write_rows(folder / f"classes{suffix}.csv", [("class", "precision", "recall", "f1", "support"), *rows])
-        if counts.pairs is not None and counts.pair_counts is not None:
-            # Of very many classes, those that take part in most mistakes.
-            shown = np.sort(np.argsort(2 * hits - predicted - true, kind="stable")[:_MOST_PLOTTED])
-            pairs = counts.pairs.numpy()
-            among = np.isin(pairs, shown).all(1)
-            confusion = np.zeros((len(shown), len(shown)), np.int64)
-            confusion[tuple(shown.searchsorted(pairs[among]).T)] = counts.pair_counts.numpy()[among]
-            names = [f"{classes[number]:.40}" for number in shown]
-            _plot(folder / f"confusion{suffix}.png", confusion, true[shown], names, len(classes))
+def write_class_scores(folder: Path, suffix: str, classes: Sequence[str], counts: ClassCounts) -> None:
+    """``classes.csv`` and ``confusion.png``, with ``suffix`` added to their stems."""
+    by_class = counts.hits, counts.predicted, counts.true
+    hits, predicted, true = (np.pad(each.numpy(), (0, len(classes) - len(each))) for each in by_class)
+    shares = hits / predicted.clip(1), hits / true.clip(1), 2 * hits / (predicted + true).clip(1)
+    rows = zip(classes, *(each.tolist() for each in (*shares, true)), strict=True)
+    write_rows(folder / f"classes{suffix}.csv", [("class", "precision", "recall", "f1", "support"), *rows])
+    if counts.pairs is not None and counts.pair_counts is not None:
+        # Of very many classes, those that take part in most mistakes.
+        shown = np.sort(np.argsort(2 * hits - predicted - true, kind="stable")[:_MOST_PLOTTED])
+        pairs = counts.pairs.numpy()
+        among = np.isin(pairs, shown).all(1)
+        confusion = np.zeros((len(shown), len(shown)), np.int64)
+        confusion[tuple(shown.searchsorted(pairs[among]).T)] = counts.pair_counts.numpy()[among]
+        names = [f"{classes[number]:.40}" for number in shown]
+        _plot(folder / f"confusion{suffix}.png", confusion, true[shown], names, len(classes))
 
 
 def _plot(path: Path, confusion: np.ndarray, totals: np.ndarray, names: Sequence[str], of: int) -> None:

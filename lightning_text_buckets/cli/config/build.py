@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -75,12 +75,9 @@ def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
     return nodes
 
 
-def build_data(config: DictConfig, omit_if_default: Collection[str] = (), **replaced: Any) -> TextDataModule:
-    """The DataModule of ``data_node``. An option in ``omit_if_default`` is not passed where it equals the default."""
+def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
+    """The DataModule of ``data_node``."""
     make = _partial(_options(data_node(config, **replaced), "data"), "data")
-    for name, parameter in inspect.signature(make.func).parameters.items():
-        if name in omit_if_default and name in make.keywords and make.keywords[name] == parameter.default:
-            del make.keywords[name]
     data = _call(make, "data")
     if not isinstance(data, TextDataModule):
         raise ValueError(f"data must be a text DataModule, such as ClassificationDataModule, got {data!r}")

@@ -55,7 +55,7 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
 
     Hydra checks overrides as it composes, so the saved keys must be there before it starts.
     """
-    path = _typed("ckpt_path", arguments)
+    path = typed_value("ckpt_path", arguments)
     checkpoint = {} if path is None else read_checkpoint(str(OmegaConf.create({"path": path}).path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
@@ -96,7 +96,7 @@ def under(folder: Path, name: str) -> str:
     return f"{chain}{mark}{folder / path}"
 
 
-def _typed(key: str, arguments: Sequence[str]) -> Any:
+def typed_value(key: str, arguments: Sequence[str]) -> Any:
     """What the command line sets a key to, before Hydra has started. Of a sweep, the first value."""
     given = [argument for argument in arguments if argument.lstrip("+").startswith(f"{key}=")]
     if not given:
@@ -106,7 +106,7 @@ def _typed(key: str, arguments: Sequence[str]) -> Any:
 
 
 def _is_trusted() -> bool:
-    return _typed("trust_checkpoint", sys.argv[1:]) in (True, 1)
+    return typed_value("trust_checkpoint", sys.argv[1:]) in (True, 1)
 
 
 def _make_room(settings: dict[str, Any], key: str) -> None:

@@ -1,7 +1,5 @@
-import functools
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -57,7 +55,7 @@ def test_what_cannot_be_predicted_is_refused():
             ltb("predict", *arguments)
 
 
-def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_typed(monkeypatch):
+def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_typed():
     data = ClassificationDataModule(labelled(60), task="multilabel", max_length=3)
     model, gatherer = TransformerClassifier.from_data(data, width=8, layers=1, heads=4), OrderedPredictions()
     trainer = make_trainer(max_epochs=1, callbacks=[gatherer])
@@ -66,25 +64,12 @@ def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_type
     write_csv("new.csv", labelled(20, seed=1))
     trainer.predict(model, ClassificationDataModule(predict="new.csv"), ckpt_path="python.ckpt")
 
-    given, construct = {}, ClassificationDataModule.__init__
-
-    @functools.wraps(construct)
-    def noting(self, **arguments):
-        given.clear()
-        given.update({name: arguments[name] for name in ("task", "max_length") if name in arguments})
-        construct(self, **arguments)
-
-    monkeypatch.setattr(ClassificationDataModule, "__init__", noting)
     arguments = "predict", "ckpt_path=python.ckpt", "data=classification", "data.predict=new.csv", "model.width=8"
     ltb(*arguments, "output=out.jsonl")
-    assert given == {}
     written = Path("out.jsonl").read_text().splitlines()
     assert [json.loads(line)["prediction"] for line in written] == gatherer.predictions
-    for typed in ["data.max_length=512", "data.task=multiclass"], ["data={max_length: 512, task: multiclass}"]:
-        with suppress(SystemExit):  # whether they then fit the checkpoint is for the DataModule to say
-            ltb(*arguments, *typed)
-        assert given == {"max_length": 512, "task": "multiclass"}
-        given.clear()
+    with pytest.raises(SystemExit, match="pass task=.multilabel."):
+        ltb(*arguments, "data.task=multiclass")
 
 
 def test_the_report_prints_a_table_and_draws_a_plot(capsys):

@@ -1,0 +1,1 @@
+"""A trained model with its DataModule, from a checkpoint, an export or the Hub."""
