@@ -9,6 +9,7 @@ from lightning_text_buckets.core.labels.classes import declared_classes
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.migration import migrate
 from lightning_text_buckets.models.heads import Head
 from lightning_text_buckets.models.namespaces import LightningModule
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
@@ -193,7 +194,8 @@ class MatchingModule(LightningModule):
 def _facts_from_data_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint of an earlier release has them only in its DataModule's state, under the name of that class."""
     for state in checkpoint.values():
-        if isinstance(state, Mapping) and {"tokenizers", "fields"} <= state.keys():
-            fingerprints = {field: each["fingerprint"] for each in state["tokenizers"] for field in each["fields"]}
-            return {"classes": state.get("classes"), "fingerprints": fingerprints}
+        if isinstance(state, Mapping) and {"tokenizers", "version"} <= state.keys():
+            saved = migrate(state)
+            fingerprints = {field: each["fingerprint"] for each in saved["tokenizers"] for field in each["fields"]}
+            return {"classes": saved["learned"]["classes"], "fingerprints": fingerprints}
     return {}

@@ -6,13 +6,17 @@ from hypothesis import given, strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 from lightning_text_buckets import CharVocab, Seq2SeqDataModule, models
-from lightning_text_buckets.tasks.seq2seq.metrics import text_metrics
+from lightning_text_buckets.tasks.seq2seq import metrics
 from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer
 from tests.toys import pairs
 
 CHINESE, JAPANESE, THAI = "今天的天气非常好。", "今日はとても良い天気です。", "วันนี้อากาศดีมาก"
 ENGLISH = st.text("abAB01 .,'’-_&\n—", max_size=30)
+
+
+def text_metrics(*arguments, **options):
+    return {name: score for name, score in metrics.text_metrics(*arguments, **options).items() if name != "signatures"}
 
 
 class Copier(models.TransformerSeq2Seq):
