@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 import lightning as L
 import pytest
-from examples.masked_lm import save_small_bert
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
+from examples.masked_lm import save_small_bert
 from lightning_text_buckets import CorpusFile, LRFinder, MaxTokens, Mix, NamedSets
 from tests.cli.cluster import in_job, same_weights, send
 from tests.cli.running import TRUSTED, checkpoint_in, classification, ltb, metrics_in

@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 import torch
 
+from examples.masked_lm import MaskedLM
 from lightning_text_buckets import (
+    IGNORED_LABEL,
     CausalLMDataModule,
     ClassificationDataModule,
     DatasetDataModule,
@@ -18,6 +20,7 @@ from lightning_text_buckets import (
     Packed,
     PadCollate,
     Seq2SeqDataModule,
+    TextDataModule,
     TokenClassificationDataModule,
 )
 from lightning_text_buckets.loading.collator import padded_inputs
@@ -43,6 +46,7 @@ TASKS = {
         lambda row: {"words": "w1 w2 " * (row % 7 + 1), "tags": "a b " * (row % 7 + 1)},
         CLASSES,
     ),
+    "masked": (TextDataModule, lambda row: {}, {"task": MaskedLM(share=0.4, mask_token="w1")}),
     "dataset": (DatasetDataModule, lambda row: {}, {"lengths": len, "targets": len}),
 }
 LARGE, SMALL = 48, 16
@@ -94,6 +98,14 @@ def row_numbers(batch):
     return [number % 2**32 + LARGE * (number >= 2**32) for number in batch.indices.tolist()]
 
 
+def unmasked(task, inputs):
+    """Masks differ by epoch, and the row that is under them does not."""
+    if task != "masked":
+        return inputs
+    ids, labels = (torch.as_tensor(inputs[key]) for key in ("input_ids", "labels"))
+    return {"input_ids": ids.where(labels == IGNORED_LABEL, labels), "attention_mask": inputs["attention_mask"]}
+
+
 class Recorder(OneWeight):
     def __init__(self, task):
         super().__init__()
@@ -139,9 +151,9 @@ def test_every_mode_gives_each_row_as_it_is_alone_and_resumes(task, world_size):
             assert step["targets"] == sum(alone[row].num_targets for row in step["rows"]), mode
             for row, inputs in zip(step["rows"], step["inputs"], strict=True):
                 assert inputs.keys() == alone[row].keys() - ({"decoder_input_ids"} if "packed" in mode else set()), mode
-                for key, value in inputs.items():
-                    expected = alone[row][key].flatten().tolist()
-                    assert torch.tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)
+                for key, value in unmasked(task, inputs).items():
+                    expected = unmasked(task, alone[row])[key].flatten().tolist()
+                    assert torch.as_tensor(value).flatten().tolist()[: len(expected)] == expected, (mode, key)
         for epoch in range(2):
             taken = [step for step in steps if step["epoch"] == epoch and step["rows"]]
             weights = [

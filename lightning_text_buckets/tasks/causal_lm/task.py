@@ -202,15 +202,15 @@ class PlainTextTask(CausalLMTask):
         if wrong.any():
             place = int(wrong.argmax())
             raise BadRow(f"a label must be -100 or a token id, but is {labels.values[place]}", labels.row_of(place))
-        if not context.learned.rules.label_masks:
-            return labels.values
-        # Labels that are all 0 and 1, and are not the row's ids, are a mask.
-        has_ids = labels.keep((labels.values != 0) & (labels.values != 1)).lengths > 0
-        is_mask = np.repeat(~has_ids & (labels.keep(labels.values != ids.values).lengths > 0), ids.lengths)
-        values = np.where(is_mask, np.where(labels.values, ids.values, IGNORED_LABEL), labels.values)
+        values = labels.values
+        if labels is not ids and context.learned.rules.label_masks:
+            # Labels that are all 0 and 1, and are not the row's ids, are a mask.
+            has_ids = labels.keep((values != 0) & (values != 1)).lengths > 0
+            is_mask = np.repeat(~has_ids & (labels.keep(values != ids.values).lengths > 0), ids.lengths)
+            values = np.where(is_mask, np.where(values, ids.values, IGNORED_LABEL), values)
         for key in _MASKS:
             if mask := _per_real_token(block, key, default=1):
-                values[mask.values == 0] = IGNORED_LABEL
+                values = np.where(mask.values == 0, IGNORED_LABEL, values)
         return values
 
 
