@@ -1,6 +1,7 @@
 """The model and the DataModule that a checkpoint was saved with."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
@@ -92,7 +93,9 @@ class Checkpoint:
             raise TypeError(f"{error}. Pass what is missing by name, or a {kind.__name__} as model=.") from error
 
     def restore_model(self, model: Any) -> None:
-        weights = joined_weights(self._path) if is_sharded(self._path) else self._saved["state_dict"]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is what is meant
+            weights = joined_weights(self._path) if is_sharded(self._path) else self._saved["state_dict"]
         checkpoint = self._saved | {"state_dict": weights}
         model.on_load_checkpoint(checkpoint)
         model.configure_model()

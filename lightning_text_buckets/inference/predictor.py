@@ -149,7 +149,8 @@ def _from_pretrained(name: str, model: Any, data: Any, options: Mapping[str, Any
             arguments = pretrained.data_arguments(data, for_data) | for_data
             data = data(**arguments if "tokenizer" in arguments else arguments | {"tokenizer": pretrained.tokenizer})
         pretrained.check(data, "predict", for_data)
-        return (model or HuggingFaceModel).from_data(data, name, **pretrained.model_options | for_model), data
+        kind: Any = model or HuggingFaceModel
+        return kind.from_data(data, name, **pretrained.model_options | for_model), data
 
 
 def _divided(options: Mapping[str, Any], data: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file, logging
+from transformers.utils import logging
+from transformers.utils.hub import cached_file
 
 from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.core.task import SplitName
@@ -94,7 +95,7 @@ class Pretrained:
                 description = json.loads(Path(file).read_bytes())
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"{file} is damaged, so it is not known how the model was trained: {error}") from error
-            check_version(description, _VERSION, f"file {file}")
+            check_version(description if isinstance(description, dict) else {}, _VERSION, f"file {file}")
             return description
         if (path := checkpoint_beside(self.name)) is None:
             return {}

@@ -21,7 +21,7 @@ class WriteDetails(Callback):
         by_set = getattr(pl_module, "details", None)
         if not (trainer.is_global_zero and isinstance(by_set, dict)):
             return
-        signatures, suffixes = {}, set[str]()
+        signatures, suffixes = dict[str, str](), set[str]()
         for prefix, details in by_set.items():
             suffix = re.sub(r"[^\w.-]", "-", prefix.removeprefix("test"))
             while suffix.casefold() in suffixes:  # two sets may differ only in what a file's name cannot hold

@@ -68,7 +68,7 @@ def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_type
     ltb(*arguments, "output=out.jsonl")
     written = Path("out.jsonl").read_text().splitlines()
     assert [json.loads(line)["prediction"] for line in written] == gatherer.predictions
-    with pytest.raises(SystemExit, match="pass task=.multilabel."):
+    with pytest.raises(SystemExit, match="pass task='multilabel'"):
         ltb(*arguments, "data.task=multiclass")
 
 
