@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.datamodules.lightning_state import requested_checkpoint
 from lightning_text_buckets.models.schedules import LinearSchedule, Schedule
 from lightning_text_buckets.models.sharding import is_sharded
 
@@ -83,7 +85,8 @@ class Optimization:
             options["fused"] = (is_plain and model.device.type in ("cpu", "cuda")) or None
         parameters = list(model.parameters())
         has_no_decay = _takes(make, "lr") and not _takes(make, "weight_decay")  # and may refuse groups, as LBFGS does
-        optimizer = make(parameters if has_no_decay else parameter_groups(model), **options)
+        is_one_group = has_no_decay or _resumes_shards_of_one_group(model.trainer)
+        optimizer = make(parameters if is_one_group else parameter_groups(model), **options)
         optimizer.register_load_state_dict_pre_hook(partial(_keep_single_group, parameters))
         return optimizer
 
@@ -117,6 +120,17 @@ def _keep_single_group(parameters: list[nn.Parameter], optimizer: Optimizer, sta
     """A run that began with all weights in one group goes on with that."""
     if len(state["param_groups"]) == 1 < len(optimizer.param_groups):
         optimizer.param_groups[:] = [optimizer.param_groups[0] | {"params": parameters}]
+
+
+def _resumes_shards_of_one_group(trainer: Any) -> bool:
+    """Shards are read into the optimizer as it is made, so its groups must be theirs from the start."""
+    folder = requested_checkpoint(trainer)
+    if folder is None or not Path(folder, ".metadata").is_file():
+        return False
+    from torch.distributed.checkpoint import FileSystemReader
+
+    keys = FileSystemReader(folder).read_metadata().state_dict_metadata
+    return not any(".param_groups.1." in key for key in keys)
 
 
 def _takes(factory: Factory, name: str) -> bool:

@@ -100,8 +100,9 @@ class Runner:
     def _padding_changes_states(self, net: Any) -> bool:
         size = self.limits["text"].size if self.limits else _PROBE_TOKENS + _PROBE_PADDING
         length = max(min(_PROBE_TOKENS, size - _PROBE_PADDING), 1)
-        # A copy that shares the weights, since BigBird gives up its sparse attention for good on a short row.
-        shared = {id(each): each for each in (*net.parameters(), *net.buffers())}
+        # A copy with the weights but no hooks, since BigBird gives up its sparse attention for good on a short row.
+        shared: dict[int, Any] = {id(each): each for each in (*net.parameters(), *net.buffers())}
+        shared |= {id(hooks): {} for part in net.modules() for hooks in (part._forward_hooks, part._forward_pre_hooks)}
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
             stack = copy.deepcopy(net.base_model, shared).eval()
             ids = torch.arange(5, 5 + length, device=net.device)[None] % count_embeddings(net.config)

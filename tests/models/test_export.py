@@ -116,7 +116,7 @@ def test_an_export_without_its_tokenizer_is_refused():
     loaded.save_pretrained("model", tokenizer=tokenizer)
     assert "new" in transformers.AutoTokenizer.from_pretrained("model").get_vocab()
     bare.save_pretrained("model", tokenizer=False)
-    assert sorted(file.name for file in Path("model").iterdir()) == ["config.json", "model.safetensors"]
+    assert sorted(file.name for file in Path("model").iterdir()) == ["config.json", "ltb.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("others", [[], ["notes.txt"]])

@@ -30,6 +30,7 @@ def pretrained_logits(folder, data):
     return net(**next(iter(data.predict_dataloader()))).logits
 
 
+@pytest.mark.network
 def test_a_real_sentiment_model_is_right_in_either_order_and_only_with_its_tokenizer():
     moods = {"a lovely, warm film": "POSITIVE", "superb acting": "POSITIVE", "a dull, ugly mess": "NEGATIVE"}
     rows, classes = [{"text": text, "label": label} for text, label in moods.items()], ["POSITIVE", "NEGATIVE"]

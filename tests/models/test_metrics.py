@@ -49,7 +49,7 @@ def evaluate_all(families):
     return found | {"causal": evaluate(make_model("causal", "ours", data, max_new_tokens=6), data)}
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.ranks)])
 def test_metrics_are_those_of_the_libraries(world_size):
     make_data("tags", "bert")
     for found in on_ranks(2, evaluate_all, ["ours"]) if world_size == 2 else [evaluate_all(["ours", "bert"])]:

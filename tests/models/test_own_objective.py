@@ -16,6 +16,7 @@ from lightning_text_buckets import MaxTokens, Objective, OrderedPredictions, Pac
 from lightning_text_buckets.models import TextModel
 from tests.cli import running
 from tests.models.cases import make_data
+from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer, on_ranks
 from tests.toys import sentences, write_csv
 
@@ -116,7 +117,7 @@ def test_the_commands_train_test_predict_and_export_it():
     Path("conf/data").mkdir(parents=True)
     task = {"_target_": "examples.masked_lm.MaskedLM", "share": 0.3}
     splits = {"train": "rows.csv", "val": None, "test": "rows.csv", "predict": None}
-    config = {"_target_": "lightning_text_buckets.TextDataModule", "task": task, **splits}
+    config = {"_target_": "lightning_text_buckets.TextDataModule", "task": task, "tokenizer": "${tokenizer}", **splits}
     Path("conf/data/masked.yaml").write_text(json.dumps(config))
     own = "--config-dir=conf", "data=masked", "model=huggingface", "model.name=bert"
     running.ltb("train", *own, "trainer=cpu", "trainer.max_epochs=1", "model.lr=0.01", "hydra.run.dir=run")
@@ -167,6 +168,20 @@ def test_any_network_learns_any_objective_and_runs_once_for_a_batch():
 def test_from_data_hands_an_objective_its_options():
     data = make_data("classes", tokenizer="bert")
     assert HuggingFaceModel.from_data(data, "bert", objective="Scaled", scale=3).objective == Scaled(3)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "expected"),
+    [
+        ("bert", {"head": "abc"}, "multiclass"),
+        ("bert", {"head": "abc", "problem_type": "multi_label_classification"}, "multilabel"),
+        ("bert", {"head": "a"}, "regression"),
+        ("bart", {}, "seq2seq"),
+        ("gpt2", {"causal": True}, "causal_lm"),
+    ],
+)
+def test_a_downloads_config_tells_its_objective(family, options, expected):
+    assert objective_of(save_tiny(family, **options)).name == expected
 
 
 def test_a_checkpoint_imports_no_objective():

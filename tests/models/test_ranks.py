@@ -60,6 +60,7 @@ def train_on_one_row():
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]).tolist()
 
 
+@pytest.mark.ranks
 def test_a_rank_with_filler_alone_keeps_in_step():
     first, second = on_ranks(2, train_on_one_row)
     assert first == second

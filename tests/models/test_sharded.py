@@ -4,6 +4,7 @@ import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -106,6 +107,7 @@ def run_all(folders):
     return results
 
 
+@pytest.mark.ranks
 def test_every_model_trains_validates_tests_and_predicts_as_one_process_does():
     folders = []
     if find_spec("transformers"):
@@ -119,6 +121,29 @@ def test_every_model_trains_validates_tests_and_predicts_as_one_process_does():
         for (metrics, predictions), (expected, expected_predictions) in zip(results, alone, strict=True):
             assert metrics == pytest.approx(expected, rel=1e-4)
             assert predictions == expected_predictions
+
+
+def resume_shards():
+    """The groups of a resumed optimizer, where the run began with one as those of 0.1 did, and with today's."""
+
+    class Sharded(sharded(TransformerClassifier, "")):
+        configure_optimizers = TransformerClassifier.configure_optimizers
+
+    def fit(epochs, ckpt_path=None):
+        data, trainer = data_for(False), parallel_trainer(max_epochs=epochs, logger=Recorder(), log_every_n_steps=1)
+        trainer.fit(Sharded.from_data(data, width=8), data, ckpt_path=ckpt_path)
+        assert trainer.callback_metrics["train/grad_norm"] > 0
+        return trainer
+
+    with patch("lightning_text_buckets.models.optimization.parameter_groups", lambda model: model.parameters()):
+        fit(1).save_checkpoint("one.ckpt")
+    fit(1).save_checkpoint("two.ckpt")
+    return [len(fit(2, path).optimizers[0].param_groups) for path in ("one.ckpt", "two.ckpt")]
+
+
+@pytest.mark.ranks
+def test_shards_resume_with_the_groups_that_they_were_saved_with():
+    assert on_ranks(2, resume_shards) == [[1, 2]] * 2
 
 
 class Replicated(Toy):
@@ -173,6 +198,7 @@ def run_in_groups(tensor_parallel):
     return found
 
 
+@pytest.mark.ranks
 def test_tensor_parallelism_changes_nothing_of_the_data():
     first, second = on_ranks(2, run_in_groups, 1)
     for found, expected in zip(on_ranks(4, run_in_groups, 2), [first, first, second, second], strict=True):

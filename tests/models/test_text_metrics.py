@@ -90,7 +90,7 @@ def test_a_pretrained_model_takes_it_too():
     rows = [{"source": "w1 w2 w3", "target": "w1w2w3"}]
     data = Seq2SeqDataModule(test=rows, tokenizer=folder)
     model = models.HuggingFaceModel.from_data(data, folder, bleu_tokenizer="char")
-    model.predict_step = lambda batch, index: batch["input_ids"]
+    model.generate_for = lambda batch: batch["input_ids"]
     assert make_trainer().test(model, data, verbose=False)[0]["test/bleu"] == pytest.approx(100)
 
 

@@ -122,6 +122,7 @@ def train_with_new_token(folder):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]).tolist()
 
 
+@pytest.mark.ranks
 def test_ranks_agree_on_a_model_that_the_trainer_matched():
     first, second = on_ranks(2, train_with_new_token, str(Path(save_tiny("bert", head="cab")).resolve()))
     assert first == second

@@ -25,7 +25,7 @@ from .progress import (
     settle_restart,
 )
 from .run import TrainerRun
-from .running import running_trainer, saving
+from .running import requested_checkpoint, running_trainer, saving
 from .spawning import CallbackWithFindings
 from .steps import (
     batch_pulled_by_step,
@@ -66,6 +66,7 @@ __all__ = [
     "read_progress",
     "renew_ddp",
     "renew_optimizers",
+    "requested_checkpoint",
     "results_of_loops",
     "running_trainer",
     "saved_loader_states",
