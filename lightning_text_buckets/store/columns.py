@@ -72,7 +72,7 @@ class Strings:
 
     @cached_property
     def lists(self) -> pa.Array:
-        """The same rows as Arrow lists, which share the bytes."""
+        """The rows as Arrow lists, which share the bytes."""
         bounds, firsts = (np.append(0, each.cumsum(dtype=np.int64)) for each in (self.sizes, self.counts))
         strings = pa.LargeStringArray.from_buffers(len(self.sizes), pa.py_buffer(bounds), pa.py_buffer(self.utf8))
         return pa.LargeListArray.from_arrays(firsts, strings)

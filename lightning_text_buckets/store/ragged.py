@@ -65,7 +65,7 @@ class Ragged:
         return Ragged(self.values[spans(self.starts + self.lengths - counts, counts)], counts)
 
     def keep(self, mask: NDArray[np.bool_]) -> "Ragged":
-        """The same rows, with only the values for which `mask` is true."""
+        """Every row, with only the values for which `mask` is true."""
         return Ragged(self.values[mask], _sums(mask, self.lengths))
 
     def merge(self, counts: Array) -> "Ragged":

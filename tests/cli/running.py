@@ -29,7 +29,7 @@ def ltb(command, *arguments):
 
 
 def ltb_process(command, *arguments, launcher=()):
-    """The same in a process of its own, for DDP."""
+    """Run a command in a process of its own, for DDP."""
     line = [sys.executable, *launcher, "-m", f"lightning_text_buckets.cli.{command}", *arguments]
     return subprocess.run(line, capture_output=True, text=True, timeout=600)
 
