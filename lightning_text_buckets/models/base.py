@@ -48,6 +48,7 @@ class TextModel(MatchingModule):
             ``class_counts``, or the generated ``texts`` and sacreBLEU's ``signatures``.
     """
 
+    _hparams_initial: Any
     default_lr = 3e-3
     predicts_scores = False
 

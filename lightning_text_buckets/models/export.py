@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 import transformers
+from transformers.utils.hub import cached_file
 
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.core.objective import Objective, known_objectives
@@ -87,7 +88,7 @@ def set_options(tokenizer: Any, options: dict[str, Any]) -> None:
 def objective_of(name: str | os.PathLike[str]) -> Objective:
     """What a model on the Hub or in a folder was trained for. It loads no weights."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if file := transformers.utils.cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False):
+    if file := cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False):
         return Objective.of(json.loads(Path(file).read_bytes())["objective"])
     for kind in known_objectives().values():
         own_class = getattr(transformers, kind.auto_class)._model_mapping.get(type(config), None)

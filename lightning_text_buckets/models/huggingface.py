@@ -73,6 +73,7 @@ class HuggingFaceModel(TextModel):
     default_lr = 5e-5
     is_pretrained = True  # tells LRFinder so, also where a checkpoint brings the weights
     _head: PretrainedHead
+    _vocabulary: dict[str, int] | None  # the id of each token that the weights know; None is unknown
 
     def __init__(
         self,
@@ -147,7 +148,8 @@ class HuggingFaceModel(TextModel):
         # A subclass that was written for task= alone need not know of objective=.
         is_named = objective == Objective.of(objective.name) if objective.name == own.name else False
         options |= {"task": objective.name} if is_named else {"objective": objective}
-        model = cls(name, **{"pad_id": data.pad_id} | options)
+        options.setdefault("pad_id", data.pad_id)
+        model = cls(name, **options)
         if objective.has_classes and options.get("architecture") is None:
             model._head.fit_to(data)
         model._follow_targets(data)
@@ -329,7 +331,7 @@ class HuggingFaceModel(TextModel):
     def _read_facts(self, architecture: Mapping[str, Any]) -> None:
         self._head.classes, self._head.positive_class = architecture.get("classes"), architecture.get("positive_class")
         self._head.awaits_classes = False
-        self._vocabulary: dict[str, int] | None = architecture.get("vocabulary")  # the ids that the weights know
+        self._vocabulary = architecture.get("vocabulary")
         self._has_new_tokens = bool(architecture.get("has_new_tokens"))
         self._end_ids: list[int] | None = architecture.get("end_ids")
         self._tokenizer_options: dict[str, Any] | None = architecture.get("tokenizer_options")

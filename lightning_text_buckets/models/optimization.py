@@ -127,7 +127,7 @@ def _resumes_shards_of_one_group(trainer: Any) -> bool:
     folder = requested_checkpoint(trainer)
     if folder is None or not Path(folder, ".metadata").is_file():
         return False
-    from torch.distributed.checkpoint import FileSystemReader
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     keys = FileSystemReader(folder).read_metadata().state_dict_metadata
     return not any(".param_groups.1." in key for key in keys)
