@@ -9,7 +9,9 @@ from lightning_text_buckets.corpus import Column
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.options import SharedOptions, shows_shared_options
 from lightning_text_buckets.tasks.causal_lm.chat import ChatTask
-from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask, CompletionTask, PlainTextTask
+from lightning_text_buckets.tasks.causal_lm.plain_text import PlainTextTask
+from lightning_text_buckets.tasks.causal_lm.prompt_completion import CompletionTask
+from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask
 
 
 class CausalLMDataModule(TextDataModule):
