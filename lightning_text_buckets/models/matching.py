@@ -121,7 +121,7 @@ class MatchingModule(LightningModule):
 
     @classmethod
     def _objective_of(cls, data: Any, logits_per: str | None, expected: str) -> Objective:
-        """That of the data, for ``from_data``. The model gives ``logits_per``, or with None any logits."""
+        """The objective of the data, if it needs the ``logits_per`` that the model gives. None stands for any."""
         if not isinstance(data, TextDataModule) or logits_per not in (None, data.objective().logits_per):
             raise ValueError(f"{cls.__name__} takes {expected}, got a {type(data).__name__}")
         return data.objective()

@@ -107,7 +107,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def gradient_norm(model: nn.Module) -> Tensor | None:
-    """That of all weights together. It is None where FSDPStrategy or DeepSpeed hold the gradients in their own way."""
+    """The norm of all gradients together, or None where FSDPStrategy or DeepSpeed holds them in its own way."""
     gradients = [each.grad for each in model.parameters() if each.grad is not None]
     if not gradients or any(hasattr(each, "ds_id") or hasattr(each, "_fsdp_flattened") for each in model.parameters()):
         return None
