@@ -1,6 +1,10 @@
 """Runs the CUDA tests, then trains on one GPU under each way of batching: speed, waiting and memory.
 
-It needs no network: the models are made from configs, and the rows are random ids of log-normal lengths.
+BERT-base, a Llama of that size and BART-base are made from configs, so it needs no network. They train in mixed
+precision on 100,000 random rows of log-normal length (median 64, at most 512), under a budget of 8,192 tokens. Batches
+of a fixed size get the mean rows of ``MaxTokens``. A line is timed for 6 seconds after 20 steps, or from its last new
+shape if compiled, and none starts after 6.5 minutes. "Waiting" is the loop's time in getting a batch, during which the
+GPU may be busy. BART has no packed line, since it numbers its own positions.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The same model for the same number of steps, on random batches and on ours: time and quality.
+"""Time and quality of one model for equal steps, on random batches and on ours.
 
 Runs on a GPU where there is one. Times are of `fit` alone: by the clock on a GPU, and otherwise CPU time.
 """
