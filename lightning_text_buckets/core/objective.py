@@ -70,6 +70,8 @@ class Objective:
         head: What the outputs mean, where the data decides that: a choice of one ``"class"``, a yes or no for each of
             the ``"classes"``, or one ``"score"``. The model then matches its head to the data, or makes a new one.
         label_keys: The keys of a batch that the loss reads, and that a pretrained network is not given.
+        learned: The fields that say what the model was trained on, and are None while that is unknown. The model
+            takes them from its export, then from a checkpoint, and last from the data of each run.
     """
 
     name: ClassVar[str]
@@ -77,6 +79,7 @@ class Objective:
     logits_per: ClassVar[Literal["row", "token", "next token", "target token"]] = "token"
     head: ClassVar[Literal["class", "classes", "score"] | None] = None
     label_keys: ClassVar[tuple[str, ...]] = ("labels",)
+    learned: ClassVar[tuple[str, ...]] = ()
 
     def logits(self, output: Any) -> Tensor:
         """The tensor to use of what a network of transformers returns."""

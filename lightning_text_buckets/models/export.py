@@ -85,11 +85,17 @@ def set_options(tokenizer: Any, options: dict[str, Any]) -> None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
 
 
+def described_objective(name: str | os.PathLike[str]) -> dict[str, Any]:
+    """What an export says of its objective. Any other model says nothing."""
+    file = cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(file).read_bytes())["objective"] if file else {}
+
+
 def objective_of(name: str | os.PathLike[str]) -> Objective:
     """What a model on the Hub or in a folder was trained for. It loads no weights."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if file := cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False):
-        return Objective.of(json.loads(Path(file).read_bytes())["objective"])
+    if described := described_objective(name):
+        return Objective.of(described)
     for kind in known_objectives().values():
         own_class = getattr(transformers, kind.auto_class)._model_mapping.get(type(config), None)
         if getattr(own_class, "__name__", None) in (config.architectures or ()) and kind.fits_config(config):

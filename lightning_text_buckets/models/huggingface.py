@@ -129,6 +129,8 @@ class HuggingFaceModel(TextModel):
                 is_trained = self._head.weight_name not in self.untrained_weights and not new_head
                 self._head.read_config(is_trained, num_classes, head_classes)
             self._vocabulary = token_ids.own_vocabulary(name)
+            if objective.learned:
+                self._take_learned(export.described_objective(name))
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = pad_id
         self._runner = Runner(self.net, objective)
@@ -354,6 +356,7 @@ class HuggingFaceModel(TextModel):
 
     def prepare_to_predict(self, data: TextDataModule) -> None:
         self._start_run(data, "predict")
+        self._learn_from(data)
         self._check_trained()
 
     def setup(self, stage: str) -> None:

@@ -68,6 +68,7 @@ class MatchingModule(LightningModule):
     def prepare_to_predict(self, data: TextDataModule) -> None:
         """The checks with which a Trainer's prediction starts, for a caller that has no Trainer."""
         self._check_vocabularies(data)
+        self._learn_from(data)
 
     def on_fit_start(self) -> None:
         self._head.former_classes = None
@@ -103,6 +104,7 @@ class MatchingModule(LightningModule):
             "classes": self.classes,
             "fingerprints": self._fingerprints,
             "longest_target": self._longest_target,
+            "objective": self.objective.describe(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -110,6 +112,7 @@ class MatchingModule(LightningModule):
         facts = checkpoint.get(_CHECKPOINT_KEY) or _facts_from_data_state(checkpoint)
         self._head.former_classes, self._fingerprints = None, facts.get("fingerprints", {})
         self._longest_target = facts.get("longest_target", self._longest_target)
+        self._take_learned(facts.get("objective", {}))
         if self._follows_targets():
             self.hparams.max_new_tokens = checkpoint.get("hyper_parameters", {}).get("max_new_tokens")
         if self.objective.has_classes and facts.get("classes") and self._head.fits(facts["classes"]):
@@ -152,6 +155,7 @@ class MatchingModule(LightningModule):
 
     def _start(self, data: TextDataModule, split: SplitName) -> None:
         self._check_vocabularies(data)
+        self._learn_from(data)
         classes = data.known_classes if self.objective.has_classes else None
         if data is not self._data() and self.objective.head:  # its rows are encoded, so it is too late to match them
             self._check_task(data, split)
@@ -161,6 +165,14 @@ class MatchingModule(LightningModule):
             self._head.name_outputs(classes)
         if split != "predict" and (split == "train" or self.trainer.state.fn != "fit"):
             self.objective.check(self.classes or classes)
+
+    def _learn_from(self, data: TextDataModule) -> None:
+        if self.objective.learned:
+            self._take_learned(data.objective().options)
+
+    def _take_learned(self, options: Mapping[str, Any]) -> None:
+        known = {name: options[name] for name in self.objective.learned if options.get(name) is not None}
+        self.objective = self.objective.with_options(known)
 
     def _check_task(self, data: TextDataModule, split: SplitName) -> None:
         ours, theirs = self.objective, data.objective()
