@@ -26,6 +26,9 @@ class Network(Protocol):
     @property
     def training(self) -> bool: ...
 
+    def __call__(self, **inputs: Tensor) -> Tensor:
+        """The logits for other inputs than a batch's own, such as a second field's ids and mask."""
+
     def logits_for(self, batch: Batch) -> Tensor:
         """The logits of each row, or of each token in the shape of the batch."""
 

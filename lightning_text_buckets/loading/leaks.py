@@ -1,9 +1,9 @@
 """Finds out whether a model keeps the rows of a packed batch apart."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.loading.packing import PackedBatch
 
 _LEAST_TOLERANCE = 2e-4  # of the largest output; rounding in float32 stays far below it
-_ROUNDINGS = 16
+_ROUNDINGS = 16  # between two shapes of batch, whose sums are taken in other orders
+_ROUNDINGS_AT_ONE_SHAPE = 4
 _REMEDY = "Use a policy that pads, such as MaxTokens."
 _passed: WeakSet[nn.Module] = WeakSet()
 
@@ -28,6 +29,7 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
         check_packing(net, next(iter(data.train_dataloader())))
 
     It runs the batch and a few of its rows, with no dropout, autocast or gradients, and leaves the model as it was.
+    In half precision, it also gives their neighbours other tokens, which must change nothing.
 
     Args:
         model: The network to check.
@@ -109,11 +111,37 @@ def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) 
         outputs.extend(output_for(batch.alone(row))[0] for row in rows)
         return outputs
 
-    def together() -> list[Tensor]:
-        packed = output_for(batch)
+    def together(given: PackedBatch = batch) -> list[Tensor]:
+        packed = output_for(given)
         return [_part_of(packed, batch, row, each) for row, each in zip(rows, outputs, strict=True)]
 
-    return compare_rows(model, batch.row_mask.device, alone, together, subject="The model", remedy=_REMEDY)
+    def among_others() -> list[Tensor]:
+        passes = [together(_with_other_tokens(batch, parity)) for parity in (0, 1)]
+        return [passes[(row + 1) % 2][place] for place, row in enumerate(rows)]
+
+    return compare_rows(
+        model, batch.row_mask.device, alone, together, among_others, subject="The model", remedy=_REMEDY
+    )
+
+
+def other_tokens(values: Tensor, segments: Tensor, kept_parity: int) -> Tensor:
+    """Ids or embeddings, with every second row's mirrored within their range. So each kept row has new neighbours."""
+    is_real = segments > 0 if values.is_floating_point() else (segments > 0) & (values != IGNORED_LABEL)
+    if not is_real.any():
+        return values
+    real, is_changed, changed = values[is_real], is_real & (segments % 2 != kept_parity), values.clone()
+    changed[is_changed] = real.max() + real.min() - values[is_changed]
+    return changed
+
+
+def _with_other_tokens(batch: PackedBatch, kept_parity: int) -> PackedBatch:
+    changed = copy.copy(batch)
+    changed.inputs = batch.inputs | {
+        keys.ids: other_tokens(batch[keys.ids], batch.segment_ids_of(field), kept_parity)
+        for field, keys in batch._keys.items()
+        if keys.ids in batch
+    }
+    return changed
 
 
 def compare_rows(
@@ -121,11 +149,15 @@ def compare_rows(
     device: torch.device,
     alone: Callable[[], list[Tensor]],
     together: Callable[[], list[Tensor]],
+    among_others: Callable[[], list[Tensor]] | None = None,
     *,
     subject: str,
     remedy: str,
 ) -> float:
     """Raise unless some rows have the same outputs alone and packed together.
+
+    Half precision rounds a row alone so differently that a leak could hide. The rows are then also run
+    ``among_others``: in the same places of the same batch, between neighbours that have ``other_tokens``.
 
     Returns:
         The largest difference as a share of the largest output, or NaN if the rows alone give no finite output.
@@ -133,14 +165,15 @@ def compare_rows(
     with _exactly(model, device) as rounding:
         expected = alone()
         try:
-            differences = [(packed - each).abs().max() for packed, each in zip(together(), expected, strict=True)]
+            packed = together()
+            difference = _largest_difference(packed, expected)
+            is_coarse = _ROUNDINGS * rounding > _LEAST_TOLERANCE
+            leak = _largest_difference(among_others(), packed) if among_others and is_coarse else 0
         except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):
                 raise
             raise ValueError(f"{subject} cannot take a packed batch ({error!r:.300}). {remedy}") from error
-    difference, largest = (
-        float(torch.stack(of).max()) for of in (differences, [each.abs().max() for each in expected])
-    )
+    largest = float(torch.stack([each.abs().max() for each in expected]).max())
     if not math.isfinite(largest):
         return math.nan
     share = difference / (largest or 1)
@@ -149,7 +182,23 @@ def compare_rows(
             f"{subject} gives a packed row other results than it gives the row alone: they differ by up to "
             f"{difference:.2g}. Its rows see each other, as in a recurrent model, or get other positions. {remedy}"
         )
+    if not leak <= largest * max(_LEAST_TOLERANCE, _ROUNDINGS_AT_ONE_SHAPE * rounding * _rounds_rows_together(model)):
+        raise ValueError(
+            f"{subject} gives a packed row other results, by up to {leak:.2g}, when its neighbours have other tokens. "
+            f"Its rows see each other. {remedy}"
+        )
     return share
+
+
+def _largest_difference(found: list[Tensor], expected: list[Tensor]) -> float:
+    return float(torch.stack([(one - other).abs().max() for one, other in zip(found, expected, strict=True)]).max())
+
+
+def _rounds_rows_together(model: nn.Module) -> bool:
+    """The number of tokens that an expert gets, and the scales of a quantized layer, depend on the whole batch."""
+    return any("expert" in name for name, _ in model.named_modules()) or any(
+        getattr(part, "is_quantized", False) is True for part in model.modules()
+    )
 
 
 def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Tensor:
@@ -184,18 +233,18 @@ def _exactly(model: nn.Module, device: torch.device) -> Iterator[float]:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """torch has two settings for it, and refuses to read the older once the newer has been set."""
-    restore: Callable[[], None]
-    try:
-        restore = partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-    except RuntimeError:
-        matmul = torch.backends.cuda.matmul
-        restore = partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "ieee"
-    try:
+    with ExitStack() as restore:
+        try:
+            if (precision := torch.get_float32_matmul_precision()) != "highest":  # setting it would pin the newer too
+                restore.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:
+            backends: Any = torch.backends
+            for matmul in backends.cuda.matmul, backends.mkldnn.matmul:
+                own = "none" if matmul.fp32_precision == backends.fp32_precision else matmul.fp32_precision
+                restore.callback(setattr, matmul, "fp32_precision", own)  # "none" follows the switch of all backends
+                matmul.fp32_precision = "ieee"
         yield
-    finally:
-        restore()
 
 
 def _needs_half_precision(part: nn.Module) -> bool:

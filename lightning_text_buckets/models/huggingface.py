@@ -192,7 +192,7 @@ class HuggingFaceModel(TextModel):
         config = self._generation_config()
         limits, ends = config.max_new_tokens, config.eos_token_id
         if self._has_two_sides:
-            ids = ids[:, 1:]  # the decoder's first input, which may be the end token
+            ids = ids[..., 1:]  # the decoder's first input, which may be the end token
         else:
             lengths = (batch.prompts or batch)["attention_mask"].sum(1)[: len(ids)]
             limits = generating.room_after(lengths, limits, self._written_positions())

@@ -17,7 +17,8 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         width = self.weight.shape[1]
-        angles = positions[..., None] * 10_000 ** (-torch.arange(0, width, 2, device=ids.device) / width)
+        exact = torch.promote_types(self.weight.dtype, torch.float32)  # bfloat16 counts only to 256
+        angles = positions[..., None] * 10_000 ** (-torch.arange(0, width, 2, dtype=exact, device=ids.device) / width)
         waves = torch.cat([angles.sin(), angles.cos()], dim=-1)[..., :width]
         return self.dropout(self.vectors(ids) + waves.to(self.weight))
 

@@ -23,7 +23,7 @@ class Positions(NamedTuple):
 
     @classmethod
     def of(cls, part: Any, role: str) -> "Positions | None":
-        """Those of a classifier, an ``"encoder"`` or a ``"decoder"``. None where there is no limit, as in T5."""
+        """The positions of a classifier, an ``"encoder"`` or a ``"decoder"``. T5 has no limit, and gives None."""
         config = getattr(part, "config", None)
         count = getattr(config, f"max_{role}_position_embeddings", getattr(config, "max_position_embeddings", None))
         if count is None or count < 1:

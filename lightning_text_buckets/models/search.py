@@ -25,6 +25,8 @@ def check_search(max_new_tokens: int | None, num_beams: int, length_penalty: flo
 
 def count_unended(ids: Tensor, end_ids: Sequence[int], limits: Tensor | int) -> int:
     """How many rows have as many tokens as their limit, with no end token among them."""
+    if ids.ndim != 2 or ids.is_floating_point():  # an objective may have a decoder predict scores
+        return 0
     stops = torch.isin(ids, ids.new_tensor([*end_ids, IGNORED_LABEL]))
     return int(((stops.cumsum(1) == 0).sum(1) >= limits).sum())
 
@@ -53,7 +55,8 @@ def beam_search(
     shape, device = (len(tokens), num_beams), tokens.device
     rows, ends = torch.arange(len(tokens), device=device)[:, None], torch.tensor(end_ids, device=device)
     live = (torch.arange(num_beams, device=device) == 0).expand(shape)
-    scores, lengths = torch.where(live, 0.0, -torch.inf), torch.zeros(shape, device=device)
+    lengths = torch.zeros(shape, dtype=torch.float32, device=device)  # the default may be bfloat16, which ends at 256
+    scores = lengths.masked_fill(~live, -torch.inf)
     output, finished = tokens.new_empty(*shape, 0), False
     for _ in range(max_new_tokens):
         logits, following = step(tokens, state)

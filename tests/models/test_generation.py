@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning.plugins import HalfPrecision
 
 from lightning_text_buckets import FixedSize, OrderedPredictions, Seq2SeqDataModule
 from lightning_text_buckets.models.search import beam_search
@@ -168,3 +169,14 @@ def test_rows_that_are_cut_off_are_counted(task, family, caplog):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         make_model("seq2seq", "t5", make_data("seq2seq", "t5"), **options)
+
+
+def test_bfloat16_neither_ends_a_text_at_256_tokens_nor_merges_positions():
+    data = make_data("causal", count=1)
+    model = make_model("causal", "ours", data, end_ids=[], max_new_tokens=260, width=8, layers=1, dropout=0.0)
+    precision = HalfPrecision("bf16-true")
+    precision.convert_module(model)
+    with precision.forward_context():
+        assert model.generate_for(next(iter(data.predict_dataloader()))).shape == (1, 260)
+        vectors = model.embedding(torch.zeros(1000, dtype=torch.long), torch.arange(1000))
+    assert len(vectors.unique(dim=0)) == 1000

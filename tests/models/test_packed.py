@@ -228,3 +228,28 @@ def test_the_callbacks_and_the_report_take_packed_batches():
     assert data.batching == Packed(128, width=None)
     assert trainer.callback_metrics["val/perplexity"] == pytest.approx(trainer.callback_metrics["val/loss"].exp())
     assert data.report(2).policies[0].step_efficiency > 0.98
+
+
+@pytest.mark.parametrize(("task", "family"), [("causal", "llama"), ("classes", "bert"), ("seq2seq", "t5")])
+def test_half_precision_hides_no_leak(task, family):
+    data = make_data(task, family, batching=Packed(128))
+    model, batch = make_model(task, family, data).bfloat16(), next(iter(data.train_dataloader()))
+    check_packing(model, batch, model._logits)
+
+    def leaking(batch):
+        logits, ids = model._logits(batch), batch["input_ids"]
+        return logits * (1 + 0.04 * (ids.sum() % 7 - 3) / 3)
+
+    with pytest.raises(ValueError, match="when its neighbours have other tokens"):
+        check_packing(model, batch, leaking)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch has had the switch since 2.9")
+def test_the_check_leaves_torchs_newer_switch_for_tf32_working():
+    data = make_data("causal", "llama", batching=Packed(128))
+    net, batch = make_model("causal", "llama", data).net, next(iter(data.train_dataloader()))
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    for precision in "none", "tf32", "none":
+        torch.backends.fp32_precision = precision
+        check_packing(net, batch)
+        assert torch.backends.cuda.matmul.fp32_precision == precision
