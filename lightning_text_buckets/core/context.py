@@ -1,15 +1,18 @@
 """What a task is given to work on one split."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_text_buckets.core.learned import Learned
 from lightning_text_buckets.core.limits import Limits
+from lightning_text_buckets.core.windows import Windows
 from lightning_text_buckets.corpus import Block, CorpusError
 from lightning_text_buckets.loading.inputs import PerToken, Tokens
 from lightning_text_buckets.store.columns import TokenColumn
+from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.tokens import BadRow, FieldEncoder, Tokenizer
 
 if TYPE_CHECKING:
@@ -64,11 +67,33 @@ class Context:
         """The ids of each field of a block, from the task's ``texts``."""
         columns = {}
         for name, encoder in self.encoders.items():
-            try:
+            with _naming_the_row(block, name):
                 columns[name] = encoder.encode(self.task.texts(block, name))
-            except BadRow as error:
-                raise CorpusError(f"{block.locate(error.row)}: in the {name}, {error}") from None
         return columns
+
+    def tokenize_whole(self, block: Block, field: str = "text", *, offsets: bool = False) -> TokenColumn:
+        """All the ids of a field, for ``windows``. ``offsets`` adds the values ``char_starts`` and ``char_ends``."""
+        with _naming_the_row(block, field):
+            return self.encoders[field].encode_whole(self.task.texts(block, field), offsets=offsets)
+
+    def windows(
+        self,
+        whole: TokenColumn,
+        block: Block,
+        field: str = "text",
+        breaks: Array | None = None,
+        least_overlap: int = 0,
+    ) -> Windows:
+        """Split whole rows as the limits say. Where those say to truncate, each row has one window.
+
+        Args:
+            breaks: A mask of the tokens at which a window may begin, such as the first of each word.
+            least_overlap: What the windows must share, whatever the user's ``overlap``.
+        """
+        limits = self.limits
+        side = None if limits.splits else limits.sides.get(field) or self.tokenizers[field]._truncation_side
+        with _naming_the_row(block, field):
+            return Windows.cut(whole, limits.max_length[field], max(limits.overlap, least_overlap), breaks, side)
 
     def tokens(self, field: str) -> Tokens:
         """A field padded as its tokenizer asks. All but the first have ``<field>_mask`` for ``attention_mask``."""
@@ -90,4 +115,13 @@ class Context:
         learned, is_scored = self.learned.state(), self.split in ("val", "test")
         classes = None if self.split == "predict" else [learned["classes"], learned["numbered"]]
         fields = [[name, each.key, is_scored and each.tokenizer.decoding_key] for name, each in self.encoders.items()]
-        return [self.split, fields, dict(self.limits.sides), classes, learned["facts"]]
+        windows = [self.limits.splits, self.limits.overlap, self.limits.overlong is None]
+        return [self.split, fields, dict(self.limits.sides), windows, classes, learned["facts"]]
+
+
+@contextmanager
+def _naming_the_row(block: Block, field: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise CorpusError(f"{block.locate(error.row)}: in the {field}, {error}") from None

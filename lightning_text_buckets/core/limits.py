@@ -1,93 +1,140 @@
-"""Limits on the length of each field, special tokens included."""
+"""Limits on the length of each field, special tokens included, and what becomes of a row over them."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-import numpy as np
-
 from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.core.field import per_field
-from lightning_text_buckets.corpus import CorpusError
-from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tokens.base import Side
 
 MinLength = int | Mapping[str, int]
 MaxLength = int | Literal["auto"] | Mapping[str, int | Literal["auto"] | None] | None
-Overlong = Literal["truncate", "drop", "error"]
+Overlong = Literal["split", "truncate", "drop", "error"]
 TruncationSide = Side | Mapping[str, Side | None] | None
+WindowUse = Literal["never", "on request", "by default", "always"]
 
-_USUAL_MAX_LENGTH = 512
+USUAL_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Every split is truncated to ``max_length``. Only training rows are dropped or refused for their length.
+    """No token is cut off unless the user chose that, by ``max_length`` or ``overlong``.
 
     Attributes:
-        min_length, max_length, sides: By field. ``sides`` has the fields whose ``truncation_side`` was chosen.
+        min_length, max_length, sides: By field. ``max_length`` lacks the fields that wait for ``completed``, and
+            ``sides`` has those whose ``truncation_side`` was chosen.
+        overlong, chosen_overlap: As the user gave them, or None.
         unset: The fields whose ``max_length`` nobody gave.
+        windows, default_overlap: The task's.
     """
 
     min_length: Mapping[str, int]
     max_length: Mapping[str, int | None]
-    overlong: Overlong
+    overlong: Overlong | None
     sides: Mapping[str, Side]
     unset: Collection[str]
+    chosen_overlap: int | None = None
+    windows: WindowUse = "never"
+    default_overlap: float = 0.0
 
     @classmethod
     def of(
         cls,
-        fields: Collection[str],
+        task: Any,
         min_length: MinLength,
         max_length: MaxLength,
-        overlong: Overlong,
+        overlong: Overlong | None,
         truncation_side: TruncationSide,
+        overlap: int | None = None,
     ) -> "Limits":
-        """From the user's arguments, each for all fields or by field."""
+        """From the user's arguments. The lengths and the side are for all fields of the task, or by field."""
+        fields = task.token_fields
         sides: Any = per_field("truncation_side", truncation_side, fields, None)
+        sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
         shortest = per_field("min_length", min_length, fields, 0)
         shortest = {name: whole_number("min_length", length, 0) for name, length in shortest.items()}
-        longest: dict[str, Any] = per_field("max_length", max_length, fields, "auto")
-        unset = [name for name, length in longest.items() if length == "auto"]
+        given: dict[str, Any] = per_field("max_length", max_length, fields, "auto")
         longest = {
             name: None if length is None else whole_number("max_length", length, max(shortest[name], 1))
-            for name, length in (longest | dict.fromkeys(unset, _USUAL_MAX_LENGTH)).items()
+            for name, length in given.items()
+            if length != "auto"
         }
-        sides = {name: one_of("truncation_side", side, get_args(Side)) for name, side in sides.items() if side}
-        return cls(shortest, longest, one_of("overlong", overlong, get_args(Overlong)), sides, unset)
+        overlong = None if overlong is None else one_of("overlong", overlong, get_args(Overlong))
+        overlap = None if overlap is None else whole_number("overlap", overlap, 0)
+        unset = [name for name in fields if name not in longest]
+        limits = cls(shortest, longest, overlong, sides, unset, overlap, task.windows, task.default_overlap)
+        if task.windows == "never" and (overlong == "split" or overlap):
+            raise ValueError(
+                f"{type(task).__name__} cannot split a row into windows, so it takes neither overlong='split' nor "
+                "overlap. Raise max_length, or pass overlong='truncate' or 'drop'"
+            )
+        if overlap and not limits.splits:
+            raise ValueError("overlap is what windows have in common, so it needs overlong='split'")
+        return limits._checked()
+
+    def completed(self, own_limit: Callable[[str], int | None], budgets: Mapping[str, int]) -> "Limits":
+        """With a ``max_length`` for every field: its tokenizer's own, within the longest row that its budget holds."""
+
+        def limit(name: str) -> int:
+            own = own_limit(name) or USUAL_MAX_LENGTH
+            return min(own, USUAL_MAX_LENGTH if self.splits else own, budgets.get(name, own))
+
+        known = self.max_length
+        longest = {name: known[name] if name in known else limit(name) for name in self.min_length}
+        return replace(self, max_length=longest)._checked()
+
+    @property
+    def splits(self) -> bool:
+        """Whether a long row becomes windows."""
+        if self.windows in ("never", "always"):
+            return self.windows == "always"
+        return self.overlong == "split" or (self.overlong is None and self.windows == "by default")
+
+    @property
+    def overlap(self) -> int:
+        """The tokens that one window shares with the next."""
+        if self.chosen_overlap is not None or not self.splits:
+            return (self.chosen_overlap or 0) * self.splits
+        return int(self.default_overlap * min(filter(None, self.max_length.values()), default=0))
+
+    def may_cut(self, field: str) -> bool:
+        """Whether the user chose that a field may lose tokens."""
+        return self.overlong != "error" and (self.overlong is not None or field not in self.unset)
 
     def settings(self) -> dict[str, object]:
-        lengths = {"min_length": self.min_length, "max_length": self.max_length}
-        return lengths | {"overlong": self.overlong, "truncation_side": self.sides or None}
+        """What decides the rows of training, in one spelling."""
+        lengths = {"min_length": self.min_length, "max_length": self.max_length, "overlap": self.overlap}
+        overlong = self.overlong or ("split" if self.splits else "truncate")
+        return lengths | {"overlong": overlong, "truncation_side": self.sides or None}
+
+    def arguments(self) -> dict[str, Any]:
+        """What a DataModule takes to cut rows in this way."""
+        longest = {name: "auto" if name in self.unset else length for name, length in self.max_length.items()}
+        chosen = {"overlong": self.overlong, "overlap": self.chosen_overlap, "truncation_side": self.sides or None}
+        return {"max_length": longest, **chosen}
 
     def state(self) -> dict[str, Any]:
-        return {"max_length": self.max_length, "truncation_side": self.sides}
+        windows = {"overlong": self.overlong, "overlap": self.chosen_overlap}
+        return {"max_length": self.max_length, "unset": self.unset, "truncation_side": self.sides, **windows}
 
     def inherit(self, state: Mapping[str, Any]) -> "Limits":
-        """With a checkpoint's limit and side for each field that the user gave none."""
+        """With a checkpoint's choice wherever the user made none."""
         kept = {name: state["max_length"][name] for name in self.unset if name in state["max_length"]}
-        return replace(self, max_length={**self.max_length, **kept}, sides={**state["truncation_side"], **self.sides})
+        longest = {**self.max_length, **kept}
+        overlong = None if state["overlong"] == "split" and self.windows == "never" else state["overlong"]
+        fits = all(length is None or length > (state["overlap"] or 0) for length in longest.values())
+        return replace(
+            self,
+            max_length=longest,
+            unset=[name for name in self.unset if name not in kept or name in state["unset"]],
+            sides={**state["truncation_side"], **self.sides},
+            overlong=self.overlong or overlong,
+            chosen_overlap=state["overlap"] if self.chosen_overlap is None and fits else self.chosen_overlap,
+        )
 
-    def reasons_to_drop(self, table: ExampleTable) -> Iterator[tuple[str, Array]]:
-        for name, column in table.fields.items():
-            if shortest := self.min_length[name]:
-                yield f"a {name} under min_length={shortest}", column.full_lengths < shortest
-            if self.overlong == "drop":
-                yield f"a {name} over max_length={self.max_length[name]}", column.truncated
-
-    def refuse_overlong(self, table: ExampleTable, kept: Array) -> None:
-        for name, column in table.fields.items():
-            if self.overlong == "error" and (rows := np.flatnonzero(kept & column.truncated)).size:
-                raise CorpusError(
-                    f"{table.locate(int(rows[0]))}: the {name} has {column.full_lengths[rows[0]]} tokens, over "
-                    f"max_length={self.max_length[name]}. Raise that, or pass overlong='truncate' or 'drop'"
-                )
-
-    def count_truncated(self, table: ExampleTable, kept: Array) -> Counter[str]:
-        counts, verb = Counter[str](), "split into rows of" if "input_rows" in table.columns else "truncated to"
-        for name, column in table.fields.items():
-            counts[f"with the {name} {verb} {self.max_length[name]} tokens"] = int(np.sum(kept & column.truncated))
-        return +counts
+    def _checked(self) -> "Limits":
+        for length in filter(None, self.max_length.values()):
+            if self.overlap >= length:
+                raise ValueError(f"overlap must be less than max_length, which is {length}, got {self.overlap}")
+        return self

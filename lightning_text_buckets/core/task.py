@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,9 @@ from torch.serialization import add_safe_globals
 from lightning_text_buckets.core.context import Context, SplitName as SplitName, Tokenizers
 from lightning_text_buckets.core.field import Field, assemble, columns_in
 from lightning_text_buckets.core.labels.labels import Labels
+from lightning_text_buckets.core.limits import WindowUse
 from lightning_text_buckets.core.options import options_of
+from lightning_text_buckets.core.parts import Part as Part
 from lightning_text_buckets.corpus import Block, Wanted, WantedColumns
 from lightning_text_buckets.loading.augmentation import Row
 from lightning_text_buckets.loading.inputs import Inputs
@@ -22,13 +24,6 @@ from lightning_text_buckets.tokens import Text, whole
 
 if TYPE_CHECKING:
     from lightning_text_buckets.core.objective import Objective
-
-
-class Part(NamedTuple):
-    """What a model gave for one row of a batch, and that row's values in ``batch.side``."""
-
-    value: Any
-    side: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -57,10 +52,18 @@ class Task(ABC):
         augmented_splits: The splits whose rows go through ``augment``.
         evaluates_as_trained: Whether ``encode`` may be told ``"train"`` for validation and test too, so that rows
             which are held out of the training split are tokenized once.
+        learns_from_sample: Whether ``learn`` makes do with the first block of each corpus of a stream, and with no
+            block where there is no training split. Otherwise those need a checkpoint.
+        windows: When a long row is split, by an ``encode`` that calls ``context.windows``: ``"never"``, ``"on
+            request"`` by ``overlong="split"``, ``"by default"``, or ``"always"``, even in place of a truncation.
+        default_overlap: The share of ``max_length`` that windows have in common, unless the user gave ``overlap``.
     """
 
     augmented_splits: ClassVar[Sequence[SplitName]] = ("train",)
     evaluates_as_trained: ClassVar[bool] = False
+    learns_from_sample: ClassVar[bool] = False
+    windows: ClassVar[WindowUse] = "never"
+    default_overlap: ClassVar[float] = 0.0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

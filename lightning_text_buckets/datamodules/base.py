@@ -17,7 +17,8 @@ from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.labels.labels import Labels
 from lightning_text_buckets.core.limits import Limits, MaxLength, MinLength, Overlong, TruncationSide
 from lightning_text_buckets.core.options import options_of
-from lightning_text_buckets.core.task import Part, Task, checked_task
+from lightning_text_buckets.core.parts import Part, parts_of
+from lightning_text_buckets.core.task import Task, checked_task
 from lightning_text_buckets.corpus import Column, CorpusError
 from lightning_text_buckets.datamodules import checkpoint, hyperparameters, lightning_state
 from lightning_text_buckets.datamodules.feeds import FeedOptions, indexed_feeds, make_feeds
@@ -79,7 +80,8 @@ class TextDataModule(FeedDataModule):
         eval_batching: BatchingPolicy | None = None,
         max_length: MaxLength = "auto",
         min_length: MinLength = 0,
-        overlong: Overlong = "truncate",
+        overlong: Overlong | None = None,
+        overlap: int | None = None,
         truncation_side: TruncationSide = None,
         header: bool | None = None,
         seed: int | None = 0,
@@ -104,8 +106,12 @@ class TextDataModule(FeedDataModule):
             batching: The policy for training; ``MaxTokens()`` by default.
             eval_batching: The policy for the other splits; ``batching`` by default.
             max_length, min_length: Tokens in a field, special ones included; one number, or a mapping by field.
-                ``"auto"`` is a checkpoint's ``max_length`` or else 512, and None is no limit.
-            overlong: What happens to a training row over ``max_length``. Other splits are always truncated.
+                None is no limit. ``"auto"`` is a checkpoint's ``max_length``, or else the tokenizer's own, within a
+                budget that you set. For windows, and where the tokenizer has none, that is at most 4,096.
+            overlong: What happens to a longer row: ``"split"`` into windows, ``"truncate"``, ``"drop"`` from training
+                and truncate elsewhere, or ``"error"``. By default, plain text, tagging and question answering are
+                split. Other rows are truncated to a ``max_length`` that you set, and otherwise are an error.
+            overlap: The tokens that a window shares with the one before.
             truncation_side: ``"left"`` keeps the end of a long text, and ``"right"`` its start; or a mapping by field.
             header: Whether files begin with column names. By default they do, unless columns are positions.
             seed: Decides the order of the batches, with the epoch.
@@ -118,7 +124,7 @@ class TextDataModule(FeedDataModule):
             steps_per_epoch: Makes a stream endless, and cuts it into epochs of this many steps.
         """
         seed = 0 if seed is None else seed
-        limits = Limits.of(checked_task(task).token_fields, min_length, max_length, overlong, truncation_side)
+        limits = Limits.of(checked_task(task), min_length, max_length, overlong, truncation_side, overlap)
         super().__init__(
             FeedOptions(batching, eval_batching, seed, buffer_size, steps_per_epoch, scale_loss), transform
         )
@@ -131,7 +137,7 @@ class TextDataModule(FeedDataModule):
         cache, columns = Cache(cache_dir), Extras(extras, weight)
         given, downloads = dict(zip(SPLITS, (train, val, test, predict), strict=True)), cache.directory / "downloads"
         splits = Splits(given, task, columns, header=header, streaming=streaming, downloads=downloads)
-        self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets)
+        self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets, (batching, eval_batching))
         self._logged: set[SplitName] = set()
         self._evaluated: dict[str, Any] | None = None  # the state that was loaded for anything but a resume
 
@@ -224,8 +230,7 @@ class TextDataModule(FeedDataModule):
 
     def arguments(self) -> dict[str, Any]:
         """The task's options and the limits in plain values, as a named DataModule takes them."""
-        limits = self._pipeline.limits.state()
-        return plain(options_of(self.text_task) | limits | {"truncation_side": limits["truncation_side"] or None})
+        return plain(options_of(self.text_task) | self._pipeline.limits.arguments())
 
     def loader_for(self, rows: Any) -> TextLoader:
         """A loader to predict for some rows in this process alone. It caches nothing, and changes nothing here."""
@@ -234,7 +239,7 @@ class TextDataModule(FeedDataModule):
         loader = TextLoader(feed.dataset, sampler=feed, transform=self.transform)
         vars(loader)["datamodule"] = self
         if counts := describe_counts(prepared[0].selection.counts):
-            log.warning("predict: of %s rows, %s", f"{len(prepared[0].selection.rows):,}", counts)
+            log.warning("predict: of %s rows, %s", f"{len(prepared[0].selection.input_rows):,}", counts)
         return loader
 
     def has_split(self, name: SplitName) -> bool:
@@ -288,9 +293,7 @@ class TextDataModule(FeedDataModule):
 
     def prediction_parts(self, batch: Batch, values: list[Any]) -> list[Part]:
         """The value of each real row of a batch, with what the task needs to merge it with others."""
-        side = {key: plain(each) for key, each in batch.side.items() if not isinstance(each, Mapping)}
-        side = {key: rows for key, rows in side.items() if len(rows) in (batch.num_rows, len(batch.row_mask))}
-        return [Part(value, {key: rows[at] for key, rows in side.items()}) for at, value in enumerate(values)]
+        return parts_of(batch, values)
 
     def join_prediction(self, parts: list[Part]) -> Any:
         """The value for ``read_prediction``, from the parts that share a number in ``batch.indices``."""
@@ -413,9 +416,19 @@ class TextDataModule(FeedDataModule):
         if not self._pipeline.splits.streaming:
             lengths = self._pipeline.prepare("train")[0].epoch_rows.longest
             return with_budget(policy, lengths, kept or budget_for_training(lengths, world_size))
-        # A stream may bring a row of max_length. Where there is none, each buffer gets the budget that it needs.
-        limits = [limit or 0 for limit in self._pipeline.limits.max_length.values()]
+        limits = self._longest_streamed_rows()
         return with_budget(policy, limits, kept or USUAL_BUDGET) if kept or all(limits) else policy
+
+    def _longest_streamed_rows(self) -> list[int]:
+        """A stream may bring a row of ``max_length``. It is 0 where each buffer should get the budget that it needs.
+
+        That is where there is no limit, or only a tokenizer's far one: a budget of 131,072 would fit no device.
+        """
+        limits = self._pipeline.limits
+        return [
+            0 if length is None or (name in limits.unset and length > USUAL_BUDGET) else length
+            for name, length in limits.max_length.items()
+        ]
 
     def _describe_split(self, name: SplitName) -> dict[str, Any]:
         pipeline, encoders = self._pipeline, self.context(name).encoders
@@ -456,6 +469,5 @@ class TextDataModule(FeedDataModule):
         is_streamed = name == "train" and self._pipeline.splits.streaming  # its feed reports as it reads
         for split, selection, _ in () if is_streamed else self._pipeline.prepare(name):
             if counts := describe_counts(selection.counts):
-                log.warning(
-                    "%s: of %s rows, %s", split.title, f"{len(selection.rows) + selection.dropped.total():,}", counts
-                )
+                rows = len(selection.input_rows) + selection.dropped.total()
+                log.warning("%s: of %s rows, %s", split.title, f"{rows:,}", counts)

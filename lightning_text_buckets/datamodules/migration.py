@@ -34,6 +34,9 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "has_transform": False,
         "label_kind": state.get("task", "tags" if "classes" in state else None),
         "max_length": state["max_length"],
+        "unset": [],
+        "overlong": "truncate",
+        "overlap": 0,
         "truncation_side": state.get("truncation_side", {}),
         "learned": {
             "classes": state.get("classes"),
@@ -81,4 +84,4 @@ def _training(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
     options |= {name: bool(saved.get(name)) for name in ("multi_hot", "decimal_comma")}
     options["unlabelled"] = saved.get("unlabelled") or []
-    return {name: saved.get(name) for name in (*_SETTINGS, *_LIMITS)} | {"options": options}
+    return {name: saved.get(name) for name in (*_SETTINGS, *_LIMITS)} | {"overlap": 0, "options": options}

@@ -28,7 +28,8 @@ class SharedOptions(TypedDict, total=False):
     eval_batching: BatchingPolicy | None
     max_length: MaxLength
     min_length: MinLength
-    overlong: Overlong
+    overlong: Overlong | None
+    overlap: int | None
     truncation_side: TruncationSide
     header: bool | None
     seed: int | None

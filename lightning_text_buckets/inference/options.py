@@ -12,7 +12,7 @@ from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.checkpoint import changed_templates
 
-LIMITS = ("max_length", "truncation_side")
+LIMITS = ("max_length", "overlong", "overlap", "truncation_side")
 _TRAINING_ONLY = ("class_weights", "max_length_ratio")
 
 

@@ -151,6 +151,10 @@ class Batch:
         """The task's keys that are no inputs of the model, such as ``word_ids``."""
         return self._side.declared
 
+    def side_by_row(self) -> dict[str, Any]:
+        """``side``, with a line for each row in the values for each token, which in a padded batch they have."""
+        return self.side
+
     @property
     def references(self) -> list[list[str]] | None:
         """For each real row of a validation or test split in which a model generates, its references as raw text."""

@@ -89,7 +89,7 @@ class Collator:
             weight = float(np.multiply(targets, weights[: len(real)], dtype=np.float64).sum())
         side = {key: _as_tensors(arrays.pop(key)) for key in self._side_keys if key in arrays}
         extras = {name: columns[key] for name, key in self.extras.items()}
-        exact = {name: values.take(real) for name, values in extras.items()}
+        exact = {name: values.take(table.input_rows(real)) for name, values in extras.items()}
         places = planned.size * sum(planned.widths)
         make: Any = Batch if self.packing is None else partial(PackedBatch, _keys=self._field_keys)
         return make(
@@ -100,7 +100,7 @@ class Collator:
             corpus=None if names is None else names[columns["corpus"][real]].tolist(),
             inputs={key: _as_tensors(each) for key, each in arrays.items()},
             row_mask=torch.from_numpy(row_mask),
-            extras=_gather_extras(extras, exact, rows) if extras else {},
+            extras=_gather_extras(extras, exact, table.input_rows(rows)) if extras else {},
             _facts=RowFacts(table.row_numbers(real), lengths, places, weight, exact, bool(self._causal_labels)),
             _side=SideTensors(tensors, side),
         )
@@ -200,8 +200,11 @@ class Collator:
         def keys_of(name: str) -> tuple[str, ...]:
             return tuple(key for key, each in self.inputs.items() if getattr(each, "field", None) == name)
 
+        def pads_of(inputs: TokenInputs) -> tuple[tuple[str, int], ...]:
+            return tuple((key, each.pad) for key, each in inputs.values.items())
+
         return {
-            name: FieldKeys(each.key, each.tokens.positions, each.tokens.mask, keys_of(name))
+            name: FieldKeys(each.key, each.tokens.positions, each.tokens.mask, keys_of(name), pads_of(each))
             for name, each in self._fields.items()
         }
 

@@ -29,6 +29,7 @@ class FieldKeys(NamedTuple):
     positions: str
     mask: str | None
     per_token: tuple[str, ...]
+    pads: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -75,6 +76,14 @@ class PackedBatch(Batch):
         is_real = (steps < lengths[:, None]).to(values.device)
         places = (self._side.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
         return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
+
+    def side_by_row(self) -> dict[str, Any]:
+        field_of = {key: name for name, keys in self._keys.items() for key in keys.per_token}
+        pads = dict(pair for keys in self._keys.values() for pair in keys.pads)
+        return {
+            key: self.unpack(each, field_of[key], fill=pads.get(key, 0)) if key in field_of else each
+            for key, each in self.side.items()
+        }
 
     def alone(self, row: int) -> Batch:
         """One real row as a batch of its own that is not packed, to compare a model's results with."""

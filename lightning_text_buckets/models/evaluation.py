@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_text_buckets.core.objective import Network, Objective, Results
+from lightning_text_buckets.core.parts import Part, by_input_row
 from lightning_text_buckets.loading.batch import Batch
 
 
@@ -27,10 +28,15 @@ class Outcome(NamedTuple):
 
 
 def joined(outcomes: Sequence[Outcome], classes: Sequence[str] | None, data: Any) -> Results:
+    """The outcomes end to end. Predictions that are parts of input rows are merged as the task merges them."""
     losses, weights, *sides = zip(*outcomes, strict=True)
     predictions, references = (
         torch.cat(parts) if isinstance(parts[0], Tensor) else list(itertools.chain(*parts)) for parts in sides
     )
+    if isinstance(predictions, list) and predictions and isinstance(predictions[0], Part):
+        reference_of = {part.row: each for part, each in zip(predictions, references, strict=True)}
+        parts = by_input_row(predictions)
+        predictions, references = list(map(data.join_prediction, parts.values())), [reference_of[row] for row in parts]
     return Results(predictions, references, sum(losses) / (sum(weights) or 1), classes, data)
 
 

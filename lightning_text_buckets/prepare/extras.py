@@ -56,15 +56,15 @@ class Extras:
         return wanted
 
     def add_to(self, table: ExampleTable, block: Block) -> ExampleTable:
-        if "input_rows" in table.columns:
-            block = block[table.columns["input_rows"]]
+        """The extras stay one for each input row, however many rows the task has made of it."""
         columns, arrays = dict(table.columns), block.fields["extras"] if self._types else []
         if len(arrays) != len(self._types):
             raise CorpusError(f"{block.locate(0)}: extras takes one file for each of its columns, got {len(arrays)}")
         for (name, key), array in zip(self.columns.items(), arrays, strict=True):
             columns[key] = _declared(Values.from_block(array), self._types[name], f"the extra {name!r}", block)
         if self._weight and "weight" in block.fields:
-            columns["weights"] = _weights(block)
+            weights = _weights(block)[table.input_rows(np.arange(len(table)))]
+            columns["weights"] = weights * columns["weights"] if "weights" in columns else weights
         return replace(table, columns=columns)
 
 

@@ -28,6 +28,7 @@ from lightning_text_buckets.loading.augmentation import Augmentation, Row
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.class_weights import class_totals, weight_inputs, weighted
 from lightning_text_buckets.prepare.extras import Extras
+from lightning_text_buckets.prepare.overlong import longest_rows_within
 from lightning_text_buckets.prepare.samples import as_text, sample_texts
 from lightning_text_buckets.prepare.selection import merge_equal_inputs, select
 from lightning_text_buckets.prepare.splits import Split, Splits
@@ -52,14 +53,25 @@ class Pipeline:
     """The way from text to tables, for every task. Whatever takes a pass over a split is cached by its content.
 
     Attributes:
-        task, limits, learned: Values, which are replaced as the corpus is read or a checkpoint is loaded.
+        task, learned: Values, which are replaced as the corpus is read or a checkpoint is loaded.
         classes_are_fixed: Whether the user or a checkpoint gave the classes, so that a model's do not replace them.
     """
 
     def __init__(
-        self, task: Task, limits: Limits, splits: Splits, tokenizer: Any, cache: Cache, extras: Extras, subsets: Subsets
+        self,
+        task: Task,
+        limits: Limits,
+        splits: Splits,
+        tokenizer: Any,
+        cache: Cache,
+        extras: Extras,
+        subsets: Subsets,
+        policies: Sequence[Any] = (),
     ) -> None:
-        self.task, self.limits, self.splits, self.subsets = task, limits, splits, subsets
+        """A ``max_length`` that nobody set stays within the budgets of ``policies``."""
+        self.task, self.splits, self.subsets = task, splits, subsets
+        self._given_limits = self._limits = limits
+        self._policies = policies
         self._cache, self._extras = cache, extras
         self.learned = task.labelling.given if task.labelling else Learned()
         self.classes_are_fixed = self.learned.classes is not None
@@ -75,6 +87,14 @@ class Pipeline:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process maps the cache again, and is sent no copy of it.
         return vars(self) | {"_prepared": {}, "_drawn_masks": None}
+
+    @property
+    def limits(self) -> Limits:
+        """The user's limits, or else a checkpoint's, or else those of the tokenizers."""
+        if self._limits.max_length.keys() != (fields := self.task.token_fields).keys():
+            budgets = longest_rows_within(self._policies, list(fields))
+            self._limits = self._limits.completed(self.tokenizers.own_limit, budgets)
+        return self._limits
 
     def has(self, name: SplitName) -> bool:
         return self.splits.given[name] is not None or self._is_held_out(name)
@@ -189,7 +209,7 @@ class Pipeline:
         """Encode rows from now on as the run that saved a checkpoint did."""
         self.splits.downloads.load_state(state["downloads"])
         self.tokenizers.load_state(state["tokenizers"])
-        self.task, self.limits = self.task.inherit(state["options"]), self.limits.inherit(state)
+        self.task, self._limits = self.task.inherit(state["options"]), self._given_limits.inherit(state)
         self._take_learned(state)
         self._forget()
 
@@ -198,9 +218,11 @@ class Pipeline:
         if stale := self.splits.resume_downloads(state["downloads"]):
             self._fingerprints.clear()
             self.load_state(state)  # in place of what was learned from a later version of a URL
-        before = self.learned
+        before = self.learned, self._limits
         self._take_learned(state)
-        if changed := self.tokenizers.load_state(state["tokenizers"], resuming=True) or self.learned != before:
+        self._limits = self._given_limits.inherit(state)
+        changed = self.tokenizers.load_state(state["tokenizers"], resuming=True)
+        if changed := changed or (self.learned, self._limits) != before:
             self._forget()
         return changed or stale
 
@@ -330,6 +352,10 @@ class Pipeline:
 
     def _blocks_to_learn(self) -> Iterator[Block]:
         """A generator, so that a task which reads none of it needs no training split."""
+        if self.task.learns_from_sample and (self.splits.streaming or not self.has("train")):
+            corpora = [corpus for split in self.splits["train"] for corpus in split.corpora]
+            yield from (block for corpus in corpora for block in islice(corpus.blocks(), 1))
+            return
         purpose = f"{type(self.task).__name__}.learn"
         yield from self._blocks_trained_on(self.splits.whole_train(purpose, "load a checkpoint"), lambda rows: None)
 

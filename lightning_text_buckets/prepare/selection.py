@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_text_buckets.core.context import SplitName
 from lightning_text_buckets.core.limits import Limits
+from lightning_text_buckets.prepare.overlong import is_overlong, lost_tokens, refuse_overlong, whole_tokens
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
@@ -15,15 +16,27 @@ from lightning_text_buckets.store.table import ExampleTable, Selection
 
 def select(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -> Selection:
     """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
-    dropped = Counter[str]()
+    dropped, truncated, lost = Counter[str](), Counter[str](), Counter[str]()
     for reason, unfit in _reasons_to_drop(table, split, limits):
-        dropped[f"dropped for {reason}"] = int(np.count_nonzero(kept & unfit))
+        dropped[f"dropped for {reason}"] = table.count_input_rows(kept & unfit)
         kept = kept & ~unfit
-    if split == "train":
-        limits.refuse_overlong(table, kept)
+    if split == "train" and limits.overlong == "drop":
+        for name in table.fields:
+            unfit = kept & is_overlong(table, name)
+            dropped[f"dropped for a {name} over max_length={limits.max_length[name]}"] = table.count_input_rows(unfit)
+            lost.update({each: whole_tokens(table, each, unfit) for each in table.fields})
+            kept = kept & ~unfit
+    refuse_overlong(table, split, kept, limits)
+    for name, column in table.fields.items():
+        limit, is_cut = limits.max_length[name], kept & column.truncated
+        truncated[f"with the {name} truncated to {limit} tokens"] = table.count_input_rows(is_cut)
+        if f"whole {name}" in table.columns and limits.splits:
+            is_split = kept & is_overlong(table, name)
+            truncated[f"with the {name} split into windows of {limit} tokens"] = table.count_input_rows(is_split)
+        lost[name] += lost_tokens(table, name, kept)
     notes = {f"an empty {name}": column.empty for name, column in table.fields.items()} | dict(table.noted)
-    noted = Counter({f"with {what}": int(np.count_nonzero(kept & rows)) for what, rows in notes.items()})
-    return Selection(table, np.flatnonzero(kept), +dropped, limits.count_truncated(table, kept), +noted)
+    noted = Counter({f"with {what}": table.count_input_rows(kept & rows) for what, rows in notes.items()})
+    return Selection(table, np.flatnonzero(kept), +dropped, +truncated, +noted, +lost)
 
 
 def merge_equal_inputs(table: ExampleTable, identities: Array) -> tuple[ExampleTable, Array]:
@@ -44,4 +57,6 @@ def _reasons_to_drop(table: ExampleTable, split: SplitName, limits: Limits) -> I
     yield from table.dropped.items()
     if split == "train":
         yield from table.untrainable.items()
-        yield from limits.reasons_to_drop(table)
+        for name in table.fields:
+            if shortest := limits.min_length[name]:
+                yield f"a {name} under min_length={shortest}", table.whole_lengths(name) < shortest

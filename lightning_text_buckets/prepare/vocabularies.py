@@ -96,6 +96,11 @@ class FieldTokenizers(Tokenizers):
     def given(self, field: str) -> Any:
         return self._group_of[field].spec
 
+    def own_limit(self, field: str) -> int | None:
+        """The ``max_length`` of a field's tokenizer. No vocabulary is trained to find it."""
+        group = self._group_of[field]
+        return getattr(group.tokenizer or group.resolved, "max_length", None)
+
     def functions_key(self, split: Split) -> dict[str, Any]:
         """For the cache: each tokenizer that is a function, by its tokens for a sample of the split and its source."""
         key = {}

@@ -78,6 +78,18 @@ class ExampleTable:
         made_from = self.columns.get("input_rows")
         return np.zeros_like(rows) if made_from is None else rows - np.searchsorted(made_from, made_from[rows])
 
+    def whole_lengths(self, field: str) -> Array:
+        """For each row, the length that a field of its input row had before any cut."""
+        return self.columns.get(f"whole {field}", self.fields[field].full_lengths)
+
+    def first_pieces(self, rows: Array) -> Array:
+        """Of some rows in order, the first that was made of each input row."""
+        return rows[np.diff(self.input_rows(rows), prepend=-1) > 0] if "input_rows" in self.columns else rows
+
+    def count_input_rows(self, mask: Array) -> int:
+        """How many input rows the rows of a mask were made of."""
+        return len(self.first_pieces(np.flatnonzero(mask)))
+
     def lengths(self, rows: Array) -> Array:
         """The lengths of some rows, as ``[rows, fields]``."""
         return np.stack([column.lengths[rows] for column in self.fields.values()], axis=1)
@@ -99,17 +111,29 @@ class ExampleTable:
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of a table that a loader uses, and how many were dropped, truncated or merely noted, by reason."""
+    """The rows of a table that a loader uses.
+
+    Attributes:
+        dropped, truncated, noted: By reason, how many input rows were left out, were cut or split, or are merely odd.
+        lost: By field, the tokens that were cut off, or dropped with a row over the limit.
+    """
 
     table: ExampleTable
     rows: Array
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: Counter[str] = field(default_factory=Counter)
     noted: Counter[str] = field(default_factory=Counter)
+    lost: Counter[str] = field(default_factory=Counter)
 
     @property
     def counts(self) -> Counter[str]:
-        return self.dropped + self.truncated + self.noted
+        lost = Counter({f"tokens of the {name} lost": count for name, count in self.lost.items()})
+        return self.dropped + self.truncated + lost + self.noted
+
+    @property
+    def input_rows(self) -> Array:
+        """The first of the rows that were made of each input row."""
+        return self.table.first_pieces(self.rows)
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:

@@ -36,6 +36,13 @@ class Backend:
             for encoding in self._encode_batch(part, add_special_tokens=False, **self._options):
                 yield encoding.ids
 
+    def ranges(self, texts: list[str]) -> Iterator[list[tuple[int, int]]]:
+        """For each id of `content`, its characters."""
+        for start in range(0, len(texts), _ROWS_PER_CALL):
+            part = texts[start : start + _ROWS_PER_CALL]
+            for encoding in self._library.encode_batch(part, add_special_tokens=False, **self._options):
+                yield encoding.offsets
+
     def row(self, text: str | tuple[str, str]) -> tuple[list[int], list[int]]:
         """The ids and type ids of a text or a pair, with special tokens."""
         (encoding,) = self._library.encode_batch([text])

@@ -4,7 +4,7 @@ import json
 import numbers
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -15,12 +15,14 @@ import pyarrow.compute as pc
 
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
+from lightning_text_buckets.tokens.offsets import Offsets, folded
 
 STATE_FORMAT = "lightning-text-buckets tokenizer"
 STATE_VERSION = 1
 
 Side = Literal["left", "right"]
 Function = Callable[[str], Any]
+Ranges = Sequence[tuple[int, int]]
 
 
 class BadRow(ValueError):
@@ -50,6 +52,7 @@ class Tokenizer(ABC):
         bos_id, eos_id, unk_id: The ids of those special tokens, or None.
         padding_side: The side on which a pretrained tokenizer asks to be padded.
         decoder_start_id: The first input of a decoder, or None where that belongs to a pretrained model.
+        max_length: The most tokens that a pretrained tokenizer's model takes, or None where it does not say.
     """
 
     pad_id: int
@@ -58,6 +61,7 @@ class Tokenizer(ABC):
     unk_id: int | None = None
     padding_side: Side = "right"
     decoder_start_id: int | None = None
+    max_length: int | None = None
 
     # The names with an underscore are for `FieldEncoder` and `restore_tokenizer`.
     _kind: ClassVar[str]
@@ -85,6 +89,13 @@ class Tokenizer(ABC):
         """The ids of `text`, special tokens included."""
         content = self._content(pa.array([text], pa.string()), target=False).values.tolist()
         return [id_ for item in self._row_items(1, target=False) for id_ in (content if item.id is None else [item.id])]
+
+    def offsets(self, texts: pa.Array) -> Offsets:
+        """The ids of each text, without special tokens, and the characters that each id stands for."""
+        if holds_ids(texts):
+            raise BadRow("token ids do not say where in a text they stand. Give the text itself", 0)
+        ids, ranges = self._ranges(texts)
+        return Offsets.of(texts.to_pylist(), ids, ranges)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of one sequence (a list, an array or a tensor), without special tokens and -100."""
@@ -135,6 +146,13 @@ class Tokenizer(ABC):
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         """The ids of each text, whole, before `_row_items` adds its special tokens."""
 
+    def _ranges(self, texts: pa.Array) -> tuple[Ragged, Iterable[Ranges]]:
+        """`_content`, and for each text the range of characters of each id."""
+        raise ValueError(
+            "This task needs to know where in a text each token stands, which a tokenizer that gives only ids does "
+            "not say. Use a Hugging Face or SentencePiece tokenizer, a vocabulary, or a function that gives strings."
+        )
+
     @abstractmethod
     def _text(self, ids: list[int]) -> str: ...
 
@@ -179,6 +197,21 @@ def holds_words(column: pa.Array) -> bool:
 
 def holds_ids(column: pa.Array) -> bool:
     return pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+
+
+def aligned(texts: pa.Array, tokens: Iterable[Iterable[str]]) -> Iterator[Ranges]:
+    """The ranges of tokens that are pieces of their texts, in order, and in any case."""
+    for row, (text, own) in enumerate(zip(map(folded, texts.to_pylist()), tokens, strict=True)):
+        ranges, end = [], 0
+        for token in own:
+            if (start := text.find(piece := folded(token.strip()), end)) < 0:
+                raise BadRow(
+                    f"the token {token!r} is not spelled so in the text, so its place is not known. Use a tokenizer "
+                    "that has a tokenizer.json, or whose tokens are pieces of the text",
+                    row,
+                )
+            ranges.append((start, end := start + len(piece)))
+        yield ranges
 
 
 def probed_items(ids: Sequence[int], type_ids: Sequence[int], markers: Sequence[int]) -> list[RowItem]:

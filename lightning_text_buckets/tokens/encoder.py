@@ -1,6 +1,7 @@
 """One field's rows as the model will see them: tokenized, truncated and given their special tokens."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,7 @@ class FieldEncoder:
             "end": self._end,
             "truncation_side": self._truncation_side,
             "reverse": self._reverse,
+            "loses_its_end": self._loses_its_end,
         } | ({"lacks_languages": True} if self.lacks_languages else {})
 
     @property
@@ -115,6 +117,42 @@ class FieldEncoder:
 
     def encode(self, given: Sequence[Text]) -> TokenColumn:
         """Encode one column, or two as pairs. A column holds text, or lists of ids made elsewhere."""
+        columns, has_specials = self._checked(given)
+        return self._lay_out(list(map(self.content, columns)), has_specials, given)
+
+    def encode_whole(self, given: Sequence[Text], *, offsets: bool = False) -> TokenColumn:
+        """`encode` with no limit, for rows that are to become windows.
+
+        The value `parts` has the number of each token's text or column from 1, and 0 for special tokens and a
+        template's fixed text. `offsets` adds `char_starts` and `char_ends`, which are -1 for special tokens.
+        """
+        columns, has_specials = self._checked(given)
+        texts, values, parts_before = [], [], 0
+        for text, column in zip(given, columns, strict=True):
+            found = self.tokenizer.offsets(column) if offsets else None
+            ids = self.content(column) if found is None else found.ids
+            parts = text.part_numbers(ids, self.content) if isinstance(text, Joined) else np.ones(len(ids.values), int)
+            parts = np.where(parts > 0, parts + parts_before, 0).astype(np.int16)
+            parts_before += len(text.columns) if isinstance(text, Joined) else 1
+            if has_specials:
+                head, tail = self._own_specials(ids)
+                parts[ids.starts[head > 0]] = parts[(ids.starts + ids.lengths - 1)[tail > 0]] = 0
+            texts.append(ids)
+            values.append({"parts": parts} | ({"char_starts": found.starts, "char_ends": found.ends} if found else {}))
+        return self._unlimited()._lay_out(texts, has_specials, given, values)
+
+    def wrap(self, ids: Ragged) -> TokenColumn:
+        """`encode_whole` for one text's `content`."""
+        parts = np.ones(len(ids.values), np.int16)
+        return self._unlimited()._lay_out([ids], self.tokenizer._content_has_specials, [None], [{"parts": parts}])
+
+    def _unlimited(self) -> "FieldEncoder":
+        unlimited = copy.copy(self)
+        unlimited._max_length = None
+        return unlimited
+
+    def _checked(self, given: Sequence[Text]) -> tuple[list[pa.Array], bool]:
+        """The columns, and whether their ids come with their special tokens."""
         columns = list(map(whole, given))
         if len(columns) not in (1, 2) or len({(len(column), holds_ids(column)) for column in columns}) > 1:
             found = ", ".join(f"{len(column)} rows of {column.type}" for column in columns)
@@ -122,34 +160,56 @@ class FieldEncoder:
         has_specials = holds_ids(columns[0]) or self.tokenizer._content_has_specials
         if self.lacks_languages and not has_specials:
             raise ValueError(LACKS_LANGUAGES)
-        row_items = self._row_items(len(columns), has_specials)
-        specials = len(row_items) - len(columns)
-        texts = list(map(self.content, columns))
-        kept = self._kept_lengths([text.lengths for text in texts], specials)
+        return columns, has_specials
 
-        lengths = np.sum(kept, axis=0) + specials
+    def _lay_out(
+        self,
+        texts: list[Ragged],
+        has_specials: bool,
+        given: Sequence[Text | None],
+        text_values: Sequence[Mapping[str, Array]] = ({}, {}),
+    ) -> TokenColumn:
+        """Rows of the texts' ids and the special tokens. `text_values` has further values for each text's ids."""
+        row_items = self._row_items(len(texts), has_specials)
+        specials = len(row_items) - len(texts)
+        full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
+        lengths = full_lengths if self._max_length is None else np.minimum(full_lengths, self._max_length)
+        kept = self._kept_lengths([text.lengths for text in texts], specials)
+        is_open = (lengths < full_lengths) & (self._loses_its_end and len(texts) == 1)
+        opening = next(at for at, item in enumerate(row_items) if item.id is None)
+        kept[0] = np.where(is_open, np.minimum(texts[0].lengths, lengths - opening), kept[0])
+
         ids = np.empty(lengths.sum(), self.dtype)
-        typed = self.has_type_ids and any(item.type_id for item in row_items)
-        type_ids = np.empty(len(ids), np.uint8) if typed else None
+        values = {name: np.full(len(ids), -(name != "parts"), each.dtype) for name, each in text_values[0].items()}
+        if self.has_type_ids and any(item.type_id for item in row_items):
+            values["type_ids"] = np.empty(len(ids), np.uint8)
         starts = ends = np.cumsum(lengths) - lengths
         empty = np.ones(len(lengths), np.bool_)
         for item in row_items:
             if item.text is None:
-                places, ends = ends, ends + 1
+                has_room = ends < starts + lengths
+                places, ends = ends[has_room], ends + has_room
                 ids[places] = item.id
             else:
                 text, length = texts[item.text], kept[item.text]
                 head, tail = self._own_specials(text) if has_specials else (np.zeros_like(length),) * 2
                 places, ends = spans(ends, length), ends + length
-                if isinstance(joined := given[item.text], Joined):
+                joined = given[item.text]
+                empty &= joined.blank if isinstance(joined, Joined) else text.lengths == head + tail
+                tail = tail * ~is_open
+                if isinstance(joined, Joined):
                     text = joined.shorten(text, length, self.content, self._truncation_side, (head, tail))
                 ids[places] = self._cut(text, length, head, tail)
-                empty &= joined.blank if isinstance(joined, Joined) else texts[item.text].lengths == head + tail
-            if type_ids is not None:
-                type_ids[places] = item.type_id
-        full_lengths = np.sum([text.lengths for text in texts], axis=0) + specials
-        values = {} if type_ids is None else {"type_ids": type_ids}
+                for name, each in text_values[item.text].items():
+                    values[name][places] = self._cut(Ragged(each, text.lengths), length, head, tail)
+            if "type_ids" in values:
+                values["type_ids"][places] = item.type_id
         return TokenColumn(ids, starts, lengths.astype(np.int32), full_lengths.astype(np.int32), empty, values)
+
+    @property
+    def _loses_its_end(self) -> bool:
+        """Whether a cut takes the end of a target. It then gets no end token, which would teach a model to break off."""
+        return self._target and (self._truncation_side == "right") != self._reverse
 
     def shorten(self, text: Text | None, ids: Ragged, kept: Array, side: Side) -> Ragged:
         """Cut the `content` of `text`, or its start, to the lengths `kept`. Fixed text and a first BOS are spared."""

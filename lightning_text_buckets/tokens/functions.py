@@ -17,9 +17,11 @@ from lightning_text_buckets.store.ragged import Ragged, distinct
 from lightning_text_buckets.tokens.base import (
     BadRow,
     Function,
+    Ranges,
     RowItem,
     Tokenizer,
     Trainable,
+    aligned,
     probed_items,
     training_text,
 )
@@ -273,6 +275,20 @@ class PythonHuggingFace(Tokenizer):
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         self._switch_to(target)
         return Ragged.from_arrow(_run(self._ids, texts, pa.int64()))
+
+    def _ranges(self, texts: pa.Array) -> tuple[Ragged, Iterable[Ranges]]:
+        ids, strings = self._content(texts, target=False), texts.to_pylist()
+        if self._tokenizer.tokenize("é€") == [chr(byte) for byte in "é€".encode()]:  # as ByT5's does
+            ranges = [[(at, at + 1) for at, each in enumerate(text) for _ in each.encode()] for text in strings]
+            if list(map(len, ranges)) == ids.lengths.tolist():
+                return ids, ranges
+        return ids, aligned(texts, (map(self._spelling, self._tokenizer.tokenize(text)) for text in strings))
+
+    def _spelling(self, token: str) -> str:
+        """Without the marks of WordPiece, SentencePiece and BPE. An unknown token gets no characters."""
+        if token == self._tokenizer.unk_token:
+            return ""
+        return token.removeprefix("##").removesuffix("</w>").removesuffix("@@").replace("▁", " ")
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text))

@@ -18,7 +18,7 @@ from lightning_text_buckets.tokens import pretrained
 from lightning_text_buckets.tokens.base import Tokenizer
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
-_READER_VERSION = 3  # raise it when `pretrained` makes something else of the same files
+_READER_VERSION = 4  # raise it when `pretrained` makes something else of the same files
 _TOKENIZER_FILES = ("*token*.json", "*vocab*", "*merges*", "*.model", "*.spm", "config.json", "tekken.json")
 
 
@@ -44,7 +44,8 @@ def _remembered(read: Callable[[], Tokenizer], folder: Path, cache: Cache | None
         if not isinstance(tokenizer, HuggingFace):
             return None
         writer.append("definition", np.frombuffer(tokenizer._definition.encode(), np.uint8))
-        return {"settings": tokenizer._settings, "lacks_languages": tokenizer._lacks_languages}
+        facts = {"lacks_languages": tokenizer._lacks_languages, "max_length": tokenizer.max_length}
+        return {"settings": tokenizer._settings, **facts}
 
     if cache is not None:
         entry = cache.entry(_key(folder, name), build, description="pretrained tokenizer", corpus=name)

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ import xxhash
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.tokens.backend import Backend
-from lightning_text_buckets.tokens.base import RowItem, Side, Tokenizer, probed_items
+from lightning_text_buckets.tokens.base import Ranges, RowItem, Side, Tokenizer, probed_items
 from lightning_text_buckets.tokens.memo import WordMemo, encodes_words_apart
 
 Json = dict[str, Any]
@@ -30,9 +30,12 @@ class HuggingFace(Tokenizer):
 
     _kind = "huggingface"
 
-    def __init__(self, definition: str, settings: Json, lacks_languages: bool = False) -> None:
+    def __init__(
+        self, definition: str, settings: Json, lacks_languages: bool = False, max_length: int | None = None
+    ) -> None:
         self._definition = definition
-        self._lacks_languages = lacks_languages  # not among the settings, since it changes no id
+        # These two are not among the settings, since they change no id.
+        self._lacks_languages, self.max_length = lacks_languages, max_length
         self._settings = settings
         pad_id, self.bos_id, self.eos_id, self.unk_id = (settings[f"{role}_id"] for role in SPECIAL_ROLES)
         self.pad_id = next(id_ for id_ in (pad_id, self.eos_id, self.unk_id, 0) if id_ is not None)
@@ -42,10 +45,11 @@ class HuggingFace(Tokenizer):
 
     @classmethod
     def restore(cls, state: Mapping[str, Any]) -> "HuggingFace":
-        return cls(zlib.decompress(base64.b64decode(state["definition"])).decode(), state["settings"])
+        definition = zlib.decompress(base64.b64decode(state["definition"])).decode()
+        return cls(definition, state["settings"], max_length=state.get("max_length"))
 
-    def __reduce__(self) -> tuple[type["HuggingFace"], tuple[str, Json, bool]]:
-        return HuggingFace, (self._definition, self._settings, self._lacks_languages)
+    def __reduce__(self) -> tuple[type["HuggingFace"], tuple[str, Json, bool, int | None]]:
+        return HuggingFace, (self._definition, self._settings, self._lacks_languages, self.max_length)
 
     @property
     def vocab_size(self) -> int:
@@ -101,6 +105,9 @@ class HuggingFace(Tokenizer):
             return self._memo.encode(texts)
         return Ragged.from_lists(self._backend.content(texts.to_pylist()))
 
+    def _ranges(self, texts: pa.Array) -> tuple[Ragged, Iterable[Ranges]]:
+        return self._content(texts, target=False), self._backend.ranges(texts.to_pylist())
+
     def _text(self, ids: list[int]) -> str:
         return self._backend.decode(ids)
 
@@ -108,7 +115,7 @@ class HuggingFace(Tokenizer):
         return self._backend.token_id(token)
 
     def _state(self) -> dict[str, Any]:
-        return {"definition": self._compressed, "settings": self._settings}
+        return {"definition": self._compressed, "settings": self._settings, "max_length": self.max_length}
 
 
 def describe(

@@ -51,11 +51,18 @@ class Joined:
         room = kept[rows] - sizes[rows, ::2].sum(1)
         if (room < 1).any():
             raise BadRow("max_length leaves no room beside the template's fixed text", int(rows[room.argmin()]))
-        shares = _fair_shares(sizes[rows, 1::2], room)
+        shares = fair_shares(sizes[rows, 1::2], room)
         if side == "left":
             starts[rows, 1::2] += sizes[rows, 1::2] - shares
         sizes[rows, 1::2] = shares
         return Ragged(tokens.values[spans(starts.ravel(), sizes.ravel())], kept)
+
+    def part_numbers(self, tokens: Ragged, tokenize: Tokenize) -> Array:
+        """For each of ``tokens``, which are those of `whole`, the number of its column from 1, or 0 for fixed text."""
+        inner = self._boundaries(np.arange(len(tokens.lengths)), tokens, tokenize)
+        sizes = np.diff(inner, prepend=0, append=tokens.lengths[:, None])
+        numbers = np.arange(sizes.shape[1])
+        return np.repeat(np.tile((numbers + 1) // 2 * (numbers % 2), len(sizes)), sizes.ravel())
 
     def _parts(self, columns: Sequence[pa.Array]) -> list[str | pa.Array]:
         return [part for pair in zip(self.fixed, columns, strict=False) for part in pair] + [self.fixed[-1]]
@@ -89,7 +96,7 @@ def _common_end(first: Ragged, second: Ragged) -> Array:
     return common_start(*backwards)[::-1]
 
 
-def _fair_shares(lengths: Array, room: Array) -> Array:
+def fair_shares(lengths: Array, room: Array) -> Array:
     """Divide each row's room among its columns: evenly, but for what a short column leaves to the others."""
     order, shares = np.argsort(lengths, axis=1, kind="stable"), np.empty_like(lengths)
     rows = np.arange(len(lengths))

@@ -48,8 +48,13 @@ def from_transformers(tokenizer: Any) -> Tokenizer:
     has_backend = hasattr(tokenizer, "backend_tokenizer")
     lacks_languages = _lacks_languages(tokenizer)
     found = _from_backend(tokenizer) if has_backend else PythonHuggingFace(copy.deepcopy(tokenizer))
-    found._lacks_languages = lacks_languages
+    found._lacks_languages, found.max_length = lacks_languages, _stated_limit(tokenizer.model_max_length)
     return found
+
+
+def _stated_limit(model_max_length: float | None) -> int | None:
+    """A tokenizer of `transformers` that knows no limit has 10**30."""
+    return int(model_max_length) if model_max_length and 0 < model_max_length < 2**31 - 1 else None
 
 
 def _lacks_languages(tokenizer: Any) -> bool:
@@ -120,7 +125,7 @@ def from_files(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
         truncation_side=config.get("truncation_side") or _direction(definition.get("truncation")),
         split_special_tokens=config.get("split_special_tokens", False),
     )
-    return HuggingFace(text, settings)
+    return HuggingFace(text, settings, max_length=_stated_limit(config.get("model_max_length")))
 
 
 def _read_json(path: Path) -> tuple[str, Json]:

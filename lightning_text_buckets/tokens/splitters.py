@@ -46,6 +46,10 @@ class Splitter(ABC):
         """The white space that a token stands for, if it is the exact gap between two stretches of text."""
         return ""
 
+    def spelling(self, token: str) -> str:
+        """The token as it stands in a text, but for case and the white space around it."""
+        return token
+
 
 @dataclass(frozen=True)
 class Words(Splitter):
@@ -80,6 +84,9 @@ class Words(Splitter):
         # A Thai vowel sign with no letter before it fits both patterns, and was cut as a character.
         is_word, is_character = (pc.match_substring_regex(array, f"^{each}$") for each in (_WORD, _CHARACTER))
         return pc.and_not(is_word, is_character).to_pylist()
+
+    def spelling(self, token: str) -> str:
+        return "" if self.gap(token) else token.replace(_KEPT_SPACE, "")
 
     def tidy(self, text: str) -> str:
         return re.sub(f"[ {_KEPT_SPACE}]+", " ", text).strip(" ")

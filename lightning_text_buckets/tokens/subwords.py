@@ -15,7 +15,7 @@ import xxhash
 from lightning_text_buckets.common.arguments import one_of, store_checked, whole_number
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Ragged
-from lightning_text_buckets.tokens.base import Tokenizer, Trainable, training_text
+from lightning_text_buckets.tokens.base import Ranges, Tokenizer, Trainable, training_text
 from lightning_text_buckets.tokens.vocabulary import BOS, EOS, PAD, UNK
 
 _DEFAULT_SIZE = 8000
@@ -130,6 +130,10 @@ class Subwords(Tokenizer):
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
         return Ragged.from_lists(self._processor.encode(texts.to_pylist()) if len(texts) else [])
+
+    def _ranges(self, texts: pa.Array) -> tuple[Ragged, Iterable[Ranges]]:
+        found = (self._processor.encode(text, return_type="offset_mapping") for text in texts.to_pylist())
+        return self._content(texts, target=False), (each["offsets"] for each in found)
 
     def _text(self, ids: list[int]) -> str:
         return self._processor.decode(ids) if ids else ""

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.common.plain import digest
-from lightning_text_buckets.store.ragged import Ragged
-from lightning_text_buckets.tokens.base import Function, Tokenizer, Trainable, holds_words, training_text
+from lightning_text_buckets.store.ragged import Array, Ragged
+from lightning_text_buckets.tokens.base import Function, Ranges, Tokenizer, Trainable, aligned, holds_words, training_text
 from lightning_text_buckets.tokens.splitters import Characters, Splitter, WordsAndGaps
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
@@ -61,12 +61,22 @@ class Vocabulary(Tokenizer):
         return self._splitter.spaced(self._tokens)
 
     def _content(self, texts: pa.Array, target: bool) -> Ragged:
+        _, ids, rows = self._split(texts)
+        return Ragged(ids[rows.values], rows.lengths)
+
+    def _ranges(self, texts: pa.Array) -> tuple[Ragged, Iterable[Ranges]]:
+        tokens, ids, rows = self._split(texts)
+        spelled = np.array(list(map(self._splitter.spelling, tokens)), object)
+        by_text = (spelled[each] for each in np.split(rows.values, rows.lengths.cumsum())[:-1])
+        return Ragged(ids[rows.values], rows.lengths), aligned(texts, by_text)
+
+    def _split(self, texts: pa.Array) -> tuple[list[str], Array, Ragged]:
+        """The distinct tokens, their ids, and each text's tokens as positions among them."""
         tokens, rows = self._splitter.split(texts)
         ids = np.fromiter(map(self._ids.get, tokens, repeat(UNK)), np.int32, len(tokens))
-        content = Ragged(ids[rows.values], rows.lengths)
         # White space that the training text lacked is a plain space, so that a stray one changes no prediction.
         unseen = [at for at in np.flatnonzero(ids == UNK) if self._splitter.gap(tokens[at]).isspace()]
-        return content.keep(~np.isin(rows.values, unseen)) if unseen else content
+        return tokens, ids, rows.keep(~np.isin(rows.values, unseen)) if unseen else rows
 
     def _text(self, ids: list[int]) -> str:
         positions = (id_ - len(SPECIALS) for id_ in ids)

@@ -42,6 +42,7 @@ class TokenClassificationTask(Task):
     class_weights: GivenWeights = field(default=None, metadata=NOT_ENCODED)
 
     evaluates_as_trained = True
+    windows = "always"
 
     def __post_init__(self) -> None:
         for name, column in ("words", self.words), ("tags", self.tags):
@@ -108,9 +109,9 @@ class TokenClassificationTask(Task):
             values["labels"] = per_token(labels, IGNORED_LABEL)
         ids, empty = in_rows(words.values, start, end), words_in_row == 0
         full_lengths = whole_words.merge(word_counts).lengths[input_rows] + len(start) + len(end)
-        lengths = ids.lengths.astype(np.int32), full_lengths.astype(np.int32)
+        lengths = ids.lengths.astype(np.int32), ids.lengths.astype(np.int32)
         fields = {"text": TokenColumn(ids.values.astype(encoder.dtype), ids.starts, *lengths, empty, values)}
-        targets, columns = words_in_row.astype(np.int32), {"input_rows": input_rows}
+        targets, columns = words_in_row.astype(np.int32), {"input_rows": input_rows, "whole text": full_lengths}
         return ExampleTable(fields, targets, columns, block.locate, untrainable={"having no words": empty})
 
     def inputs(self, context: Context) -> Inputs:
