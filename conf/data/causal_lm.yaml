@@ -30,9 +30,10 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: auto # a checkpoint's, or else 512
+max_length: auto # a checkpoint's, or else the tokenizer's
 min_length: 0
-overlong: truncate # or drop, error
+overlong: null # plain text is split, and the rest is an error unless max_length is set; or truncate, drop, error
+overlap: null # the tokens that windows share
 truncation_side: null # right keeps the start of a long prompt, and left the end of a plain text
 header: null # files have one, unless the columns are positions
 seed: ${oc.select:seed,0}

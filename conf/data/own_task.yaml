@@ -21,9 +21,10 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name, a path, or a mapping by field
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: auto # a checkpoint's, or else 512; a number, or a mapping by field, as is min_length
+max_length: auto # a checkpoint's, or else the tokenizer's; a number, or a mapping by field, as is min_length
 min_length: 0
-overlong: truncate # or drop, error
+overlong: null # as the task chooses; or split, truncate, drop, error
+overlap: null # the tokens that windows share
 truncation_side: null # left keeps the end of a long text
 header: null # files have one, unless the columns are positions
 seed: ${oc.select:seed,0}

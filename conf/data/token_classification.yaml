@@ -27,9 +27,10 @@ train_fraction: null
 tokenizer: ${oc.select:tokenizer,null} # or a Hub name or a path
 batching: ${oc.select:batching,null}
 eval_batching: null # as for training; choose another with +batching@data.eval_batching=NAME
-max_length: auto # a checkpoint's, or else 512
+max_length: auto # a checkpoint's, or else the tokenizer's
 min_length: 0
-overlong: truncate # which cuts a sentence into several rows; or drop, error
+overlong: null # a long sentence is split into windows; or drop, error
+overlap: null # the tokens that windows share
 header: null # files have one, unless the columns are positions
 seed: ${oc.select:seed,0}
 cache_dir: null
