@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytorch_lightning as pl
 import transformers
-from torch.nn import functional as F
 
 import lightning_text_buckets as ltb
 from lightning_text_buckets.models import HuggingFaceModel
@@ -17,10 +16,9 @@ from lightning_text_buckets.models import HuggingFaceModel
 
 @dataclass(frozen=True)
 class FillMasks(ltb.Objective):
-    auto_class = "AutoModelForMaskedLM"
+    """Its loss is the default: cross-entropy wherever there is a label."""
 
-    def loss(self, net, batch):
-        return F.cross_entropy(net.logits_for(batch).flatten(0, 1), batch["labels"].flatten(), reduction="none")
+    auto_class = "AutoModelForMaskedLM"
 
     def metrics(self, results):
         return {"accuracy": (results.predictions == results.references).double().mean()}

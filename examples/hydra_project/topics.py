@@ -40,8 +40,7 @@ class TopicModule(L.LightningModule):
 
     def score(self, batch, split, accuracy):
         logits = self.net(batch["input_ids"])
-        if batch.num_rows:  # under DDP, a rank that has run out of rows gets a batch of filler
-            accuracy.update(logits[: batch.num_rows], batch["labels"][: batch.num_rows])
+        accuracy(logits, batch["labels"])
         self.log(f"{split}/loss", F.cross_entropy(logits, batch["labels"]))
         self.log(f"{split}/acc", accuracy, prog_bar=True)
 

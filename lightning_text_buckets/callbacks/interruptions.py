@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import pytorch_lightning as pl
 import torch
 
-from lightning_text_buckets.datamodules import lightning_cluster_state, lightning_state
+from lightning_text_buckets.datamodules import lightning_state
 
 
 class SignalHandler(pl.Callback):
@@ -72,7 +72,7 @@ class _Deferred(SignalHandler):
     def __init__(self, trainer: pl.Trainer) -> None:
         self.received = signal.SIGTERM if trainer.received_sigterm else 0
         self._is_stopping = False
-        cluster: Any = lightning_cluster_state.cluster_environment(trainer)
+        cluster: Any = lightning_state.cluster_environment(trainer)
         numbers = [signal.SIGTERM, *([cluster.requeue_signal] if getattr(cluster, "auto_requeue", False) else [])]
         may_handle = threading.current_thread() is threading.main_thread()
         self._replaced = {each: signal.signal(each, self._receive) for each in numbers if each and may_handle}

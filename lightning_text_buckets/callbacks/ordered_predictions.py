@@ -13,8 +13,7 @@ from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from lightning_text_buckets.callbacks.prediction_files import check_suffix, write_predictions
 from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.datamodules.lightning_cluster_state import spawns_ranks
-from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun
+from lightning_text_buckets.datamodules.lightning_state import Callback, TrainerRun, spawns_ranks
 from lightning_text_buckets.loading.loader import TextLoader
 
 

@@ -13,7 +13,7 @@ from lightning_text_buckets.cli.config.overrides import was_typed
 from lightning_text_buckets.cli.config.saved_config import read_checkpoint
 from lightning_text_buckets.cli.namespaces import Callback, ParallelStrategy, lightning_class
 from lightning_text_buckets.common.states import check_version
-from lightning_text_buckets.datamodules import lightning_cluster_state
+from lightning_text_buckets.datamodules import lightning_state
 
 VERSION = 1
 
@@ -31,7 +31,7 @@ class Restarts(Callback):
         if self._attempt is None:
             return None
         found = None if launched_rank() else self._look_in_folder(trainer, self._attempt)
-        if isinstance(trainer.strategy, ParallelStrategy) and not lightning_cluster_state.spawns_ranks(trainer):
+        if isinstance(trainer.strategy, ParallelStrategy) and not lightning_state.spawns_ranks(trainer):
             _connect_ranks(trainer)
             found = trainer.strategy.broadcast(found)
         if found is None:

@@ -15,7 +15,7 @@ from lightning_text_buckets.callbacks.interruptions import SignalHandler, receiv
 from lightning_text_buckets.cli.checkpoints import LastCheckpoint
 from lightning_text_buckets.cli.cluster.launchers import slurm_job, under_torchrun
 from lightning_text_buckets.cli.namespaces import Callback, SLURMEnvironment
-from lightning_text_buckets.datamodules import lightning_cluster_state, lightning_state
+from lightning_text_buckets.datamodules import lightning_state
 
 
 class StopOnSignal(SignalHandler, Callback):
@@ -68,7 +68,7 @@ class StopOnSignal(SignalHandler, Callback):
             return
         if trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(number)
-        if lightning_cluster_state.waits_for_spawned_ranks(trainer):
+        if lightning_state.waits_for_spawned_ranks(trainer):
             return  # they will end, and this process with them
         _requeue_if_told(trainer, number)
         sys.exit(128 + number)
@@ -95,7 +95,7 @@ class StopOnSignal(SignalHandler, Callback):
 
 
 def _requeue_signal(trainer: pl.Trainer) -> int | None:
-    cluster = lightning_cluster_state.cluster_environment(trainer)
+    cluster = lightning_state.cluster_environment(trainer)
     if isinstance(cluster, SLURMEnvironment):
         return cluster.requeue_signal if cluster.auto_requeue else None
     return signal.SIGUSR1 if slurm_job() and not under_torchrun() else None  # a job that has no srun

@@ -163,7 +163,7 @@ def _interrupted_run(config: DictConfig) -> Path | None:
 
 
 def _typed_keys(config: DictConfig) -> set[str]:
-    """Those of the job's settings, and of its folder."""
+    """The typed keys of the job's settings, and of its folder."""
     typed: Any = OmegaConf.to_container(config.hydra.overrides)
     keys = {each.partition("=")[0].lstrip("+") for each in (*typed["task"], *typed["hydra"])}
     return {key for key in keys if key == "hydra.run.dir" or not key.startswith("hydra.")}

@@ -18,10 +18,6 @@ from lightning_text_buckets.cli.commands.best import (
 )
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
-from lightning_text_buckets.cli.commands.plain_hyperparameters import (
-    leave_networks_unlogged,
-    save_plain_hyperparameters,
-)
 from lightning_text_buckets.cli.commands.rates import with_rates
 from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, export, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
@@ -45,7 +41,7 @@ from lightning_text_buckets.cli.config.redaction import save_config
 from lightning_text_buckets.cli.config.trust import check_targets
 from lightning_text_buckets.cli.namespaces import Callback, Checkpoint, ModelCheckpoint, is_overridden
 from lightning_text_buckets.common.arguments import whole_number
-from lightning_text_buckets.datamodules import lightning_cluster_state
+from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 
@@ -87,7 +83,6 @@ def _fit_and_test(
         set_aside(run_folder() / "metrics.csv")  # which Lightning's CSVLogger would delete
     prepare(data, "fit", "test")
     model = build_model(config, data)
-    leave_networks_unlogged(model)
     if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training
     scored = _scored_splits(config, data, model)
@@ -162,7 +157,7 @@ def _will_export(config: DictConfig, trainer: pl.Trainer, model: Any) -> bool:
 
 def _keep_spawned_log(trainer: pl.Trainer) -> None:
     """Under ``ddp_spawn`` each stage gets a new CSVLogger, which would delete the log of the stage before."""
-    if lightning_cluster_state.spawns_ranks(trainer) and not launched_rank():
+    if lightning_state.spawns_ranks(trainer) and not launched_rank():
         set_aside(run_folder() / "metrics.csv")
 
 
@@ -195,5 +190,4 @@ def _trainer_to_fit(config: DictConfig, data: TextDataModule, callbacks: list[An
         **given,
     )
     save_shards_whole(trainer)
-    save_plain_hyperparameters(trainer)
     return trainer

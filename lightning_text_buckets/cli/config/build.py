@@ -19,7 +19,7 @@ from lightning_text_buckets.cli.cluster.launchers import launched_rank
 from lightning_text_buckets.cli.cluster.sharded import refuse_deepspeed
 from lightning_text_buckets.cli.commands.monitors import monitor_options
 from lightning_text_buckets.cli.commands.rates import without_null_rates
-from lightning_text_buckets.cli.config.hyperparameters import RedactHyperparameters
+from lightning_text_buckets.cli.config.hyperparameters import CleanHyperparameters
 from lightning_text_buckets.cli.config.interpolations import map_texts, resolved as resolved
 from lightning_text_buckets.cli.namespaces import (
     STANDALONE,
@@ -29,7 +29,7 @@ from lightning_text_buckets.cli.namespaces import (
     lightning_class,
     namespaces_of,
 )
-from lightning_text_buckets.datamodules import lightning_cluster_state
+from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
 NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
@@ -100,10 +100,10 @@ def build_trainer(config: DictConfig, **given: Any) -> pl.Trainer:
         logging.getLogger(f"{package}.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
     refuse_deepspeed(config.trainer.get("strategy"))
     make = _partial_beside_model(config, config.trainer, "trainer")
-    given["callbacks"] = [RedactHyperparameters(config), *given.get("callbacks", ())]
+    given["callbacks"] = [CleanHyperparameters(config), *given.get("callbacks", ())]
     trainer = _call(make, "trainer", **{"default_root_dir": str(run_folder())} | make.keywords | given)
-    lightning_cluster_state.ignore_hpc_checkpoints(trainer)
-    lightning_cluster_state.leave_signals_alone(trainer)
+    lightning_state.ignore_hpc_checkpoints(trainer)
+    lightning_state.leave_signals_alone(trainer)
     if type(trainer.strategy.checkpoint_io) is lightning_class("plugins.TorchCheckpointIO", trainer):
         trainer.strategy.checkpoint_io = CheckpointFiles()  # unless a strategy or a plugin has brought its own
     return trainer

@@ -44,10 +44,10 @@ def describe(config: DictConfig) -> dict[str, Any]:
     return {"version": VERSION, "folder": str(Path.cwd()), "config": redact_config(OmegaConf.to_container(config))}
 
 
-def read_checkpoint(path: str, trusted: bool | None = None) -> dict[str, Any]:
-    """``trusted=None`` takes ``trust_checkpoint`` from the command line."""
-    title = f"ckpt_path={redact_text(path)}"
-    return load_checkpoint(path, title, trusted=_is_trusted() if trusted is None else trusted)
+def read_checkpoint(path: str) -> dict[str, Any]:
+    import lightning_text_buckets.datamodules.hyperparameters  # noqa: F401 - which lets torch load our policies
+
+    return load_checkpoint(path, f"ckpt_path={redact_text(path)}", trusted=_is_trusted())
 
 
 def choose_config(command: str, arguments: Sequence[str]) -> str:
@@ -59,7 +59,7 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
     checkpoint = {} if path is None else read_checkpoint(str(OmegaConf.create({"path": path}).path))
     if CHECKPOINT_KEY not in checkpoint:
         return command
-    name, settings = command + _FROM_CHECKPOINT, saved_settings(checkpoint, _is_trusted()).settings
+    name, settings = command + _FROM_CHECKPOINT, _saved_run(checkpoint).settings
     if command in ("test", "predict") and any(argument.startswith(f"data.{command}=") for argument in arguments):
         settings["data"][command] = None  # Hydra would merge two mappings, and filter a new file by the saved where=
     for key in (argument.partition("=")[0] for argument in arguments):
@@ -71,11 +71,10 @@ def choose_config(command: str, arguments: Sequence[str]) -> str:
 def saved_run(config: DictConfig) -> SavedRun | None:
     """The run that this job's config was made from, if there is one."""
     is_saved = str(HydraConfig.get().job.config_name).endswith(_FROM_CHECKPOINT)
-    return saved_settings(read_checkpoint(str(config.ckpt_path)), _is_trusted()) if is_saved else None
+    return _saved_run(read_checkpoint(str(config.ckpt_path))) if is_saved else None
 
 
-def saved_settings(checkpoint: Mapping[str, Any], trusted: bool) -> SavedRun:
-    """What a checkpoint may set. This needs no running command."""
+def _saved_run(checkpoint: Mapping[str, Any]) -> SavedRun:
     saved = checkpoint[CHECKPOINT_KEY]
     check_version(saved, VERSION, "checkpoint's config")
     config = migrate_config(plain(saved["config"]), saved["version"])
@@ -86,7 +85,7 @@ def saved_settings(checkpoint: Mapping[str, Any], trusted: bool) -> SavedRun:
     data |= {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
         model["architecture"] = escaped(plain(checkpoint.get("hyper_parameters", {}).get("architecture")))
-    settings, moved = (settings, []) if trusted else vetted(settings)
+    settings, moved = (settings, []) if _is_trusted() else vetted(settings)
     return SavedRun(settings, folder, moved)
 
 

@@ -27,7 +27,7 @@ def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
     doubtful = [*_leading_to_secrets(config, saved.settings), *_unusual_urls(needed)] if saved and not trusted else []
     own = {str(key): value for key, value in config.items_ex(resolve=False) if isinstance(value, str)}
     marked = {key: REFUSED + value for key, value in doubtful}
-    refuse_untrusted(own | needed | marked, config.get("ckpt_path"), "trust_checkpoint=true")
+    _refuse_untrusted(own | needed | marked, config.get("ckpt_path"))
     for group, node in needed.items():
         for key, url in _redacted_urls(node, group):
             raise ValueError(f"{key} was saved as {url}, without its password or query. Give the whole URL again.")
@@ -37,7 +37,7 @@ def check_targets(config: DictConfig, nodes: Mapping[str, Any]) -> None:
             print(f"The checkpoint's {key!a} is ignored. To write there, type it again.", file=sys.stderr)
 
 
-def refuse_untrusted(settings: Mapping[str, Any], path: object, remedy: str) -> None:
+def _refuse_untrusted(settings: Mapping[str, Any], path: object) -> None:
     """Raise if these plain settings hold a value that ``vetted`` has refused."""
     refused = {key: value for key, value in leaves(settings) if isinstance(value, str) and REFUSED in value}
     lines = [f"  {key.removesuffix('._target_')}: {value.replace(REFUSED, '')}" for key, value in refused.items()]
@@ -46,7 +46,7 @@ def refuse_untrusted(settings: Mapping[str, Any], path: object, remedy: str) -> 
             f"{path} is not trusted, and these of its settings would run code from outside lightning-text-buckets, "
             "read the environment or choose where to write:\n"
             + "\n".join(line if line.isprintable() else ascii(line) for line in lines)
-            + f"\nIf you made the checkpoint, or would run a program from its author, pass {remedy}. "
+            + "\nIf you made the checkpoint, or would run a program from its author, pass trust_checkpoint=true. "
             "Or give those settings again."
         )
 

@@ -12,7 +12,7 @@ from lightning_text_buckets.cli.tokenizer import pretrained
 
 
 def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str) -> Iterator[str]:
-    """Those that only training uses, and those that would build what the checkpoint already holds."""
+    """The options that only training uses, and those that would build what the checkpoint already holds."""
     yield from ("train", "val", "val_fraction", "fold", "train_fraction")
     yield from ("predict",) if split == "test" else ("test", "class_weights")
     if not _is_ours(config.data):

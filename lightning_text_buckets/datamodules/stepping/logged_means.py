@@ -5,13 +5,16 @@ counts. So the sums are kept here, and their quotient is handed to Lightning as 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import MeanMetric
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun
@@ -123,6 +126,25 @@ def _counts_filler(value: Tensor, labels: Any, real: int, rows: int) -> bool:
     share = np.float32(value.item())
     of_rows, of_real = (share == np.float32(np.round(share * count) / count) for count in (rows, real))
     return bool(labels.ndim == 1 and of_rows and not of_real)
+
+
+@contextmanager
+def weighed_updates(metrics: list[MeanMetric], batch: Batch) -> Iterator[None]:
+    """Count a batch's mean by its targets in a ``MeanMetric`` too, which would give each batch the same weight."""
+    updates = [metric.update for metric in metrics]
+    for metric in metrics:
+        vars(metric)["update"] = partial(_update_mean, metric.update, batch)
+    try:
+        yield
+    finally:
+        for metric, update in zip(metrics, updates, strict=True):
+            vars(metric)["update"] = update
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _update_mean(update: Callable[..., None], batch: Batch, value: Any, weight: Any = None) -> None:
+    is_plain_mean = weight is None and not getattr(value, "ndim", 0) and not usage_of(batch).scale
+    update(value, batch.num_targets if is_plain_mean else weight)
 
 
 class EpochMeans:

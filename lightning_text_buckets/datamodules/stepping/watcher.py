@@ -12,11 +12,12 @@ from weakref import WeakSet
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torchmetrics import MeanMetric
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.lightning_state import Progress, TrainerRun, intercept
 from lightning_text_buckets.datamodules.stepping.filler import kept_metrics, zero_gradients
-from lightning_text_buckets.datamodules.stepping.logged_means import EpochMeans, log_in_batch
+from lightning_text_buckets.datamodules.stepping.logged_means import EpochMeans, log_in_batch, weighed_updates
 from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
 from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
@@ -87,6 +88,7 @@ class StepWatcher:
         if self._module is not self._trainer.lightning_module:
             self._forget()
         self._loaders.add(loader)
+        self._mean_metrics = [each for each in self._module.modules() if type(each) is MeanMetric]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaders": set(), "_train_loader": None, "_module": None, "_batches": []}
@@ -95,6 +97,7 @@ class StepWatcher:
         self._module: Any = self._trainer.lightning_module
         self._loaders: WeakSet[TextLoader] = WeakSet()
         self._train_loader: TextLoader | None = None
+        self._mean_metrics: list[MeanMetric] = []
         self._scaling, self._guard = LossScaling(logs=self._trainer.is_global_zero), CallGuard()
         self._stages: set[Any] = set()  # those that have had a batch of ours since their loader began
         self._batches: list[Batch] = []
@@ -185,7 +188,7 @@ class StepWatcher:
                 "give the DataModule scale_loss=False."
             )
 
-    # Packed rows and filler.
+    # Packed rows, filler and torchmetrics.
 
     def _evaluation_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
         with self._checking(eager=False):
@@ -202,6 +205,8 @@ class StepWatcher:
                     eager = True
             if self._batches and self._alone and not self._batches[0].num_rows:
                 stack.enter_context(kept_metrics(self._trainer.lightning_module))
+            elif self._batches and self._alone and self._mean_metrics:
+                stack.enter_context(weighed_updates(self._mean_metrics, self._batches[0]))
             if eager:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

@@ -7,7 +7,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from lightning_text_buckets import ClassificationDataModule
+from lightning_text_buckets import ClassificationDataModule, MaxTokens
+from lightning_text_buckets.models import HuggingFaceModel, TransformerClassifier
 from tests.cli.running import QUICK, SMALL, TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.toys import labelled, pairs, write_csv
@@ -41,8 +42,15 @@ def peak_rate(folder):
     return checkpoint_in(folder)["optimizer_states"][0]["param_groups"][0]["initial_lr"]
 
 
+class Saving(ClassificationDataModule):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.save_hyperparameters()
+
+
 def test_a_run_leaves_one_folder_and_prints_its_metrics(capsys):
-    ltb("train", *classification(), *QUICK, "data.val=test.csv", "seed=3", "callbacks.best_checkpoint.enabled=true")
+    options = f"data._target_={__name__}.Saving", "seed=3", "callbacks.best_checkpoint.enabled=true"
+    ltb("train", *classification(), *QUICK, "data.val=test.csv", *options)
     (folder,) = Path("runs").iterdir()
     assert {"config.yaml", "last.ckpt", "metrics.csv", "metrics.json", "best"} <= {p.name for p in folder.iterdir()}
     assert OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))["data"]["seed"] == 3
@@ -51,6 +59,8 @@ def test_a_run_leaves_one_folder_and_prints_its_metrics(capsys):
     assert f"{metrics['test/accuracy']:.4f}" in printed
     assert "with random batches" in printed
     assert "ltb_config" in torch.load(folder / "best/best.ckpt", weights_only=True)
+    assert TransformerClassifier.load_from_checkpoint(folder / "last.ckpt").hparams.width == 8
+    assert Saving.load_from_checkpoint(folder / "last.ckpt").batching == MaxTokens(128)
 
 
 def test_the_steps_that_are_printed_are_those_taken(capsys):
@@ -158,5 +168,6 @@ def test_a_pretrained_model_brings_its_tokenizer_and_its_bound():
     assert checkpoint_in("run")["ClassificationDataModule"]["tokenizers"][0]["name"] == folder
 
     shutil.rmtree(folder)
+    assert HuggingFaceModel.load_from_checkpoint("run/last.ckpt").classes == ["a", "b", "c"]
     ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.csv", "output=out.txt")
     assert len(Path("out.txt").read_text().split()) == 20

@@ -70,6 +70,31 @@ def check_means():
             for name, rows in zip(names, (ROWS, ROWS, ROWS[:1], ROWS[:7]), strict=True):
                 assert float(found[name]) == pytest.approx(true_loss(rows), rel=1e-5), (name, policy)
     check_filler_is_not_counted()
+    check_mean_metrics()
+
+
+def check_mean_metrics():
+    """lightning-hydra-template keeps its losses in these."""
+
+    def log(model, batch):
+        loss = losses(batch)
+        model.means["called"](loss)
+        model.means["updated"].update(loss.item())
+        model.means["weighed"].update(loss, weight=batch.num_rows)
+        model.means["by_row"].update(losses(batch, reduction="none"))
+        model.log_dict(dict(model.means))
+
+    model = Logging(log)
+    model.means = torch.nn.ModuleDict(
+        {key: torchmetrics.MeanMetric() for key in ("called", "updated", "weighed", "by_row")}
+    )
+    (found,) = make_trainer().validate(
+        model, ClassificationDataModule(ROWS, ROWS, batching=MaxTokens(40)), verbose=False
+    )
+    assert found == pytest.approx(dict.fromkeys(model.means, true_loss(ROWS)))
+    with torch.inference_mode():
+        model.means["called"].update(1.0)
+    assert model.means["called"].weight == 1
 
 
 def check_filler_is_not_counted():

@@ -1,11 +1,11 @@
-"""The uses of Lightning's private state by which the commands take over signals and restarts."""
+"""A Trainer's launcher and cluster, and how the commands take over signals and restarts."""
 
 from typing import Any
 
 import pytorch_lightning as pl
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
-from lightning_text_buckets.datamodules.lightning_state import write
+from lightning_text_buckets.datamodules.lightning_state.edits import write
 
 
 def _nothing(*_: object) -> None:
