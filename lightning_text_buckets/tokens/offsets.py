@@ -21,7 +21,9 @@ class Offsets(NamedTuple):
     @classmethod
     def of(cls, texts: Sequence[str], ids: Ragged, ranges: Iterable[Iterable[tuple[int, int]]]) -> "Offsets":
         """From the ranges that a library gives for each text, which may have the space before a word."""
-        bounds = (bound for text, own in zip(texts, ranges, strict=True) for each in own for bound in _trim(text, *each))
+        bounds = (
+            bound for text, own in zip(texts, ranges, strict=True) for each in own for bound in _trim(text, *each)
+        )
         starts, ends = np.fromiter(bounds, np.int32, 2 * len(ids.values)).reshape(-1, 2).T
         return cls(ids, starts, ends)
 

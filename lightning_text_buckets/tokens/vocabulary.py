@@ -12,7 +12,15 @@ import pyarrow as pa
 from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.store.ragged import Array, Ragged
-from lightning_text_buckets.tokens.base import Function, Ranges, Tokenizer, Trainable, aligned, holds_words, training_text
+from lightning_text_buckets.tokens.base import (
+    Function,
+    Ranges,
+    Tokenizer,
+    Trainable,
+    aligned,
+    holds_words,
+    training_text,
+)
 from lightning_text_buckets.tokens.splitters import Characters, Splitter, WordsAndGaps
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")

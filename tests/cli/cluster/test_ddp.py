@@ -1,6 +1,7 @@
 """The commands as real processes, started as a user starts them."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -10,39 +11,66 @@ import torch.distributed as dist
 from lightning_text_buckets.cli.cluster.rendezvous import leave_torchruns_store
 from lightning_text_buckets.loading.feed import Run
 from tests.cli.cluster import WATCH, in_job, steps_taken
-from tests.cli.running import QUICK, checkpoint_in, classification, ltb, ltb_process, metrics_in
+from tests.cli.running import QUICK, checkpoint_in, classification, forked_jobs, ltb, ltb_process, metrics_in
 from tests.ranks import free_port, on_ranks
 
 TWO_RANKS = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
 
 
 def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
-    sweep = "data.label=absent,label", "hydra.sweep.dir=sweep", "--multirun"
+    Path("sweep/0").mkdir(parents=True)
+    Path("sweep/0/config.yaml").touch()  # which fails the job before it has imported torch
+    sweep = "seed=0,1", "hydra.sweep.dir=sweep", "--multirun"
     done = ltb_process("train", *classification(), *QUICK, *TWO_RANKS, *sweep)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
-    assert "absent" in done.stderr
+    assert "would replace" in done.stderr
     assert done.stdout.count("The run is in") == 1
     assert "distributed_backend=gloo" in done.stderr
     assert list(Path().glob("**/*.ckpt")) == [Path("sweep/1/last.ckpt")]
     header, failed, ended = (line.split(",") for line in Path("sweep/results.csv").read_text().splitlines())
-    assert (header[:3], failed[:3]) == (["job", "data.label", "test/loss"], ["0 (failed)", "absent", ""])
-    assert ended[:3] == ["1", "label", str(metrics_in("sweep/1")["test/loss"])]
+    assert (header[:3], failed[:3]) == (["job", "seed", "test/loss"], ["0 (failed)", "0", ""])
+    assert ended[:3] == ["1", "1", str(metrics_in("sweep/1")["test/loss"])]
 
     ltb("train", "ckpt_path=sweep/1/last.ckpt", "trainer=cpu", "hydra.run.dir=alone")
     assert metrics_in("alone")["test/loss"] == pytest.approx(metrics_in("sweep/1")["test/loss"])
 
 
+RANK_SCRIPT = """
+import os, pytorch_lightning as pl
+from lightning_text_buckets.cli.train import main
+pl.utilities.rank_zero_only.rank = int(os.environ["RANK"])  # as importing it would have
+main()
+"""
+
+
+def _torchrun(folder, arguments):
+    """Its ranks are forks of this process, since each of the four would take ten seconds to import torch."""
+    from torch.distributed.run import main
+
+    os.chdir(folder)
+    with Path("stderr").open("w") as file:
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    options = "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1", "--start-method=fork"
+    main([*options, "--run-path", str(Path("rank.py").resolve()), *arguments])
+
+
 def test_torchrun_makes_one_run_folder_and_resumes_in_it(monkeypatch):
     monkeypatch.setenv("SEND", "SIGTERM train 2 1")
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"
-    done = ltb_process("train", *classification(), *QUICK, *TWO_RANKS, WATCH, launcher=torchrun)
-    assert done.returncode == 0, done.stderr
-    assert "SIGTERM stopped the run at step 3" in done.stderr
+    Path("rank.py").write_text(RANK_SCRIPT)
+    on_ranks(1, _torchrun, Path.cwd(), (*classification(), *QUICK, *TWO_RANKS, WATCH))
+    assert "SIGTERM stopped the run at step 3" in Path("stderr").read_text()
     (folder,) = Path("runs").iterdir()
     assert checkpoint_in(folder)["epoch"] == 1
     assert steps_taken() == list(range(checkpoint_in(folder)["global_step"]))
-    assert sorted(path.name for path in Path().iterdir()) == ["ltb-cache", "runs", "test.csv", "train.csv"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "ltb-cache",
+        "rank.py",
+        "runs",
+        "stderr",
+        "test.csv",
+        "train.csv",
+    ]
 
 
 def _meet_in_store(port, late_rank):
@@ -60,6 +88,7 @@ def test_restarted_ranks_read_nothing_of_the_attempt_before():
         assert on_ranks(2, _meet_in_store, store.port, late_rank, timeout=60) == 2 * [[1, 2]]
 
 
+@forked_jobs
 def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other():
     arguments = *classification(), *QUICK, WATCH, "trainer.max_epochs=1000", "seed=0,1", "--multirun"
     assert in_job("train", *arguments, SEND="SIGTERM train 2 0", SEND_TO=str(os.getpid())) == 143

@@ -4,7 +4,6 @@ import csv
 import json
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 
 from lightning_text_buckets.cli.commands import class_scores
 from lightning_text_buckets.models import TransformerClassifier
-from tests.cli.running import QUICK, TRUSTED, checkpoint_in, classification, ltb, metrics_in
+from tests.cli.running import QUICK, TRUSTED, checkpoint_in, classification, forked_jobs, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.ranks import on_ranks
 from tests.toys import labelled, pairs, tagged, write_csv
@@ -85,23 +84,17 @@ def test_t5_summarizes_with_a_prefix_beams_and_rouge(corpora):
     first_lines(corpora / "scitldr/dev.jsonl", "papers.jsonl", 2)
     data = "data=seq2seq data.train=papers.jsonl data.max_length=48 'data.source={template: \"summarize: {source}\"}'"
     model = "model.name=google-t5/t5-small model.lr=1e-5 model.max_new_tokens=8 model.lora={r:1} export=false"
-    ltb("train", *PRETRAINED, *shlex.split(f"{data} {model}"), RUN)
+    ltb("train", *PRETRAINED, *shlex.split(f"{data} {model}"), "trainer.max_steps=1", RUN)
     ltb("test", LAST, "data.test=papers.jsonl", "model.num_beams=2", "hydra.run.dir=scored")
-    ltb("predict", LAST, "data.predict=papers.jsonl", "model.num_beams=2", "output=out.jsonl")
-    scorer, rows = (
-        rouge_scorer.RougeScorer(["rouge1"]),
-        zip(*map(read_jsonl, ["papers.jsonl", "out.jsonl"]), strict=True),
-    )
+    scorer = rouge_scorer.RougeScorer(["rouge1"])
+    rows = zip(read_jsonl("papers.jsonl"), read_jsonl("scored/texts.jsonl"), strict=True)
     expected = np.mean([scorer.score_multi(row["target"], out["prediction"])["rouge1"].fmeasure for row, out in rows])
     assert metrics_in("scored")["test/rouge1"] == pytest.approx(expected)
     assert expected > 0
 
 
-def test_five_folds_end_with_one_table(corpora, capsys, monkeypatch):
-    def forked(line, env):  # five new interpreters would each import torch
-        return SimpleNamespace(wait=lambda: on_ranks(1, ltb, "train", *line[3:])[0] or 0)
-
-    monkeypatch.setattr("lightning_text_buckets.cli.launch.subprocess", SimpleNamespace(Popen=forked))
+@forked_jobs
+def test_five_folds_end_with_one_table(corpora, capsys):
     write_csv("train.csv", read_csv(corpora / "banking77/test.csv")[:200:4])
     data = "data=classification", "data.train=train.csv", "data.label=category"
     ltb("train", *data, *QUICK, "data.fold=[0,5],[1,5],[2,5],[3,5],[4,5]", "hydra.sweep.dir=sweep", "-m")

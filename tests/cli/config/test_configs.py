@@ -123,13 +123,14 @@ def test_the_embedded_corpus_holds_out_a_tenth_and_trains_seq2seq():
     assert "val/bleu" in metrics_in("run")
 
 
-COMPOSE_ALL = """
-import sys, hydra, lightning_text_buckets.conf as conf
-print(conf.__file__)
-with hydra.initialize_config_module(conf.__name__, version_base="1.3"):
-    for command, overrides in [("predict", []), ("report", []), *(("train", [option]) for option in sys.argv[1:])]:
-        hydra.compose(command, overrides)
-"""
+def test_every_other_option_composes():
+    for option in OPTIONS:
+        if not option.startswith(("data", "batching", "token", "default_callbacks")):
+            assert composed(option)[option.partition("=")[0]] is not None
+
+
+def shipped_files(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.suffix in (".py", ".pyi", ".yaml")}
 
 
 def test_the_wheel_runs_outside_the_checkout():
@@ -156,8 +157,8 @@ def test_the_wheel_runs_outside_the_checkout():
         f"--target={installed}",
         *Path("dist").iterdir(),
     )
+    assert shipped_files(installed / "lightning_text_buckets") == shipped_files(Path("source/lightning_text_buckets"))
     shutil.rmtree("source")
-    assert run("-c", COMPOSE_ALL, *OPTIONS).startswith(str(installed))
     printed = run(
         installed / "bin/ltb-train", "trainer.max_steps=2", "model.width=8", "callbacks.lr_finder.num_steps=20"
     )

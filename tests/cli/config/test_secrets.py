@@ -14,7 +14,7 @@ from lightning_text_buckets import ClassificationDataModule, CorpusFile
 from lightning_text_buckets.cli.config.interpolations import escaped, unescaped
 from lightning_text_buckets.cli.config.redaction import redact_config, redact_text
 from lightning_text_buckets.corpus.sources.urls import redacted
-from tests.cli.running import QUICK, checkpoint_in, classification, ltb
+from tests.cli.running import QUICK, checkpoint_in, classification, forked_jobs, ltb
 from tests.corpus.serving import server  # noqa: F401
 from tests.ranks import make_trainer
 from tests.toys import Toy, labelled, write_csv
@@ -86,6 +86,7 @@ def test_a_path_from_the_environment_stays_out_of_the_cache_and_of_errors(server
         ltb("report", "data=classification", "data.train=${oc.env:FOLDER}/b.csv")
 
 
+@forked_jobs
 def test_a_sweep_writes_and_prints_no_secret_and_hands_on_escaped_text(server, url, capfd):  # noqa: F811
     write_csv("${test}.csv", labelled(20))
     jobs = f"data.train='{url.format('train')}'", r"data.test='\${test}.csv'", r"data.text={template:'\${text}'}"
