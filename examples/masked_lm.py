@@ -33,15 +33,16 @@ class MaskedLM(ltb.Task):
     mask_token: str = "[MASK]"
 
     augmented_splits = ("train", "val", "test")  # evaluation has the same masks every time
+    windows = "by default"  # a long text becomes several rows
 
     @property
     def token_fields(self):
         return {"text": ltb.Field(self.text)}
 
     def encode(self, block, context):
-        fields = context.tokenize(block)
-        words = fields["text"].lengths - len(context.tokenizers["text"].encode(""))
-        return ltb.ExampleTable(fields, self.count_masks(words), {}, block.locate)
+        windows = context.windows(context.tokenize_whole(block), block)
+        words = windows.column.lengths - len(context.tokenizers["text"].encode(""))
+        return windows.table("text", block, targets=self.count_masks(words))
 
     def inputs(self, context):
         return context.text_inputs() | {"labels": ltb.PerToken("text", "labels", pad=ltb.IGNORED_LABEL)}

@@ -30,6 +30,7 @@ from lightning_text_buckets.loading.collator import padded_inputs, real_tokens
 from lightning_text_buckets.loading.feed import Feed, LoneRun, Run
 from lightning_text_buckets.loading.inputs import Tokens
 from lightning_text_buckets.loading.loader import TextLoader
+from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
 from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.splits import Splits
@@ -188,7 +189,9 @@ class TextDataModule(FeedDataModule):
             raise ValueError("task='regression' has no classes to count")
         self._pipeline.splits.whole_train("Counting the classes", "count them beforehand")
         selection = self._pipeline.prepare("train")[0].selection
-        numbers = labels.target_classes(selection.table).take(selection.rows).values
+        has_row_labels = "labels" in selection.table.columns  # which each of a row's windows repeats
+        rows = selection.input_rows if has_row_labels else selection.rows
+        numbers = labels.target_classes(selection.table).take(rows).values
         return dict(zip(classes, np.bincount(numbers, minlength=len(classes)).tolist(), strict=True))
 
     def decode(self, ids: Any) -> Any:
@@ -241,6 +244,13 @@ class TextDataModule(FeedDataModule):
         if counts := describe_counts(prepared[0].selection.counts):
             log.warning("predict: of %s rows, %s", f"{len(prepared[0].selection.input_rows):,}", counts)
         return loader
+
+    def tokens_lost(self) -> dict[str, int]:
+        """For each split that has been read and has lost any, the tokens that the limits cut off or dropped."""
+        streamed = {
+            "train": feed.tokens_lost for feed in self._feeds.get("train", ()) if isinstance(feed, StreamedFeed)
+        }
+        return {title: count for title, count in (self._pipeline.tokens_lost() | streamed).items() if count}
 
     def has_split(self, name: SplitName) -> bool:
         """Whether the split was given or, for ``"val"``, is held out of ``train``."""
@@ -407,6 +417,7 @@ class TextDataModule(FeedDataModule):
         # This is the only moment after a checkpoint is read and before rows are encoded.
         if (trainer := self._running_trainer()) and (match := getattr(trainer.lightning_module, "match_classes", None)):
             match(self, name)
+        self._pipeline.check_lengths(name)
         feeds = make_feeds(self._pipeline, name, self._feed_options(name), self._run)
         if self._run.rank == 0 and name not in self._logged:
             self._log_filtered_rows(name)

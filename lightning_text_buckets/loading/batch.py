@@ -37,6 +37,7 @@ class RowFacts:
         divisor: The weight, or 1 if it is 0. As an array, it is an input to ``torch.compile``.
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
+        rows_are_targets: Whether each real row adds one term to the loss, however many labels it has.
     """
 
     def __init__(
@@ -47,9 +48,10 @@ class RowFacts:
         weight: float,
         extras: dict[Any, list[Any]],
         causal: bool,
+        rows_are_targets: bool = False,
     ) -> None:
         self.numbers, self.lengths, self.places, self.extras = numbers, lengths, places, extras
-        self.causal, self.weight = causal, weight
+        self.causal, self.weight, self.rows_are_targets = causal, weight, rows_are_targets
         self.divisor = np.array(weight or 1, np.float32)
         self.usage = Usage()
 
@@ -198,6 +200,8 @@ class Batch:
     def _with_weights(self, losses: Tensor, key: str) -> tuple[Tensor, Tensor]:
         """The losses, and the weight of each."""
         labels, weights = self.inputs.get(key, self.side.get(key)), self.weights
+        if losses.shape == weights.shape and self._facts.rows_are_targets:
+            return losses, weights
         if labels is not None and labels.ndim == 2 and not labels.is_floating_point():
             return self._by_label(losses, labels, key)
         if losses.ndim and losses.numel() in (len(weights), len(weights) if labels is None else labels.numel()):

@@ -48,6 +48,7 @@ class BufferStart:
     first_step: int = 0
     digest: str | None = None
     text_digest: str | None = None
+    tokens_lost: int = 0  # by the buffers before it
 
 
 class Buffer(NamedTuple):
@@ -58,6 +59,7 @@ class Buffer(NamedTuple):
     plan: Plan
     weight: float
     filtered: Counter[str]
+    tokens_lost: int
 
 
 def read_buffers(stream: Stream, start: BufferStart, run: Run, *, endless: bool) -> Iterator[Buffer]:
@@ -147,13 +149,13 @@ def _plan_together(
     np.add.at(
         by_corpus, (np.repeat(np.arange(steps), plan.counts[:, 0]), table.columns["corpus"][plan.rows_from(0)]), 1
     )
-    mine = table.total_weight(rows), selection.counts, by_corpus
-    weights, filtered, all_by_corpus = zip(*run.gather(mine), strict=True)
+    mine = table.total_weight(rows), selection.counts, selection.lost.total(), by_corpus
+    weights, filtered, lost, all_by_corpus = zip(*run.gather(mine), strict=True)
     if len(stream.corpora) > 1:
         plan = plan.reorder(_even_order(np.sum(all_by_corpus, axis=0)))
     digests = run.gather_from_processes(own.digest)  # as checkpoints have it
     start = replace(start, digest=xxhash.xxh3_64_hexdigest("".join(digests).encode()))
-    return Buffer(start, table, plan, sum(weights), sum(filtered, Counter()))
+    return Buffer(start, table, plan, sum(weights), sum(filtered, Counter()), sum(lost))
 
 
 def _even_order(counts: Array, choices: int = 8) -> list[int]:

@@ -91,6 +91,7 @@ class Collator:
         extras = {name: columns[key] for name, key in self.extras.items()}
         exact = {name: values.take(table.input_rows(real)) for name, values in extras.items()}
         places = planned.size * sum(planned.widths)
+        causal, rows_are_targets = bool(self._causal_labels), num_targets == len(real) and bool(targets.all())
         make: Any = Batch if self.packing is None else partial(PackedBatch, _keys=self._field_keys)
         return make(
             _scale=LossScale(weight / mean_weight if weight else 0.0),
@@ -101,7 +102,7 @@ class Collator:
             inputs={key: _as_tensors(each) for key, each in arrays.items()},
             row_mask=torch.from_numpy(row_mask),
             extras=_gather_extras(extras, exact, table.input_rows(rows)) if extras else {},
-            _facts=RowFacts(table.row_numbers(real), lengths, places, weight, exact, bool(self._causal_labels)),
+            _facts=RowFacts(table.row_numbers(real), lengths, places, weight, exact, causal, rows_are_targets),
             _side=SideTensors(tensors, side),
         )
 

@@ -27,12 +27,17 @@ _STARTS_KEPT = 64
 
 
 class StreamedFeed(Feed):
-    """An epoch is one pass over the stream or, with ``steps_per_epoch``, that many steps of an endless one."""
+    """An epoch is one pass over the stream or, with ``steps_per_epoch``, that many steps of an endless one.
+
+    Attributes:
+        tokens_lost: What the limits have cut off in one pass, or in as much of it as has been read.
+    """
 
     def __init__(self, stream: Stream, collator: Collator, run: Run, *, steps_per_epoch: int | None) -> None:
         super().__init__(stream, run, training=True)
         self._stream, self._collator, self._steps_per_epoch = stream, collator, steps_per_epoch
         self._mean_weight: float | None = None
+        self.tokens_lost = 0
         self._starts: tuple[BufferStart, ...] = ()
         # An endless stream stays open between epochs: the next step, and the batches from there on.
         self._open: tuple[int, Iterator[Batch]] | None = None
@@ -85,7 +90,8 @@ class StreamedFeed(Feed):
     def state_at(self, position: Position) -> dict[str, Any]:
         start = plain(asdict(self._start_before(position)))
         start["window"] = start.pop("number")  # as the stored format calls it
-        state = {"text_digest": start.pop("text_digest"), "mean_targets": self._mean_weight, "mark": start}
+        state = {name: start.pop(name) for name in ("text_digest", "tokens_lost")}
+        state |= {"mean_targets": self._mean_weight, "mark": start}
         return position._asdict() | {"settings": self._settings()} | state
 
     def restore(self, state: dict[str, Any]) -> Position:
@@ -98,7 +104,7 @@ class StreamedFeed(Feed):
         mark = state["mark"]
         cursors = tuple(Cursor(*cursor) for cursor in mark["cursors"])
         start = BufferStart(mark["window"], cursors, mark["first_step"], mark["digest"], state.get("text_digest"))
-        self._starts = (start,)
+        self._starts = (replace(start, tokens_lost=state.get("tokens_lost", 0)),)
         self._mean_weight = state["mean_targets"]
         self._open = None
         return Position(state["epoch"], state["step"])
@@ -127,14 +133,15 @@ class StreamedFeed(Feed):
         return self._start_of_cycle(0 if endless else position.epoch)
 
     def _read(self, start: BufferStart, first_step: int) -> Iterator[Batch]:
-        step, filtered = start.first_step, Counter[str]()
+        step, filtered, lost = start.first_step, Counter[str](), start.tokens_lost
         is_first = True
         for buffer in read_buffers(self._stream, start, self.run, endless=self._steps_per_epoch is not None):
             if is_first and not _is_as_saved(buffer.start, start):
                 step = first_step
             is_first = False
-            self._starts = (*self._starts[-_STARTS_KEPT:], replace(buffer.start, first_step=step))
-            filtered += buffer.filtered
+            self._starts = (*self._starts[-_STARTS_KEPT:], replace(buffer.start, first_step=step, tokens_lost=lost))
+            filtered, lost = filtered + buffer.filtered, lost + buffer.tokens_lost
+            self.tokens_lost = max(self.tokens_lost, lost)
             # After buffers 1, 2, 4, 8, ...: an endless stream has no last one after which to report.
             if buffer.filtered and (buffer.start.number + 1).bit_count() == 1:
                 self._log(filtered)

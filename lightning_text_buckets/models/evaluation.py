@@ -58,5 +58,8 @@ class _KeptLogits:
         is_kept = batch is self._batch and self._logits is not None
         return self.logits_for(batch)[places] if is_kept else self._net.logits_at(batch, places)
 
+    def __call__(self, **inputs: Any) -> Any:
+        return self._net(**inputs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._net, name)

@@ -13,7 +13,7 @@ from lightning_text_buckets.core.context import SplitName
 from lightning_text_buckets.core.limits import Limits
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.store.table import ExampleTable
+from lightning_text_buckets.store.table import ExampleTable, Selection
 
 
 def is_overlong(table: ExampleTable, field: str) -> Array:
@@ -31,8 +31,10 @@ def lost_tokens(table: ExampleTable, field: str, mask: Array) -> int:
     return int(np.sum(column.full_lengths - column.lengths, where=mask, dtype=np.int64))
 
 
-def refuse_overlong(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -> None:
+def refuse_overlong(selection: Selection, split: SplitName, limits: Limits) -> None:
     """Raise for a row that loses tokens, unless the user chose to cut. ``overlong="error"`` refuses windows too."""
+    table, kept = selection.table, np.zeros(len(selection.table), bool)
+    kept[selection.rows] = True
     for field, column in table.fields.items():
         if limits.may_cut(field):
             continue
@@ -46,8 +48,9 @@ def refuse_overlong(table: ExampleTable, split: SplitName, kept: Array, limits: 
         can_split = limits.windows != "never" and not (limits.splits and column.truncated[row])
         raise CorpusError(
             f"{table.locate(row)}: the {field} has {table.whole_lengths(field)[row]} tokens, over "
-            f"max_length={limit}{origin}. Cutting {count:,} of {table.count_input_rows(kept):,} rows would lose "
-            f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of their tokens ({lost:,}). Raise max_length, or pass "
+            f"max_length={limit}{origin}. That holds for {count:,} of {table.count_input_rows(kept):,} rows, and "
+            f"a cut would lose {lost:,} tokens, {f'{share:.0%}' if share >= 0.01 else 'under 1%'} of all. "
+            "Raise max_length, or pass "
             + "overlong='split' to keep all the text in windows, or " * can_split
             + ("overlong='truncate' or 'drop'" if split == "train" else "overlong='truncate'")
         )

@@ -28,7 +28,7 @@ from lightning_text_buckets.loading.augmentation import Augmentation, Row
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.prepare.class_weights import class_totals, weight_inputs, weighted
 from lightning_text_buckets.prepare.extras import Extras
-from lightning_text_buckets.prepare.overlong import longest_rows_within
+from lightning_text_buckets.prepare.overlong import longest_rows_within, refuse_overlong
 from lightning_text_buckets.prepare.samples import as_text, sample_texts
 from lightning_text_buckets.prepare.selection import merge_equal_inputs, select
 from lightning_text_buckets.prepare.splits import Split, Splits
@@ -165,6 +165,7 @@ class Pipeline:
         table = build_in_memory(blocks, partial(self._encode, self.context("train")))
         kept = self.subsets.stream_mask(table.columns["row_numbers"])
         selection = self._weighted(select(table, "train", kept, self.limits))
+        refuse_overlong(selection, "train", self.limits)
         if first and len(selection.rows) > 1 and not self._stream_was_inspected:  # one row may be a rank's filler
             self._inspect("train", self.splits["train"][0], selection, [first])
             self._stream_was_inspected = True
@@ -175,7 +176,22 @@ class Pipeline:
         (split,) = self.splits.open("predict", rows)
         table = build_in_memory(split.blocks(), partial(self._encode, self.context("predict")))
         selection = select(table, "predict", np.ones(len(table), dtype=bool), self.limits)
+        refuse_overlong(selection, "predict", self.limits)
         return PreparedSplit(split, selection, _epoch_rows(split, selection, rows))
+
+    def check_lengths(self, name: SplitName) -> None:
+        """Refuse a split that would lose text unasked. ``prepare`` does not, so that a report can show its lengths."""
+        for split, selection, _ in () if name == "train" and self.splits.streaming else self.prepare(name):
+            with _reporting(split):
+                refuse_overlong(selection, name, self.limits)
+
+    def tokens_lost(self) -> dict[str, int]:
+        """For each split that has been prepared, by a name such as ``val`` or, in ``NamedSets``, ``val/news``."""
+        return {
+            f"{name}/{split.names[0]}" if split.names and split.title != name else name: selection.lost.total()
+            for name, prepared in self._prepared.items()
+            for split, selection, _ in prepared
+        }
 
     def collator(self, name: SplitName, split: Split, seed: int) -> Collator:
         task, context = self.task, self.context(name)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_text_buckets.core.context import SplitName
 from lightning_text_buckets.core.limits import Limits
-from lightning_text_buckets.prepare.overlong import is_overlong, lost_tokens, refuse_overlong, whole_tokens
+from lightning_text_buckets.prepare.overlong import is_overlong, lost_tokens, whole_tokens
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable, Selection
@@ -26,14 +26,14 @@ def select(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -
             dropped[f"dropped for a {name} over max_length={limits.max_length[name]}"] = table.count_input_rows(unfit)
             lost.update({each: whole_tokens(table, each, unfit) for each in table.fields})
             kept = kept & ~unfit
-    refuse_overlong(table, split, kept, limits)
     for name, column in table.fields.items():
         limit, is_cut = limits.max_length[name], kept & column.truncated
-        truncated[f"with the {name} truncated to {limit} tokens"] = table.count_input_rows(is_cut)
+        fate = f"truncated to {limit} tokens" if limits.may_cut(name) else f"over max_length={limit}, which is an error"
+        truncated[f"with the {name} {fate}"] = table.count_input_rows(is_cut)
         if f"whole {name}" in table.columns and limits.splits:
             is_split = kept & is_overlong(table, name)
             truncated[f"with the {name} split into windows of {limit} tokens"] = table.count_input_rows(is_split)
-        lost[name] += lost_tokens(table, name, kept)
+        lost[name] += lost_tokens(table, name, kept) * limits.may_cut(name)
     notes = {f"an empty {name}": column.empty for name, column in table.fields.items()} | dict(table.noted)
     noted = Counter({f"with {what}": table.count_input_rows(kept & rows) for what, rows in notes.items()})
     return Selection(table, np.flatnonzero(kept), +dropped, +truncated, +noted, +lost)

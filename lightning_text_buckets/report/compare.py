@@ -48,12 +48,14 @@ class Comparison:
         budget = max(budget, int(longest.max()), 1)
         others = MaxTokens(budget), Buckets(max_tokens=budget), SortedPool(max_tokens=budget)
         policies = [self._chosen, *(self._summarize(other) for other in others if other != policy), self._random]
+        table, rows = self._selection.table, self._rows.of_epoch(0, self._seed)
+        rows = rows[table.pieces(rows) == 0]
         fields = {
-            name: FieldSummary(np.bincount(lengths).tolist(), self._unknown_shares(name))
-            for name, lengths in zip(self._rows.fields, self._lengths.T, strict=True)
+            name: FieldSummary(np.bincount(table.whole_lengths(name)[rows]).tolist(), self._unknown_shares(name))
+            for name in table.fields
         }
         dropped, truncated = dict(self._selection.dropped), dict(self._selection.truncated)
-        return Report(len(self._rows), self._world_size, dropped, truncated, fields, policies)
+        return Report(len(rows), self._world_size, dropped, truncated, fields, policies, self._selection.lost.total())
 
     def _summarize(self, policy: BatchingPolicy) -> PolicySummary:
         planner = EpochPlanner(self._rows, policy, seed=self._seed, world_size=self._world_size, training=True)

@@ -13,7 +13,7 @@ class FieldSummary:
     """One field.
 
     Attributes:
-        histogram: How many training rows have each length, from 0, after truncation.
+        histogram: How many training rows have each length, from 0, before any cut.
         unknown: For each split, the share of its tokens that are unknown. Empty if the tokenizer has no such token.
     """
 
@@ -62,6 +62,7 @@ class Findings:
         rows: The rows of an epoch.
         dropped, truncated: Counts of training rows, by reason.
         policies: The DataModule's policy first, and last random batches that take as many steps.
+        tokens_lost: The tokens that are cut off, or dropped with a row over the limit.
     """
 
     rows: int
@@ -70,6 +71,7 @@ class Findings:
     truncated: dict[str, int]
     fields: dict[str, FieldSummary]
     policies: list[PolicySummary]
+    tokens_lost: int = 0
 
     @property
     def saving(self) -> str:

@@ -38,6 +38,7 @@ def as_text(report: Findings) -> str:
 
 def describe_rows(report: Findings) -> str:
     filtered = describe_counts(report.dropped | report.truncated)
+    filtered += f", {report.tokens_lost:,} tokens lost" * bool(report.tokens_lost)
     return f"{report.rows:,} training rows; {filtered or 'none dropped or truncated'}."
 
 

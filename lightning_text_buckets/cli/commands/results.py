@@ -15,6 +15,7 @@ import pytorch_lightning as pl
 
 from lightning_text_buckets.cli.namespaces import Callback, lightning_class
 from lightning_text_buckets.common.atomic import append_whole, atomic_write
+from lightning_text_buckets.datamodules.base import TextDataModule
 
 
 class PrintSteps(Callback):
@@ -48,7 +49,7 @@ class GuardResults(Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero and not self._is_done:
-            for name in "metrics.json", "model":
+            for name in "metrics.json", "model", "adapter":
                 set_aside(self._folder / name)
         self._is_done = True
 
@@ -79,11 +80,13 @@ def set_aside(path: Path) -> None:
         path.rename(next(name for name in names if not name.exists()))
 
 
-def write_metrics(folder: Path, logged: Mapping[str, Any]) -> None:
-    """Write ``metrics.json``, and print the scores in it."""
+def write_metrics(folder: Path, logged: Mapping[str, Any], data: Any) -> None:
+    """Write ``metrics.json``, with any tokens that the data's limits have cost, and print the scores in it."""
     metrics = {name: float(value) for name, value in logged.items()}
+    lost = data.tokens_lost() if isinstance(data, TextDataModule) else {}
+    counts = {f"{split}/tokens_lost": count for split, count in lost.items()}
     with atomic_write(folder / "metrics.json") as file:
-        file.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        file.write_text(json.dumps(metrics | counts, indent=2) + "\n", encoding="utf-8")
     print(f"\nThe run is in {folder}")
     for name, value in metrics.items():
         if name.startswith(("val", "test")):

@@ -106,7 +106,7 @@ def _fit_and_test(
         trainer.test(model, **options)
         metrics |= trainer.callback_metrics
     if trainer.is_global_zero:
-        write_metrics(run_folder(), metrics)
+        write_metrics(run_folder(), metrics, data)
         if saver:
             print(f"These are the scores of {best or 'the last weights'}, the best by {saver.monitor}.")
         if saving := data.describe_saving(trainer.world_size):

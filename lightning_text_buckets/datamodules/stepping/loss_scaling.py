@@ -147,8 +147,8 @@ def _check_weights(terms: list[Term], batch: Batch, is_mean: bool) -> None:
 
     if not any(map(is_weighed, terms)):
         raise ValueError(
-            "The rows have weights, from weight= or class_weights=, and the loss of training_step is not their "
-            f"weighted mean or sum. {_REDUCE}. {_LEAVE}"
+            "The rows have weights, from weight=, class_weights= or windows, and the loss of training_step is not "
+            f"their weighted mean or sum. {_REDUCE}. {_LEAVE}"
         )
 
 

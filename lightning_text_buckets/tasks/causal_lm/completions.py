@@ -46,7 +46,7 @@ class Completions:
         rest = spans(ids.starts + prompt_lengths, ids.lengths - prompt_lengths)
         return cls(ids.first(prompt_lengths), Ragged(ids.values[rest], ids.lengths - prompt_lengths), labels[rest])
 
-    def column(self, encoder: FieldEncoder, max_length: int | None, prompt_side: Side) -> TokenColumn:
+    def column(self, encoder: FieldEncoder, max_length: int | Array | None, prompt_side: Side) -> TokenColumn:
         """Join the parts. A row that is too long is cut in the longer of the two, until each has half the room.
 
         The completion loses its end. So a row that has labels keeps one, and a completion that is cut has no end token.
@@ -62,8 +62,8 @@ class Completions:
         values = {"labels": labels.values.astype(np.int32)}
         return TokenColumn(ids.values.astype(encoder.dtype), ids.starts, *lengths, empty, values)
 
-    def _truncated(self, encoder: FieldEncoder, room: int, prompt_side: Side) -> "Completions":
-        if room < 2:
+    def _truncated(self, encoder: FieldEncoder, room: int | Array, prompt_side: Side) -> "Completions":
+        if np.any(room < 2):
             raise ValueError(f"max_length must be at least {len(self.start) + 2}, to hold a token and the next")
         prompt, completion = self.prompt.lengths, self.completion.lengths
         kept_prompt = np.minimum(prompt, room - np.minimum(completion, room // 2))

@@ -7,9 +7,11 @@ import numpy as np
 from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.field import TextColumn, as_columns, columns_in
 from lightning_text_buckets.core.tokenized import is_blank, value_per_token, without_padding
-from lightning_text_buckets.corpus import Block, Column, Wanted, WantedColumns
+from lightning_text_buckets.corpus import Block, Column, CorpusError, Wanted, WantedColumns
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, Ragged
+from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks.causal_lm.completions import Completions
 from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask
 from lightning_text_buckets.tasks.causal_lm.texts import as_prompts, column_text, one_text, with_end
@@ -21,13 +23,18 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # as TRL, transfor
 
 @dataclass(frozen=True)
 class PlainTextTask(CausalLMTask):
-    """Every token is learned, unless ids made elsewhere come with labels or a mask."""
+    """Every token is learned once, unless ids made elsewhere come with labels or a mask.
+
+    A long text becomes windows. Each repeats the start token or, where there is none, the last token of the window
+    before, so that its own first token can be predicted. Only the last has the end token.
+    """
 
     text: TextColumn = "text"
     labels: Column | None = None
 
     has_references = False
     evaluates_as_trained = True
+    windows = "by default"
 
     def __post_init__(self) -> None:
         self._set(text=one_text("text", self.text))
@@ -48,6 +55,31 @@ class PlainTextTask(CausalLMTask):
     def prompts(self, block: Block, context: Context) -> Completions:
         return as_prompts(column_text(block, "text", self.text), context.encoders["text"])
 
+    def encode(self, block: Block, context: Context) -> ExampleTable:
+        # A Mix of chats may have plain text too, and the limits are then those of the chats' task.
+        context = replace(context, limits=replace(context.limits, windows=self.windows))
+        if context.split == "predict":
+            return super().encode(block, context)
+        if not context.limits.splits:
+            table = super().encode(block, context)
+            columns = {"input_rows": np.arange(len(block)), "whole text": table.fields["text"].full_lengths}
+            return replace(table, columns=columns)
+        try:
+            rows = self.rows(block, context)
+            windows = context.windows(_whole_rows(rows, context), block, least_overlap=int(not rows.start))
+        except BadRow as error:
+            raise CorpusError(f"{block.locate(error.row)}: {error}") from None
+        column, is_first_window = windows.column, np.diff(windows.rows, prepend=-1) > 0
+        is_new = windows.first | np.repeat(is_first_window, column.lengths)
+        labels = np.where(is_new, column.values["labels"], IGNORED_LABEL)
+        is_target = labels != IGNORED_LABEL
+        is_target[column.starts[column.lengths > 0]] = False  # nothing comes before a window's first token
+        targets = windows.sums(is_target)
+        is_idle = (targets == 0) | windows.take(np.broadcast_to(rows.is_blank, len(block)))
+        return windows.table(
+            "text", block, targets, values={"labels": labels}, untrainable={"having nothing to learn": is_idle}
+        )
+
     def rows(self, block: Block, context: Context) -> Completions:
         text, encoder, limits = column_text(block, "text", self.text), context.encoders["text"], context.limits
         ids = encoder.content(whole(text))
@@ -56,7 +88,7 @@ class PlainTextTask(CausalLMTask):
         if "labels" in block.fields:
             raise BadRow("labels= goes with token ids, but the text is not tokenized", 0)
         start, ended = encoder.start_ids, with_end(ids, encoder)
-        if (most := limits.max_length["text"]) and most - len(start) > 1:
+        if not limits.splits and (most := limits.max_length["text"]) and most - len(start) > 1:
             # A text that keeps its end needs room for the end token. From any other, `column` cuts that again.
             side, room = limits.sides.get("text", "right"), most - len(start)
             kept = np.minimum(ids.lengths, room - (ended.lengths - ids.lengths) * (side == "left"))
@@ -84,6 +116,21 @@ class PlainTextTask(CausalLMTask):
             if mask := _per_real_token(block, key, default=1):
                 values = np.where(mask.values == 0, IGNORED_LABEL, values)
         return values
+
+
+def _whole_rows(rows: Completions, context: Context) -> TokenColumn:
+    """For windows. Ids that begin with a prompt are cut as a prompt is, unless the user asked for windows."""
+    encoder, limits = context.encoders["text"], context.limits
+    has_prompt = (rows.prompt.lengths > 1) & (limits.overlong is None)
+    most = limits.max_length["text"]
+    longest = most and np.where(has_prompt | (most < len(rows.start) + 2), most, np.iinfo(np.int32).max)
+    column = rows.column(encoder, longest, limits.sides.get("text", "left"))
+    parts, starts = np.ones(len(column.ids), np.int8), column.starts[column.lengths > 0]
+    if rows.start:
+        parts[(starts[:, None] + np.arange(len(rows.start))).ravel()] = 0
+    elif encoder.tokenizer.bos_id not in (None, encoder.tokenizer.eos_id):
+        parts[starts] = column.ids[starts] != encoder.tokenizer.bos_id
+    return column.with_values(parts=parts)
 
 
 def _per_real_token(block: Block, key: str, default: int | None) -> Ragged | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_text_buckets.core.objective import Network, Objective, Results, SmoothedObjective
+from lightning_text_buckets.core.parts import parts_of
 from lightning_text_buckets.loading.batch import Batch, widened
 from lightning_text_buckets.tasks.classification.metrics import ClassCounts, correlations
 
@@ -18,9 +19,35 @@ _SOFTMAX, _SIGMOID, _NUMBER = "single_label_classification", "multi_label_classi
 
 @dataclass(frozen=True)
 class RowObjective(Objective):
+    """For windows, ``predict`` gives what they are merged by, and the metrics are those of whole documents."""
+
     auto_class = "AutoModelForSequenceClassification"
     logits_per = "row"
     problem_type: ClassVar[str]
+
+    def predict(self, net: Network, batch: Batch) -> Tensor:
+        if "windows" in batch.side and self.has_classes:
+            return self.probabilities(net, batch)
+        return self._choose(net.logits_for(batch), 0)
+
+    def compare(self, net: Network, batch: Batch) -> tuple[Any, Any]:
+        predicted, true = self.predict(net, batch)[batch.row_mask], batch["labels"][batch.row_mask]
+        return (parts_of(batch, predicted), true.tolist()) if "windows" in batch.side else self._kept(predicted, true)
+
+    def _choose(self, outputs: Tensor, threshold: float) -> Tensor:
+        """The prediction of each row, from logits or probabilities. A label is chosen above ``threshold``."""
+        raise NotImplementedError
+
+    def _kept(self, predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:
+        """What the metrics need of some rows."""
+        return predicted, true
+
+    def _compared(self, results: Results) -> tuple[Tensor, Tensor]:
+        """`_kept` for the whole split. Documents that were merged from windows come as lists."""
+        if not isinstance(results.predictions, list):
+            return results.predictions, results.references
+        merged = torch.tensor(results.predictions)
+        return self._kept(self._choose(merged, 0.5) if self.has_classes else merged, torch.tensor(results.references))
 
     def export(self, net: Any, tokenizer: Any, folder: Path) -> None:
         is_one_logit = self.has_classes and net.config.num_labels == 1
@@ -46,8 +73,11 @@ class Multiclass(RowObjective, SmoothedObjective):
         return widened(net.logits_for(batch)).softmax(-1)
 
     def metrics(self, results: Results) -> dict[str, Any]:
-        counts = ClassCounts.of(results.predictions, results.references)
+        counts = ClassCounts.of(*self._compared(results))
         return {"accuracy": counts.accuracy(), "macro_f1": counts.macro_f1(), "class_counts": counts}
+
+    def _choose(self, outputs: Tensor, threshold: float) -> Tensor:
+        return outputs.argmax(-1)
 
 
 @dataclass(frozen=True)
@@ -63,21 +93,20 @@ class Multilabel(RowObjective, SmoothedObjective):
         labels = batch["labels"].to(logits) * (1 - smoothing) + smoothing / 2
         return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
 
-    def predict(self, net: Network, batch: Batch) -> Tensor:
-        return net.logits_for(batch) > 0
-
     def probabilities(self, net: Network, batch: Batch) -> Tensor:
         return widened(net.logits_for(batch)).sigmoid()
 
-    def compare(self, net: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Counts by class, since rows times classes could fill the memory: hits and predictions, and true labels."""
-        predicted, true = self.predict(net, batch)[batch.row_mask], batch["labels"][batch.row_mask].bool()
-        return torch.stack([predicted & true, predicted]).sum(1)[None], true.sum(0)[None]
-
     def metrics(self, results: Results) -> dict[str, Any]:
-        hits, predicted = results.predictions.sum(0)
-        counts = ClassCounts(hits, predicted, results.references.sum(0))
+        (hits, predicted), true = (each.sum(0) for each in self._compared(results))
+        counts = ClassCounts(hits, predicted, true)
         return {"micro_f1": counts.micro_f1(), "macro_f1": counts.macro_f1(), "class_counts": counts}
+
+    def _choose(self, outputs: Tensor, threshold: float) -> Tensor:
+        return outputs > threshold
+
+    def _kept(self, predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:
+        """Counts by class, since rows times classes could fill the memory: hits and predictions, and true labels."""
+        return torch.stack([predicted & true.bool(), predicted]).sum(1)[None], true.bool().sum(0)[None]
 
 
 @dataclass(frozen=True)
@@ -91,11 +120,8 @@ class Regression(RowObjective):
     def loss(self, net: Network, batch: Batch) -> Tensor:
         return (widened(net.logits_for(batch))[:, 0] - batch["labels"]).square()
 
-    def predict(self, net: Network, batch: Batch) -> Tensor:
-        return net.logits_for(batch)[:, 0].float()
-
-    def compare(self, net: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.predict(net, batch)[batch.row_mask], batch["labels"][batch.row_mask].float()
-
     def metrics(self, results: Results) -> dict[str, Any]:
-        return correlations(results.predictions, results.references)
+        return correlations(*(each.float() for each in self._compared(results)))
+
+    def _choose(self, outputs: Tensor, threshold: float) -> Tensor:
+        return outputs[:, 0].float()

@@ -70,7 +70,7 @@ class Generation(SmoothedObjective):
     def token_losses(self, logits: Tensor, labels: Tensor, scored: Tensor, training: bool) -> Tensor:
         """In the shape of the labels, from ``[labels, vocabulary]`` logits for the ``scored`` ones alone."""
         smoothing = self.label_smoothing * training
-        losses = widened(F.cross_entropy(logits, labels[scored], reduction="none", label_smoothing=smoothing))
+        losses = F.cross_entropy(widened(logits), labels[scored], reduction="none", label_smoothing=smoothing)
         return losses.new_zeros(scored.shape).masked_scatter(scored, losses)
 
 
