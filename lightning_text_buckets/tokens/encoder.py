@@ -208,7 +208,7 @@ class FieldEncoder:
 
     @property
     def _loses_its_end(self) -> bool:
-        """Whether a cut takes the end of a target. It then gets no end token, which would teach a model to break off."""
+        """Whether a cut takes the end of a target. An end token there would teach a model to break off."""
         return self._target and (self._truncation_side == "right") != self._reverse
 
     def shorten(self, text: Text | None, ids: Ragged, kept: Array, side: Side) -> Ragged:
