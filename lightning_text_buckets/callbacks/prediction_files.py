@@ -80,7 +80,9 @@ def _text(value: Any, separator: str) -> str:
         items = [_text(item, separator) for item in value]
         is_ambiguous = any(isinstance(item, str) and separator in item for item in value)
         return json.dumps(value, ensure_ascii=False) if is_ambiguous else separator.join(items)
-    return json.dumps(value) if isinstance(value, dict) else "" if value is None else str(value)
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

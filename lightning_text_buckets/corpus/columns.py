@@ -46,7 +46,10 @@ def dotted(path: KeyPath) -> str:
 
 
 def with_inner_paths(paths: Sequence[KeyPath], wanted: WantedColumns) -> list[KeyPath]:
-    """These paths, and then those of the wanted names that go on into a list, such as `instances.0.output`."""
+    """These paths, and then those of the wanted names that go on into a list, such as `instances.0.output`.
+
+    A value may also be a whole object, whose path ends before any of these.
+    """
     by_name = {fold(dotted(path)): path for path in paths}
     inner = []
     for name in sorted(named_columns(wanted) - by_name.keys()):
@@ -55,7 +58,9 @@ def with_inner_paths(paths: Sequence[KeyPath], wanted: WantedColumns) -> list[Ke
             if key.isdecimal() and (path := by_name.get(".".join(keys[:at]))):
                 inner.append((*path, *(int(key) if key.isdecimal() else key for key in keys[at:])))
                 break
-    return [*paths, *inner]
+    values = named_columns({field: want for field, want in wanted.items() if want.kind == "value"}) - by_name.keys()
+    objects = dict.fromkeys(path[:end] for path in paths for end in range(1, len(path)))
+    return [*paths, *inner, *(path for path in objects if fold(dotted(path)) in values)]
 
 
 def listing(names: Sequence[str]) -> str:

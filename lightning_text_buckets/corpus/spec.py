@@ -109,12 +109,15 @@ class Wanted:
             no known format is CoNLL.
         required: If False, a corpus that lacks the field is read without it.
         position: Where the field is in a table without a header, if its name is only a default.
+        within: The keys of JSON lists that the field's records may be nested in, outermost first. Those that a file
+            has stand in for ``records=``.
     """
 
     columns: tuple[Column, ...]
     kind: Kind = "text"
     required: bool = True
     position: int | None = None
+    within: tuple[str, ...] = ()
 
 
 WantedColumns = Mapping[str, Wanted]

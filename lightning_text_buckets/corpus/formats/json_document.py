@@ -33,8 +33,8 @@ class DocumentReader:
         self._chunks, self._file, self._limit = text, file, file.options.max_record_bytes
         self._text, self._at, self._line, self._consumed = "", 0, 1, 0
 
-    def records(self) -> Iterator[Record]:
-        if key := self._file.options.records:
+    def records(self, key: str | None) -> Iterator[Record]:
+        if key:
             while self.next_character():
                 yield from self._records_under(key)
         elif self.next_character() == "[":

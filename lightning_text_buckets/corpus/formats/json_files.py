@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block, Places
-from lightning_text_buckets.corpus.columns import listing, named_columns
+from lightning_text_buckets.corpus.columns import dotted, fold, key_paths, listing, named_columns
 from lightning_text_buckets.corpus.formats.headers import SAMPLE_ROWS, may_be_header
 from lightning_text_buckets.corpus.formats.json_document import DECODER, RECORDS_ADVICE, DocumentReader, invalid_json
 from lightning_text_buckets.corpus.formats.objects import ObjectReader, values_at
@@ -30,9 +31,23 @@ def read_json(text: Iterator[bytes], file: StoredFile, request: Request, *, line
     head, text = peek(text)
     first, _, others = (head or b"").strip().partition(b"\n")
     one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
-    if not file.options.records and (one_a_line or (lines_expected and not _DOCUMENT.match(first))):
+    key = file.options.records or _usual_nesting(head or b"", request)
+    if not key and (one_a_line or (lines_expected and not _DOCUMENT.match(first))):
         return _read_lines(text, _Records(file, request))
-    return _read_document(text, _Records(file, request))
+    return _read_document(text, _Records(file, request), key)
+
+
+def _usual_nesting(head: bytes, request: Request) -> str | None:
+    """The keys of `Wanted.within` that a file has, unless its first object is a record already."""
+    if not (nested := {field: want for field, want in request.wanted.items() if want.within}):
+        return None
+    text = head.decode()
+    with suppress(ValueError, RecursionError):  # it goes on past the head
+        first = DECODER.raw_decode(text, text.index("{"))[0]
+        if named_columns(nested) & {fold(dotted(path)) for path in key_paths(first)}:
+            return None
+    keys = dict.fromkeys(key for want in nested.values() for key in want.within)
+    return ".".join(key for key in keys if re.search(rf'"{re.escape(key)}"\s*:\s*\[\s*\{{', text)) or None
 
 
 class _Records:
@@ -96,11 +111,11 @@ class _Records:
             )
 
 
-def _read_document(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
+def _read_document(text: Iterator[bytes], records: _Records, key: str | None) -> Iterator[Block]:
     document, flushed_at = DocumentReader(text, records.file), 0
-    is_lone = document.next_character() == "{" and not records.file.options.records
+    is_lone = document.next_character() == "{" and not key
     reader, rows, numbers = None, [], []
-    for line, end, row in document.records():
+    for line, end, row in document.records(key):
         rows.append(row)
         numbers.append(line)
         is_lone = is_lone and not document.next_character()

@@ -270,3 +270,25 @@ def test_where_refuses_a_value_that_misses_by_case():
     assert refusal(CorpusFile(name, where={"part": "dev"}), TEXT_ONLY).startswith("a.jsonl, line 3: where= leaves out")
     assert kept(["dev", "Dev"]) == ["dev", "Dev"]
     assert kept({"dev": True, "Dev": False}) == kept("dev", strict=False) == ["dev"]
+
+
+NESTED = {"text": Wanted(("text",), within=("data", "posts")), "value": Wanted(("meta",), "value")}
+POSTS = [{"text": "a", "meta": {"n": [1]}}, {"text": "b", "meta": {"n": []}}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"version": 1, "data": [{"posts": []}, {"posts": POSTS}]}, indent=1),
+        json.dumps({"data": POSTS}),
+        as_lines({"posts": [post]} for post in POSTS),
+        as_lines({"data": [{"x": 1}, {"x": 2}]} | post for post in POSTS),
+        pd.DataFrame(POSTS).to_parquet(),
+    ],
+    ids=["both lists", "the outer list", "the inner list", "no nesting", "parquet"],
+)
+def test_records_are_found_in_the_lists_that_a_field_names_and_a_value_may_be_an_object(content):
+    name = write("a.parquet" if isinstance(content, bytes) else "a.json", content)
+    (block,) = corpus(name, NESTED).blocks()
+    assert block.fields["text"][0].to_pylist() == ["a", "b"]
+    assert list(map(value_of, block.fields["value"][0].to_pylist())) == [post["meta"] for post in POSTS]
