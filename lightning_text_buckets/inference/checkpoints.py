@@ -11,7 +11,12 @@ from lightning_text_buckets.common.checkpoint_files import is_sharded, joined_we
 from lightning_text_buckets.corpus.sources.urls import redact_urls
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.migration import migrate
-from lightning_text_buckets.inference.migration import earlier_arguments, earlier_model_class, earlier_transform
+from lightning_text_buckets.inference.migration import (
+    earlier_arguments,
+    earlier_model_class,
+    earlier_transform,
+    refuse_unknown_pair,
+)
 from lightning_text_buckets.inference.options import (
     accepted,
     named_datamodules,
@@ -56,6 +61,8 @@ class Checkpoint:
         return kind
 
     def build_data(self, kind: Any, options: Mapping[str, Any]) -> TextDataModule:
+        if "text" not in options:
+            refuse_unknown_pair(self._path, self._saved, self.state)
         saved = task_arguments(kind, self.arguments)
         return kind(**saved | ({} if "tokenizer" in options else {"tokenizer": self._tokenizers()}) | dict(options))
 

@@ -17,7 +17,7 @@ from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.common.checkpoint_files import is_sharded
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.inference.checkpoints import Checkpoint
-from lightning_text_buckets.inference.options import accepted
+from lightning_text_buckets.inference.options import LIMITS, accepted
 from lightning_text_buckets.inference.rows import as_records
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Predictor:
 def _is_pretrained(path: str | os.PathLike[str]) -> bool:
     """A name that begins with a folder of this machine, or ends as a checkpoint does, is never sent to the Hub."""
     if (local := Path(path).expanduser()).is_dir() and not is_sharded(local):
-        if not (local / "config.json").is_file():
+        if not any((local / name).is_file() for name in ("config.json", "adapter_config.json")):
             raise ValueError(
                 f"{path} is no checkpoint and no model. Of a run's folder, pass its last.ckpt or its model."
             )
@@ -145,10 +145,11 @@ def _from_pretrained(name: str, model: Any, data: Any, options: Mapping[str, Any
         pretrained = Pretrained(name)
         data = pretrained.data_class() if data is None else data
         for_data, for_model = _divided(options, data)
+        chosen = [*for_data] if inspect.isclass(data) else data.arguments().keys() - set(LIMITS)
         if inspect.isclass(data):
             arguments = pretrained.data_arguments(data, for_data) | for_data
             data = data(**arguments if "tokenizer" in arguments else arguments | {"tokenizer": pretrained.tokenizer})
-        pretrained.check(data, "predict", for_data)
+        pretrained.check(data, "predict", chosen)
         kind: Any = model or HuggingFaceModel
         return kind.from_data(data, name, **pretrained.model_options | for_model), data
 

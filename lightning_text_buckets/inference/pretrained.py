@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,10 +14,12 @@ from transformers.utils import logging
 from transformers.utils.hub import cached_file
 
 from lightning_text_buckets.common.states import check_version
+from lightning_text_buckets.core.labels.classes import NUMBER
 from lightning_text_buckets.core.task import SplitName
+from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.inference.checkpoints import Checkpoint
-from lightning_text_buckets.inference.migration import checkpoint_beside
+from lightning_text_buckets.inference.migration import checkpoint_beside, may_be_earlier_export, refuse_unknown_template
 from lightning_text_buckets.inference.options import (
     LIMITS,
     named_datamodules,
@@ -25,10 +28,10 @@ from lightning_text_buckets.inference.options import (
     task_arguments,
 )
 from lightning_text_buckets.models.export import DESCRIPTION, objective_of
+from lightning_text_buckets.models.huggingface import HuggingFaceModel
 from lightning_text_buckets.models.token_ids import load_tokenizer
 
 _VERSION = 1
-_NO_LIMIT = 10**9  # transformers gives a tokenizer without a limit one that is higher still
 _MODEL_OPTIONS = ("max_new_tokens", "num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
 
 
@@ -51,8 +54,11 @@ class Pretrained:
 
     @property
     def model_options(self) -> dict[str, Any]:
-        """How an export generated, and how its texts were scored."""
-        return {name: value for name, value in (self._description.get("model") or {}).items() if name in _MODEL_OPTIONS}
+        """How an export generated and was scored, and the fields of its objective."""
+        saved, fields = (self._description.get(key) or {} for key in ("model", "objective"))
+        reserved = inspect.signature(HuggingFaceModel).parameters  # such as name and label_smoothing
+        fields = {name: value for name, value in fields.items() if name not in reserved and not name.startswith("_")}
+        return fields | {name: value for name, value in saved.items() if name in _MODEL_OPTIONS}
 
     def data_class(self) -> Any:
         """The DataModule that an export was trained with, or else the one in the folder of the model's objective."""
@@ -74,12 +80,28 @@ class Pretrained:
             task = inspect.signature(kind).parameters.get("task")
             if "task" not in given and task and task.default is None:  # it serves several objectives
                 arguments["task"] = objective_of(self.name).name
-            if "tokenizer" not in given:
-                arguments["max_length"] = limit if (limit := self.tokenizer.model_max_length) < _NO_LIMIT else None
         return {name: value for name, value in task_arguments(kind, arguments).items() if name not in given}
+
+    @property
+    def may_be_binary(self) -> bool:
+        """Whether the model has one logit of no stated kind, as a reranker has: a score, or one of two classes."""
+        if self._description or self._read("config.json").get("problem_type"):
+            return False
+        return objective_of(self.name).head == "score"
+
+    @staticmethod
+    def has_binary_labels(data: TextDataModule, split: SplitName) -> bool:
+        """Whether a split that is read as classes has at most two, and those are no scores such as 1 and 4.5."""
+        try:
+            names = data.label_names(split)
+        except CorpusError:  # reading it as scores has the last word
+            return False
+        return len(names) <= 2 and all(float(name) in (-1, 0, 1) for name in names if re.match(NUMBER, name))
 
     def check(self, data: TextDataModule, split: SplitName, given: Collection[str]) -> None:
         """Raise if ``data`` would give an export other texts than in training, but for limits that are ``given``."""
+        if not self._description and may_be_earlier_export(self._read):
+            refuse_unknown_template(self.name, data, given)
         saved, now = self._description.get("arguments") or {}, data.arguments()
         kept = [name for name in LIMITS if name not in given]
         if (kind := named_datamodules().get(self._description.get("data", ""))) is not None:
@@ -89,13 +111,20 @@ class Pretrained:
         if changed := [f"{name}={saved[name]!r}" for name in kept if name in saved and saved[name] != now.get(name)]:
             raise ValueError(f"{self.name} was trained with {' and '.join(changed)}. Give the data the same.")
 
+    def _read(self, name: str) -> dict[str, Any]:
+        """One of the model's JSON files, or nothing if it has no such file."""
+        if not (file := cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)):
+            return {}
+        try:
+            if not (isinstance(content := json.loads(Path(file).read_bytes()), dict) and content):
+                raise ValueError("it holds no settings")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} is damaged, so it is not known how the model was trained: {error}") from error
+        return content
+
     def _describe(self) -> dict[str, Any]:
-        if file := cached_file(self.name, DESCRIPTION, _raise_exceptions_for_missing_entries=False):
-            try:
-                description = json.loads(Path(file).read_bytes())
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{file} is damaged, so it is not known how the model was trained: {error}") from error
-            check_version(description if isinstance(description, dict) else {}, _VERSION, f"file {file}")
+        if description := self._read(DESCRIPTION):
+            check_version(description, _VERSION, f"{DESCRIPTION} of {self.name}")
             return description
         if (path := checkpoint_beside(self.name)) is None:
             return {}

@@ -203,8 +203,13 @@ def test_a_checkpoint_of_the_last_release_predicts_what_it_did(name):
     texts = [json.loads(line)["text"] for line in Path("rows.jsonl").read_text(encoding="utf-8").splitlines()[:20]]
     shutil.rmtree("tiny-llama", ignore_errors=True)
     shutil.copy(cases_7d2ede9.STORED / f"{name}.ckpt", "model.ckpt")
-    for _ in "of ltb-train", "of a plain Trainer":
-        found = Predictor.from_checkpoint("model.ckpt").predict(texts)
+    for trainer in "ltb-train", "plain":
+        options = {}
+        if trainer == "plain" and "ClassificationDataModule" in torch.load("model.ckpt", weights_only=True):
+            with pytest.raises(ValueError, match="one text or a pair"):
+                Predictor.from_checkpoint("model.ckpt")
+            options = {"text": "text"}
+        found = Predictor.from_checkpoint("model.ckpt", **options).predict(texts)
         assert [" ".join(each if isinstance(each, list) else each.splitlines()) for each in found] == recorded
         edit_checkpoint(lambda checkpoint: checkpoint.pop("ltb_config", None))
 

@@ -3,12 +3,14 @@
 import csv
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import sacrebleu
 
 from lightning_text_buckets import CausalLMDataModule, ClassificationDataModule, Predictor, Seq2SeqDataModule, Template
+from lightning_text_buckets.tasks.classification.objective import Multiclass
 from tests.cli.running import ltb, ltb_process, metrics_in
 from tests.inference.test_checkpoints import ROWS, TEXTS, edit_checkpoint, train
 from tests.models.pretrained import save_tiny
@@ -127,6 +129,45 @@ def test_an_export_that_says_nothing_follows_its_runs_checkpoint():
     Path("export").rename("model")
     Path("model.ckpt").rename("last.ckpt")
     assert Predictor.from_checkpoint("model").predict(TEXTS) == expected
+
+    Path("model").rename("moved")
+    with pytest.raises(ValueError, match=r"may be an export of version 0\.1.*source=Template"):
+        Predictor.from_checkpoint("moved")
+    with pytest.raises(SystemExit, match=r"data\.source="):
+        ltb("predict", "model.name=moved", "data.predict=new.csv")
+    options = {"source": Template("w7 w8 {a} ${{x}}"), "max_new_tokens": 4, "num_beams": 2}
+    assert Predictor.from_checkpoint("moved", **options).predict(TEXTS) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "metric"),
+    [(("no", "yes"), "accuracy"), ((0, 1), "accuracy"), ((1, 5), "pearson"), ((0, 1, 2), "pearson")],
+)
+def test_one_logit_of_no_stated_kind_is_scored_as_the_labels_are(labels, metric):
+    name = save_tiny("bert", head=["LABEL_0"])
+    logits = Predictor.from_checkpoint(name).predict(TEXTS)
+    write_csv("test.csv", [{"text": text, "label": labels[row % len(labels)]} for row, text in enumerate(TEXTS)])
+    ltb("test", f"model.name={name}", "data.test=test.csv", "hydra.run.dir=run", QUIET)
+    found = metrics_in("run")[f"test/{metric}"]
+    if metric == "accuracy":
+        assert found == pytest.approx(sum((logit > 0) == row % 2 for row, logit in enumerate(logits)) / len(TEXTS))
+
+
+@dataclass(frozen=True)
+class Scaled(Multiclass):
+    scale: float = 1.0
+
+    def loss(self, net, batch):
+        return self.scale * super().loss(net, batch)
+
+
+def test_an_export_is_scored_with_the_fields_of_its_objective():
+    name = save_tiny("bert", head=list("abc"))
+    data = ClassificationDataModule(ROWS, text="body", label="kind", tokenizer=name)
+    HuggingFaceModel.from_data(data, name, objective=Scaled(scale=0.0)).save_pretrained("export")
+    write_csv("test.csv", ROWS)
+    ltb("test", "model.name=export", "+model.objective=Scaled", "data.test=test.csv", "hydra.run.dir=run", QUIET)
+    assert metrics_in("run")["test/loss"] == 0
 
 
 @pytest.mark.ranks

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.utils import get_object
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 from lightning_text_buckets.cli.config.interpolations import escaped, resolved
 from lightning_text_buckets.cli.config.overrides import typed_values, was_typed
@@ -59,6 +59,8 @@ def take_settings(config: DictConfig) -> "Pretrained":
     if inspect.isclass(kind := get_object(config.data._target_)):
         arguments = pretrained.data_arguments(kind, typed_data_options(config))
         _fill(config.data, "data", arguments, inspect.signature(kind).parameters)
+    with open_dict(config.model):  # which has no keys for the fields of an objective
+        config.model.update(dict.fromkeys(pretrained.model_options.keys() - config.model.keys()))
     _fill(config.model, "model", pretrained.model_options, {})
     return pretrained
 
