@@ -30,6 +30,7 @@ from .report.report import Report as Report
 from .store.table import ExampleTable as ExampleTable
 from .tasks.causal_lm.datamodule import CausalLMDataModule as CausalLMDataModule
 from .tasks.classification.datamodule import ClassificationDataModule as ClassificationDataModule
+from .tasks.question_answering.datamodule import QuestionAnsweringDataModule as QuestionAnsweringDataModule
 from .tasks.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
 from .tasks.token_classification.datamodule import TokenClassificationDataModule as TokenClassificationDataModule
 from .tokens import (
