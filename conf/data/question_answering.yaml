@@ -1,7 +1,6 @@
 # Your own questions, whose answers are spans of a context. Give model.name a pretrained encoder.
 defaults:
-  - optional reference_model: huggingface # only a name, by which the commands choose their default model
-  - _self_
+  - override /model@_global_.model: huggingface
 
 _target_: lightning_text_buckets.QuestionAnsweringDataModule
 _convert_: all

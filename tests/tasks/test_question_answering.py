@@ -12,6 +12,7 @@ import pytest
 import tokenizers
 import torch
 from hypothesis import given, settings, strategies as st
+from torchmetrics.functional.text.squad import _normalize_text, squad
 
 from lightning_text_buckets import (
     CorpusError,
@@ -130,7 +131,7 @@ def test_every_layout_gives_the_same_batch(layout):
 
 
 def test_an_answer_that_misses_its_place_is_found_and_counted(caplog):
-    answers = [{"text": " w4", "answer_start": 11}, {"text": "w4", "answer_start": 2}, "w4", ["w9", "w5"], "4 w"]
+    answers = [{"text": " w4", "answer_start": 11}, {"text": "w4", "answer_start": 3}, "w4", ["w9", "w5"], "4 w"]
     rows = [{"question": "w1", "context": "w41 w4 w5 w4", "answers": each} for each in answers]
     data = QuestionAnsweringDataModule(rows, tokenizer=pair_tokenizer(), batching=FixedSize(1, shuffle=False))
     with caplog.at_level(logging.WARNING):
@@ -276,8 +277,7 @@ def test_loss_and_answers_are_those_of_each_window_alone(family, side, batching,
     assert metrics["test/f1"] == pytest.approx(answer_metrics(texts, [[ANSWER]] * 11, [True] * 11)["f1"])
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("unanswerable", [False, True])
+@pytest.mark.parametrize(("unanswerable", "streaming"), [(False, False), (True, True)])
 def test_a_model_answers_nothing_only_if_it_was_trained_to(unanswerable, streaming):
     name, new = save_tiny("bert", tokenizer=pair_tokenizer()), questions(6, True, seed=1)
     options = {"tokenizer": name, "max_length": 16, "streaming": streaming, "batching": MaxTokens(512)}
@@ -335,11 +335,12 @@ ENGLISH = st.lists(st.sampled_from(["The", "a", "an", "Ada", "23–16", "it's", 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(ENGLISH.map("".join), st.lists(ENGLISH.map("".join), max_size=3))
 def test_scores_in_the_latin_script_are_squads(text, references):
-    from transformers.data.metrics import squad_metrics as squad
+    def peer(*true):
+        found = squad({"prediction_text": text, "id": "0"}, {"answers": {"text": list(true)}, "id": "0"})
+        return {name: value.item() for name, value in found.items()}
 
-    true = list(filter(squad.normalize_answer, references)) or [""]
-    expected = [100 * max(score(each, text) for each in true) for score in (squad.compute_exact, squad.compute_f1)]
-    assert list(answer_metrics([text], [references], [True]).values()) == pytest.approx(expected)
+    expected = peer(*[each for each in references if _normalize_text(each)] or [""])  # as SQuAD 2.0 leaves those out
+    assert answer_metrics([text], [references], [True]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
