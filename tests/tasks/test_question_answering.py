@@ -126,7 +126,11 @@ LAYOUTS = {
 def test_every_layout_gives_the_same_batch(layout):
     data = QuestionAnsweringDataModule(**LAYOUTS[layout](), tokenizer=pair_tokenizer(), batching=FixedSize(1))
     batches = sorted(data.test_dataloader(), key=lambda batch: batch.indices.item())
-    assert [(each["start_positions"].item(), each["end_positions"].item()) for each in batches] == [(4, 5), (6, 6), (0, 0)]
+    assert [(each["start_positions"].item(), each["end_positions"].item()) for each in batches] == [
+        (4, 5),
+        (6, 6),
+        (0, 0),
+    ]
     assert [each.references for each in batches] == [[["w4 w5", "w5"]], [["w4"]], [[]]]
 
 
@@ -329,7 +333,9 @@ def test_the_commands_train_score_and_predict():
     ]
 
 
-ENGLISH = st.lists(st.sampled_from(["The", "a", "an", "Ada", "23–16", "it's", "“x”", "元", "É", ".", " ", " ", "-", "$5"]))
+ENGLISH = st.lists(
+    st.sampled_from(["The", "a", "an", "Ada", "23–16", "it's", "“x”", "元", "É", ".", " ", " ", "-", "$5"])
+)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

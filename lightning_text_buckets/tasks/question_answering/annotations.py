@@ -40,7 +40,9 @@ def read_annotations(block: Block) -> list[list[Annotation]]:
             found.append(list(_annotations({"text": given, "answer_start": starts[0]} if starts else given)))
         except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError, OverflowError):
             shown = " and ".join(f"{value_of(cell)!r:.120}" for cell in cells)
-            raise CorpusError(f"{block.locate(row)}: the answers are {shown}, but must be written as {_FORMS}") from None
+            raise CorpusError(
+                f"{block.locate(row)}: the answers are {shown}, but must be written as {_FORMS}"
+            ) from None
     return found
 
 
@@ -74,7 +76,9 @@ def _annotations(given: Any) -> Iterator[Annotation]:
     if isinstance(given, list):
         yield from (each for item in given for each in _annotations(item))
         return
-    texts, starts = (given["text"], given.get("answer_start", given.get("start"))) if type(given) is dict else (given, None)
+    texts, starts = (
+        (given["text"], given.get("answer_start", given.get("start"))) if type(given) is dict else (given, None)
+    )
     texts = texts if isinstance(texts, list) else [texts]
     starts = starts if isinstance(starts, list) else [None] * len(texts) if starts in (None, "") else [starts]
     for text, start in zip(texts, starts, strict=any(texts)):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.core.context import Context, SplitName, Tokenizers
-from lightning_text_buckets.core.field import Field, as_columns
+from lightning_text_buckets.core.field import as_columns
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.parts import Part
 from lightning_text_buckets.core.task import Task, rows_as_text
@@ -73,29 +73,29 @@ class QuestionAnsweringTask(Task):
         return facts
 
     def encode(self, block: Block, context: Context) -> ExampleTable:
-        if context.split != "predict" and (is_empty := is_blank(_text_column(block, "question"))).any():
+        split, contexts = context.split, _text_column(block, "context")
+        if split != "predict" and (is_empty := is_blank(_text_column(block, "question"))).any():
             raise CorpusError(f"{block.locate(int(is_empty.argmax()))}: the question is empty")
-        whole, passages = question_and_context(block, context), _text_column(block, "context")
-        windows, columns, untrainable = context.windows(whole, block), dict[str, Any](), {}
-        noted = {"an empty context": is_blank(passages)}
-        if context.split != "predict":
+        whole = question_and_context(block, context)
+        windows, noted = context.windows(whole, block), {"an empty context": is_blank(contexts)}
+        columns, untrainable = dict[str, Any](), {}
+        if split != "predict":
             annotations = read_annotations(block)
-            targets = Targets.of(annotations, passages.to_pylist(), whole, block)
-            if context.split == "train":  # in evaluation, the answers must have no say in what the model sees
+            targets = Targets.of(annotations, contexts.to_pylist(), whole, block)
+            if split == "train":  # in evaluation, the answers must have no say in what the model sees
                 self._check_is_answered(annotations, block, context)
-                if context.limits.splits:
-                    windows = targets.windows_that_hold(windows, block, context)
-                else:
-                    untrainable["an answer that is cut off"] = targets.left_out(windows)
-            references = Strings.from_lists(list(dict.fromkeys(each.text for each in row)) for row in annotations)
-            columns = {"references": windows.take(references), "is_latin": windows.take(in_latin_script(passages))}
+                windows = targets.windows_that_hold(windows, block, context) if context.limits.splits else windows
+                untrainable["an answer that is cut off"] = windows.take(targets.left_out(windows))
+            else:
+                references = Strings.from_lists(list(dict.fromkeys(each.text for each in row)) for row in annotations)
+                columns = {"references": windows.take(references), "is_latin": windows.take(in_latin_script(contexts))}
             columns |= dict(zip(SpanExtraction.label_keys, targets.positions(windows).T, strict=True))
             noted |= targets.noted
-        if context.split != "train":
-            columns["passage"], columns["passage_start"] = passages_of(windows, passages.to_pylist())
+        if split != "train":
+            columns["passage"], columns["passage_start"] = passages_of(windows, contexts.to_pylist())
         noted = {reason: windows.take(rows) for reason, rows in noted.items()}
         ones = np.ones(len(windows.rows), np.int8)
-        return windows.table("text", block, ones, columns=columns, share_weight=True, noted=noted, untrainable=untrainable)
+        return windows.table("text", block, ones, columns, share_weight=True, noted=noted, untrainable=untrainable)
 
     def inputs(self, context: Context) -> Inputs:
         inputs: dict[str, Any] = dict(context.text_inputs())
