@@ -247,10 +247,10 @@ class TextDataModule(FeedDataModule):
 
     def tokens_lost(self) -> dict[str, int]:
         """For each split that has been read and has lost any, the tokens that the limits cut off or dropped."""
-        streamed = {
-            "train": feed.tokens_lost for feed in self._feeds.get("train", ()) if isinstance(feed, StreamedFeed)
-        }
-        return {title: count for title, count in (self._pipeline.tokens_lost() | streamed).items() if count}
+        lost = self._pipeline.tokens_lost()
+        if isinstance(self._train_feed, StreamedFeed):
+            lost["train"] = self._train_feed.tokens_lost
+        return {name: count for name, count in lost.items() if count}
 
     def has_split(self, name: SplitName) -> bool:
         """Whether the split was given or, for ``"val"``, is held out of ``train``."""

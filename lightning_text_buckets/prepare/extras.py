@@ -67,6 +67,12 @@ class Extras:
             columns["weights"] = weights * columns["weights"] if "weights" in columns else weights
         return replace(table, columns=columns)
 
+    def without_idle_weights(self, table: ExampleTable) -> ExampleTable:
+        """Windows share a row's weight. Where no row was split, a loss that knows no weights is right too."""
+        if self._weight or "weights" not in table.columns or (table.columns["weights"] != 1).any():
+            return table
+        return replace(table, columns={name: each for name, each in table.columns.items() if name != "weights"})
+
 
 def _weights(block: Block) -> Array:
     cells = pc.utf8_trim_whitespace(Values.from_block(block.fields["weight"][0]).cells)

@@ -279,7 +279,7 @@ class Pipeline:
         key: list[Any] = [cache_key(task), context.cache_key(), labels and cache_key(labels), self._extras.key]
         key.append(self.tokenizers.functions_key(split))
         table = self._cached_table("tokens", split, key, partial(self._encode, context))
-        kept = np.ones(len(table), dtype=bool)
+        table, kept = self._extras.without_idle_weights(table), np.ones(len(table), dtype=bool)
         if task.merges_equal_inputs and name in ("val", "test"):
             table, kept = merge_equal_inputs(table, self._identities(split)[table.input_rows(np.arange(len(table)))])
         if (name == "train" and self.subsets) or self._is_held_out(name):

@@ -74,8 +74,8 @@ def test_truncation_keeps_a_label_and_ends_only_a_whole_completion(prompt_length
     [
         ({"prompt": Template("q {text} a"), "completion": "end"}, "<bos> q d e a z <eos>"),
         ({"text": "text", "max_length": 9}, "<bos> a b c d e <eos>"),
-        ({"text": "text", "max_length": 4}, "<bos> a b c"),
-        ({"text": "text", "max_length": 4, "truncation_side": "left"}, "<bos> d e <eos>"),
+        ({"text": "text", "max_length": 4, "overlong": "truncate"}, "<bos> a b c"),
+        ({"text": "text", "max_length": 4, "overlong": "truncate", "truncation_side": "left"}, "<bos> d e <eos>"),
     ],
 )
 def test_what_a_long_row_keeps(options, expected):

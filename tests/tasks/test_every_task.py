@@ -2,16 +2,18 @@
 
 import inspect
 import pydoc
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import torch
+from hypothesis import example, given, settings, strategies as st
 
 from examples.masked_lm import MaskedLM
 from lightning_text_buckets import (
     IGNORED_LABEL,
     CausalLMDataModule,
     ClassificationDataModule,
+    CorpusError,
     DatasetDataModule,
     Field,
     FixedSize,
@@ -23,8 +25,10 @@ from lightning_text_buckets import (
     Seq2SeqDataModule,
     TextDataModule,
     TokenClassificationDataModule,
+    Tokens,
 )
 from lightning_text_buckets.loading.collator import padded_inputs
+from lightning_text_buckets.tokens import resolve_tokenizer
 from tests.ranks import make_trainer, on_ranks
 from tests.releases.cases import OneWeight
 from tests.toys import labelled, pairs, rows_in, write_csv
@@ -42,6 +46,7 @@ TASKS = {
     "regression": (ClassificationDataModule, lambda row: {"label": row / 4}, {"task": "regression"}),
     "seq2seq": (Seq2SeqDataModule, lambda row: {}, {"fields": {"reversed": Field("source", reverse=True)}}),
     "causal": (CausalLMDataModule, lambda row: {}, {"prompt": "source", "completion": "target"}),
+    "plain text": (CausalLMDataModule, lambda row: {}, {"text": "text"}),
     "tagging": (
         TokenClassificationDataModule,
         lambda row: {"words": "w1 w2 " * (row % 7 + 1), "tags": "a b " * (row % 7 + 1)},
@@ -199,3 +204,40 @@ def test_help_shows_every_option(task):
     assert [
         each.name for each in parameters if f"{each.name}:" not in described and f"{each.name}," not in described
     ] == []
+
+
+def tokens_by_row(data):
+    """For each row and field, the ids that reach a batch of training."""
+    inputs, found = data.text_task.inputs(data.context()), defaultdict(Counter)
+    for batch in data.train_dataloader():
+        padded = padded_inputs(batch, inputs)
+        for key, each in ((key, each) for key, each in inputs.items() if isinstance(each, Tokens)):
+            ids = unmasked("masked", padded)[key] if isinstance(data.text_task, MaskedLM) else padded[key]
+            for number, row, length in zip(row_numbers(batch), ids.tolist(), batch.lengths[each.field], strict=False):
+                found[number, key].update(row[:length])
+    return found
+
+
+def test_by_default_all_text_reaches_a_batch_or_set_up_stops(task):
+    if task == "dataset":
+        pytest.skip("a dataset has no text")
+    module, _, options = TASKS[task]
+    whole = tokens_by_row(module(**MODES["indexed"](), **options, tokenizer="words.json", max_length=None))
+    tokenizer, outcomes = resolve_tokenizer("words.json"), set()
+
+    @settings(max_examples=6)
+    @example(own_limit=8, mode="indexed")
+    @example(own_limit=64, mode="indexed")
+    @given(own_limit=st.integers(8, 32), mode=st.sampled_from(["indexed", "streamed", "packed"]))
+    def check(own_limit, mode):
+        tokenizer.max_length = own_limit
+        try:
+            found = tokens_by_row(module(**MODES[mode](), **options, tokenizer=tokenizer))
+        except CorpusError as error:
+            outcomes.add("stopped" if "max_length=" in str(error) else error)
+        else:
+            outcomes.add("whole")
+            assert [place for place, ids in whole.items() if not ids <= found[place]] == []
+
+    check()
+    assert {"whole"} <= outcomes <= {"whole", "stopped"}

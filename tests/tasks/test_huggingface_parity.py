@@ -70,6 +70,7 @@ def test_seq2seq(name, make_model, start_given):
     data = Seq2SeqDataModule(ROWS, source="a", target="b", tokenizer=name, decoder_start_id=start, **LIMITS)
 
     def encode(row):
-        return tokenizer(row["a"], text_target=row["b"], truncation=True, max_length=24)
+        labels = tokenizer(text_target=row["b"])["input_ids"][:24]  # a target that is cut has no end token
+        return {**tokenizer(row["a"], truncation=True, max_length=24), "labels": labels}
 
     check(data, encode, hf.DataCollatorForSeq2Seq(tokenizer, model if start_given else None), model)

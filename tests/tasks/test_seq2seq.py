@@ -128,8 +128,8 @@ def test_filters_apply_to_training_only_and_are_logged(caplog, options, kept, lo
     assert rows_in(data.val_dataloader()) == list(range(5))
 
 
-@pytest.mark.parametrize("overlong", ["truncate", "drop", "error"])
-def test_evaluation_truncates_and_keeps_the_end_token(overlong):
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+def test_evaluation_truncates_and_a_source_keeps_its_end_token(overlong):
     data = Seq2SeqDataModule(LOPSIDED[:1], LOPSIDED, max_length=3, overlong=overlong)
     (batch,) = data.val_dataloader()
     assert batch["input_ids"].shape == (5, 3)
@@ -141,7 +141,7 @@ def test_evaluation_truncates_and_keeps_the_end_token(overlong):
     ("options", "message"),
     [
         ({"max_length": 5, "overlong": "error"}, "train.csv, line 3: the source has 7 tokens, over max_length=5"),
-        ({"batching": MaxTokens(6)}, "train.csv, line 3: the row has 7 tokens.*max_length"),
+        ({"batching": MaxTokens(6), "max_length": 9}, "train.csv, line 3: the row has 7 tokens.*max_length"),
         ({"min_length": 50}, "no row of .*train.csv is left.*4 dropped for a source under min_length=50"),
         ({"val": [{"source": "a"}]}, "neither a target nor references"),
     ],

@@ -83,7 +83,7 @@ def test_the_default_vocabulary_knows_every_word_of_a_tagger():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_few_unknown_tokens_are_not(corpora):
-    Seq2SeqDataModule(corpora / "scitldr/dev.jsonl", tokenizer=T5).setup()
+    Seq2SeqDataModule(corpora / "scitldr/dev.jsonl", tokenizer=T5, max_length=512).setup()
     data = ClassificationDataModule(labelled(9), val=[{"text": "all new words", "label": "a"}])
     assert data.report().fields["text"].unknown["val"] > 0.5
 
