@@ -78,7 +78,7 @@ def _cells(value: Any, separator: str) -> list[Any]:
 def _text(value: Any, separator: str) -> str:
     if isinstance(value, list):
         items = [_text(item, separator) for item in value]
-        is_ambiguous = any(isinstance(item, str) and separator in item for item in value)
+        is_ambiguous = any(isinstance(item, dict) or (isinstance(item, str) and separator in item) for item in value)
         return json.dumps(value, ensure_ascii=False) if is_ambiguous else separator.join(items)
     if isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)

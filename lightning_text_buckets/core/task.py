@@ -160,6 +160,10 @@ class Task(ABC):
         """The task with which to evaluate a checkpoint, whose options were ``saved``."""
         return self
 
+    def for_objective(self, objective: "Objective") -> "Task":
+        """With no training split, the task for a model whose objective has ``learned`` how it was trained."""
+        return self
+
 
 def checked_task(task: Any) -> Task:
     """Refuse a task with an option that is no field, since the cache would not know when it changes."""

@@ -111,6 +111,7 @@ class Wanted:
         position: Where the field is in a table without a header, if its name is only a default.
         within: The keys of JSON lists that the field's records may be nested in, outermost first. Those that a file
             has stand in for ``records=``.
+        sparse: Whether a record may lack the key, which then has no value. The first record may lack it too.
     """
 
     columns: tuple[Column, ...]
@@ -118,6 +119,7 @@ class Wanted:
     required: bool = True
     position: int | None = None
     within: tuple[str, ...] = ()
+    sparse: bool = False
 
 
 WantedColumns = Mapping[str, Wanted]

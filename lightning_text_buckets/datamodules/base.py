@@ -338,6 +338,12 @@ class TextDataModule(FeedDataModule):
             self._pipeline.take_classes(classes)
             self._feeds.clear()
 
+    def take_objective(self, objective: "Objective") -> None:
+        """With no training split to decide it, encode rows as the model that has this objective knows them."""
+        if not self.has_split("train") and (task := self.text_task.for_objective(objective)) != self.text_task:
+            self._pipeline.take_task(task)
+            self._feeds.clear()
+
     def longest_target(self, name: SplitName) -> int | None:
         """The most tokens that a model must write for a row of a split, or None where that is not known."""
         field = self._output_field

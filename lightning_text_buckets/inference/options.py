@@ -63,7 +63,7 @@ def refuse_other_texts(trained: TextDataModule, data: TextDataModule, split: Spl
         }
         for each in (trained, data)
     )
-    if theirs != ours:
+    if list(theirs.values()) != list(ours.values()):
         raise ValueError(
             f"The model was trained on {_described(theirs)}, and is now given {_described(ours)}. Name as many."
         )

@@ -147,7 +147,7 @@ def _from_pretrained(name: str, model: Any, data: Any, options: Mapping[str, Any
         for_data, for_model = _divided(options, data)
         chosen = [*for_data] if inspect.isclass(data) else data.arguments().keys() - set(LIMITS)
         if inspect.isclass(data):
-            arguments = pretrained.data_arguments(data, for_data) | for_data
+            arguments = pretrained.data_arguments(data, for_data, "predict") | for_data
             data = data(**arguments if "tokenizer" in arguments else arguments | {"tokenizer": pretrained.tokenizer})
         pretrained.check(data, "predict", chosen)
         kind: Any = model or HuggingFaceModel

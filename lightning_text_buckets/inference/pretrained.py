@@ -73,13 +73,15 @@ class Pretrained:
             )
         return kind
 
-    def data_arguments(self, kind: Any, given: Collection[str]) -> dict[str, Any]:
+    def data_arguments(self, kind: Any, given: Collection[str], split: SplitName) -> dict[str, Any]:
         """The arguments with which ``kind`` encodes rows as the model knows them, but for those that are ``given``."""
         if (arguments := self._description.get("arguments")) is None:
             arguments = {}
             task = inspect.signature(kind).parameters.get("task")
             if "task" not in given and task and task.default is None:  # it serves several objectives
                 arguments["task"] = objective_of(self.name).name
+            if split == "predict" and "words" in inspect.signature(kind).parameters and "words" not in given:
+                arguments["text"] = "text"  # nobody knows how its corpus was cut into words, so it takes raw text
         return {name: value for name, value in task_arguments(kind, arguments).items() if name not in given}
 
     @property

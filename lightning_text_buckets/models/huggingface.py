@@ -130,7 +130,9 @@ class HuggingFaceModel(TextModel):
                 self._head.read_config(is_trained, num_classes, head_classes)
             self._vocabulary = token_ids.own_vocabulary(name)
             if objective.learned:
-                self._take_learned(export.described_objective(name))
+                unknown = [field for field in objective.learned if objective.options[field] is None]
+                usual = {field: getattr(type(objective), field) for field in unknown}
+                self._take_learned(usual | export.described_objective(name))
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = pad_id
         self._runner = Runner(self.net, objective)

@@ -59,6 +59,7 @@ class MatchingModule(LightningModule):
 
         Under a Trainer, the DataModule calls this before it encodes a split, and after any checkpoint is read.
         """
+        data.take_objective(self.objective)
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         if self.objective.head and (split == "train" or not is_fitting):
             self._check_task(data, split)
@@ -168,6 +169,7 @@ class MatchingModule(LightningModule):
 
     def _learn_from(self, data: TextDataModule) -> None:
         if self.objective.learned:
+            data.take_objective(self.objective)
             self._take_learned(data.objective().options)
 
     def _take_learned(self, options: Mapping[str, Any]) -> None:

@@ -149,6 +149,10 @@ class Pipeline:
         self.learned = replace(self.learned, classes=list(classes), numbered=False, class_weights=weights)
         self._forget()
 
+    def take_task(self, task: Task) -> None:
+        self.task = task
+        self._forget()
+
     def prepare(self, name: SplitName) -> list[PreparedSplit]:
         """One prepared split for each loader, tokenized now or taken from the cache."""
         if name not in self._prepared:

@@ -52,6 +52,11 @@ TASKS = {
         lambda row: {"words": "w1 w2 " * (row % 7 + 1), "tags": "a b " * (row % 7 + 1)},
         CLASSES,
     ),
+    "spans": (
+        TokenClassificationDataModule,
+        lambda row: {"text": "w1 w2 " * (row % 7 + 1), "spans": [[0, 5, "a"]] * (row % 2)},
+        {"text": "text", "classes": ["O", "B-a", "I-a"]},
+    ),
     "questions": (
         QuestionAnsweringDataModule,
         lambda row: {"context": "w2 " * (row % 9) + "w3 w4", "answers": "w3" * (row % 3 > 0)},

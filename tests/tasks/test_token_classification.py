@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from hypothesis import given, strategies as st
 
 from lightning_text_buckets import CorpusFile, FixedSize, OrderedPredictions, TokenClassificationDataModule, TokenIds
@@ -22,12 +23,10 @@ def read_back(data, loader):
     words, tags = {}, {}
     for batch in loader:
         for row, sentence in enumerate(batch.indices.tolist()):
-            for token, label, word in zip(
-                batch["input_ids"][row], batch["labels"][row], batch.word_ids[row].tolist(), strict=True
-            ):
-                if word >= 0:
-                    words.setdefault(sentence, {}).setdefault(word, []).append(token.item())
+            for label, word in zip(batch["labels"][row], batch.word_ids[row].tolist(), strict=True):
                 if label >= 0:
+                    assert word not in words.setdefault(sentence, {})
+                    words[sentence][word] = batch["input_ids"][row][batch.word_ids[row] == word]
                     tags.setdefault(sentence, {})[word] = data.classes[label]
     return [
         {
@@ -120,11 +119,13 @@ def test_doubts(text, message):
 @given(
     st.lists(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=9), min_size=1, max_size=5),
     st.integers(4, 12),
+    st.sampled_from([None, 0, 1, 3]),
     st.booleans(),
 )
-def test_a_long_sentence_is_cut_between_words_and_loses_none(sentences, limit, streaming):
+def test_a_long_sentence_is_cut_between_words_and_each_is_a_target_once(sentences, limit, overlap, streaming):
     rows = [{"words": words, "tags": [word[0] for word in words]} for words in sentences]
-    options = {"classes": list("abc"), "tokenizer": LETTERS, "max_length": limit, "streaming": streaming}
+    options = {"classes": list("abc"), "tokenizer": LETTERS, "max_length": limit, "overlap": overlap}
+    options["streaming"] = streaming
     data = TokenClassificationDataModule([row | {"id": at} for at, row in enumerate(rows)], extras="id", **options)
     batches = list(data.train_dataloader())
     assert read_back(data, batches) == rows
@@ -178,6 +179,28 @@ def test_a_word_gets_what_was_predicted_at_its_first_token():
     data = TokenClassificationDataModule(predict=rows, classes=list("abc"), tokenizer=LETTERS, max_length=5)
     make_trainer(callbacks=[tags]).predict(TagByLetter(), data)
     assert tags.predictions == [list("acbbc"), []]
+
+
+def test_a_word_is_tagged_in_the_window_where_it_has_most_context():
+    class Context(pl.LightningModule):
+        def predict_step(self, batch):
+            mask = batch["attention_mask"]
+            return {"context": torch.minimum(mask.cumsum(1), mask.flip(1).cumsum(1).flip(1)) - 1}
+
+    found, rows = OrderedPredictions(), [{"words": "a " * 14, "tags": "O " * 14}]
+    data = TokenClassificationDataModule(rows, predict=rows, tokenizer=LETTERS, max_length=8, overlap=5)
+    make_trainer(callbacks=[found]).predict(Context(), data)
+    most = [max(min(word - start, start + 7 - word) for start in (0, 3, 6)) for word in range(14)]
+    assert found.predictions == [{"context": most}]
+    (batch,) = data.train_dataloader()
+    assert Context().predict_step(batch)["context"][batch["labels"] >= 0].sum() == sum(most)
+
+
+@pytest.mark.parametrize(("overlong", "expected"), [(None, ["abcd", "efg"]), ("truncate", ["abcd", "g"])])
+def test_a_word_that_is_longer_than_a_window_is_cut_only_on_request(overlong, expected):
+    options = {"tokenizer": LETTERS, "max_length": 4, "overlap": 0, "batching": FixedSize(1, shuffle=False)}
+    data = TokenClassificationDataModule([{"words": "abcdef g", "tags": "a b"}], overlong=overlong, **options)
+    assert [data.decode(batch)[0] for batch in data.train_dataloader()] == expected
 
 
 def test_the_cache_tells_orders_of_the_classes_apart_and_training_drops_an_empty_sentence():

@@ -30,7 +30,7 @@ def restored_data(config: DictConfig, split: SplitName) -> TextDataModule:
     """A DataModule of one split, which encodes rows as the checkpoint, the export or the Hub model knows them."""
     if config.ckpt_path is None:
         is_open = split == "test" and config.data.get("task", "") is None
-        pretrained = take_settings(config)
+        pretrained = take_settings(config, split)
         if is_open and pretrained.may_be_binary:
             config.data.task = "multiclass"
             if not pretrained.has_binary_labels(_data_of_split(config, split, {}), split):

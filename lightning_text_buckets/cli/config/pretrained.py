@@ -11,6 +11,7 @@ from omegaconf import DictConfig, open_dict
 from lightning_text_buckets.cli.config.interpolations import escaped, resolved
 from lightning_text_buckets.cli.config.overrides import typed_values, was_typed
 from lightning_text_buckets.cli.config.saved_config import typed_value
+from lightning_text_buckets.core.task import SplitName
 
 if TYPE_CHECKING:
     from lightning_text_buckets.inference.pretrained import Pretrained
@@ -47,7 +48,7 @@ def typed_data_options(config: DictConfig) -> list[str]:
     return typed + ["tokenizer"] * bool(typed_values().keys() & {"tokenizer", "tokenizer.name"})
 
 
-def take_settings(config: DictConfig) -> "Pretrained":
+def take_settings(config: DictConfig, split: SplitName) -> "Pretrained":
     """Put what the model says of its data and its generation in place of each setting that nobody chose."""
     make = get_object(config.model._target_)
     if not getattr(getattr(make, "__self__", make), "is_pretrained", False) or "name" not in config.model:
@@ -57,7 +58,7 @@ def take_settings(config: DictConfig) -> "Pretrained":
         )
     pretrained = open_pretrained(str(config.model.name))
     if inspect.isclass(kind := get_object(config.data._target_)):
-        arguments = pretrained.data_arguments(kind, typed_data_options(config))
+        arguments = pretrained.data_arguments(kind, typed_data_options(config), split)
         _fill(config.data, "data", arguments, inspect.signature(kind).parameters)
     with open_dict(config.model):  # which has no keys for the fields of an objective
         config.model.update(dict.fromkeys(pretrained.model_options.keys() - config.model.keys()))

@@ -41,6 +41,9 @@ class ObjectReader:
         self._width = None if isinstance(first, Mapping) else len(first)
         if self._width is None:
             paths = with_inner_paths(list(key_paths(first)), wanted)
+            present = {fold(dotted(path)) for path in paths}
+            sparse = dict.fromkeys(str(column) for want in wanted.values() if want.sparse for column in want.columns)
+            paths += [tuple(name.split(".")) for name in sparse if fold(name) not in present]
             positions = select_named(wanted, [dotted(path) for path in paths], where)
         else:
             paths = [(index,) for index in range(self._width)]
@@ -66,7 +69,8 @@ class ObjectReader:
         if self.absent:
             self._refuse_late_columns(rows, places)
         columns: dict[str, list[Values]] = {
-            field: [values_at(rows, path, places) for path in paths] for field, paths in self.paths.items()
+            field: [values_at(rows, path, places, self._wanted[field].sparse) for path in paths]
+            for field, paths in self.paths.items()
         }
         return typed_blocks(columns, self._wanted, places, errors=self._errors)
 
@@ -114,12 +118,14 @@ def _as_row(row: Any, where: str) -> Any:
     return row
 
 
-def values_at(rows: list[Any], path: KeyPath, places: Places) -> list[Any]:
-    """The value at the end of a path in each row."""
+def values_at(rows: list[Any], path: KeyPath, places: Places, sparse: bool = False) -> list[Any]:
+    """The value at the end of a path in each row. With ``sparse``, it is None for a row that has none."""
     if len(path) == 1:
         with suppress(LookupError):
             return list(map(itemgetter(*path), rows))
     values = [_follow(row, path) for row in rows]
+    if sparse:
+        return [None if value is _MISSING else value for value in values]
     for at, value in enumerate(values):
         if value is _MISSING:
             raise CorpusError(

@@ -1,11 +1,13 @@
 """Scores for named entities, counted as the CoNLL script and seqeval count them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.tasks.token_classification.tag_schemes import OUTSIDE, tag_scheme
+from lightning_text_buckets.tasks.token_classification.tag_schemes import TagScheme, tag_scheme
+
+Entity = tuple[int, int, int, str]  # its row, its start, its end and its type
 
 
 def entity_metrics(
@@ -20,21 +22,21 @@ def entity_metrics(
     """
     if (scheme := tag_scheme(tags)) is None:
         return {}
-    roles, types = np.array(scheme.roles), np.unique(scheme.types, return_inverse=True)[1]
-    order = np.lexsort([words, sentences])
-    ours, theirs = (_entities(roles[each[order]], types[each[order]], sentences[order]) for each in (predicted, true))
-    hits = len(ours & theirs)
+    return entity_scores(*(entities(scheme, each, sentences, words, words + 1) for each in (predicted, true)))
+
+
+def entities(scheme: TagScheme, numbers: Array, rows: Array, starts: Array, ends: Array) -> set[Entity]:
+    """From the class number, the row, the start and the end of each word, in any order."""
+    order = np.lexsort([starts, rows])
+    first, last = (order[each] for each in scheme.entities(numbers[order], rows[order]))
+    types = [scheme.types[number] for number in numbers[first].tolist()]
+    return set(zip(rows[first].tolist(), starts[first].tolist(), ends[last].tolist(), types, strict=True))
+
+
+def entity_scores(predicted: Set[Entity], true: Set[Entity]) -> dict[str, float]:
+    hits = len(predicted & true)
     return {
-        "entity_precision": hits / max(len(ours), 1),
-        "entity_recall": hits / max(len(theirs), 1),
-        "entity_f1": 2 * hits / max(len(ours) + len(theirs), 1),
+        "entity_precision": hits / max(len(predicted), 1),
+        "entity_recall": hits / max(len(true), 1),
+        "entity_f1": 2 * hits / max(len(predicted) + len(true), 1),
     }
-
-
-def _entities(roles: Array, types: Array, sentences: Array) -> set[tuple[int, ...]]:
-    """The first word, the last word and the type of each."""
-    inside = roles != OUTSIDE
-    joined = np.isin(roles[:-1], ["B", "I"]) & np.isin(roles[1:], ["I", "E"])
-    joined &= (types[:-1] == types[1:]) & (sentences[:-1] == sentences[1:])
-    first, last = np.flatnonzero(inside & ~np.append(False, joined)), np.flatnonzero(inside & ~np.append(joined, False))
-    return set(zip(first.tolist(), last.tolist(), types[first].tolist(), strict=True))

@@ -4,6 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from lightning_text_buckets.store.ragged import Array
+
 OUTSIDE = "O"
 
 # The letters of IO, BIO, IOE, BIOES, BILOU, BMES and BMEWO, each as its letter in BIOES.
@@ -26,6 +30,14 @@ class TagScheme(NamedTuple):
     roles: list[str]
     types: list[str]
     strays: list[str]
+
+    def entities(self, numbers: Array, sentences: Array) -> tuple[Array, Array]:
+        """The first word and the last of each entity, from the class number and the sentence of each word in order."""
+        roles, types = np.array(self.roles)[numbers], np.unique(self.types, return_inverse=True)[1][numbers]
+        joined = np.isin(roles[:-1], ["B", "I"]) & np.isin(roles[1:], ["I", "E"])
+        joined &= (types[:-1] == types[1:]) & (sentences[:-1] == sentences[1:])
+        inside = roles != OUTSIDE
+        return np.flatnonzero(inside & ~np.append(False, joined)), np.flatnonzero(inside & ~np.append(joined, False))
 
 
 def tag_scheme(tags: Sequence[str]) -> TagScheme | None:
