@@ -1,7 +1,6 @@
 """The commands as real processes, started as a user starts them."""
 
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from lightning_text_buckets.loading.feed import Run
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.running import QUICK, checkpoint_in, classification, forked_jobs, ltb, ltb_process, metrics_in
 from tests.ranks import free_port, on_ranks
+from tests.torchrun import torchrun
 
 TWO_RANKS = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
 
@@ -36,41 +36,15 @@ def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
     assert metrics_in("alone")["test/loss"] == pytest.approx(metrics_in("sweep/1")["test/loss"])
 
 
-RANK_SCRIPT = """
-import os, pytorch_lightning as pl
-from lightning_text_buckets.cli.train import main
-pl.utilities.rank_zero_only.rank = int(os.environ["RANK"])  # as importing it would have
-main()
-"""
-
-
-def _torchrun(folder, arguments):
-    """Its ranks are forks of this process, since each of the four would take ten seconds to import torch."""
-    from torch.distributed.run import main
-
-    os.chdir(folder)
-    with Path("stderr").open("w") as file:
-        os.dup2(file.fileno(), sys.stderr.fileno())
-    options = "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1", "--start-method=fork"
-    main([*options, "--run-path", str(Path("rank.py").resolve()), *arguments])
-
-
 def test_torchrun_makes_one_run_folder_and_resumes_in_it(monkeypatch):
     monkeypatch.setenv("SEND", "SIGTERM train 2 1")
-    Path("rank.py").write_text(RANK_SCRIPT)
-    on_ranks(1, _torchrun, Path.cwd(), (*classification(), *QUICK, *TWO_RANKS, WATCH))
-    assert "SIGTERM stopped the run at step 3" in Path("stderr").read_text()
+    options = "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"
+    on_ranks(1, torchrun, options, "lightning_text_buckets.cli.train", *classification(), *QUICK, *TWO_RANKS, WATCH)
+    assert "SIGTERM stopped the run at step 3" in Path("torchrun.log").read_text()
     (folder,) = Path("runs").iterdir()
     assert checkpoint_in(folder)["epoch"] == 1
     assert steps_taken() == list(range(checkpoint_in(folder)["global_step"]))
-    assert sorted(path.name for path in Path().iterdir()) == [
-        "ltb-cache",
-        "rank.py",
-        "runs",
-        "stderr",
-        "test.csv",
-        "train.csv",
-    ]
+    assert sorted(map(str, Path().iterdir())) == ["ltb-cache", "runs", "test.csv", "torchrun.log", "train.csv"]
 
 
 def _meet_in_store(port, late_rank):

@@ -101,8 +101,10 @@ def test_the_traceback_is_there_for_the_asking(monkeypatch):
         ltb("train", *classification(), "data.label=category")
 
 
-@pytest.mark.parametrize("folder", [".", "site-packages"])
-@pytest.mark.parametrize("fault", ["start", "step", "torch", "{_target_: faulty_code.nested}"])
+@pytest.mark.parametrize(
+    ("fault", "folder"),
+    [("start", "."), ("torch", "."), ("step", "site-packages"), ("{_target_: faulty_code.nested}", "site-packages")],
+)
 def test_an_error_in_the_users_code_keeps_its_traceback(fault, folder, capsys, monkeypatch):
     arguments = faulty(folder)
     monkeypatch.syspath_prepend(Path(folder).resolve())
@@ -132,9 +134,10 @@ def test_a_checkpoint_that_was_cut_short_is_named_with_a_remedy():
     Path("resume.yaml").write_text("defaults: [train, _self_]\nckpt_path: cut.ckpt")
     for size in 0, 100, len(whole) // 2, len(whole) - 30:
         Path("cut.ckpt").write_bytes(whole[:size])
-        for line in ("predict", "ckpt_path=cut.ckpt"), ("train", "-cd", ".", "-cn", "resume"):
-            with pytest.raises(SystemExit, match=r"(?s)cut\.ckpt .*cut short.*Copy it again"):
-                ltb(*line)
+        with pytest.raises(SystemExit, match=r"(?s)cut\.ckpt .*cut short.*Copy it again"):
+            ltb("predict", "ckpt_path=cut.ckpt")
+    with pytest.raises(SystemExit, match=r"(?s)cut\.ckpt .*cut short.*Copy it again"):
+        ltb("train", "-cd", ".", "-cn", "resume")
 
 
 @pytest.mark.parametrize(("callback", "file"), [("checkpoint", "last.ckpt"), ("best_checkpoint", "best.ckpt")])

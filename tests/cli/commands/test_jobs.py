@@ -37,6 +37,7 @@ def first_lines(source, path, count):
     Path(path).write_text("".join(source.read_text("utf-8").splitlines(keepends=True)[:count]), "utf-8")
 
 
+@pytest.mark.usefixtures("drawn_plots")
 def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(corpora, monkeypatch):
     sklearn = pytest.importorskip("sklearn.metrics")
     first_lines(corpora / "jnli/valid-v1.3.json", "train.jsonl", 120)
@@ -250,6 +251,7 @@ def test_a_checkpoint_whose_config_lacks_newer_options_takes_them():
     assert [row["target"] for row in read_csv("out.csv")] == [row["target"] for row in pairs(9)]
 
 
+@pytest.mark.usefixtures("drawn_plots")
 def test_names_and_values_in_a_table_stay_text_and_apart():
     rows = [row | {"label": ["index", "=1+1"][n % 2], "id": f"@{n},\r"} for n, row in enumerate(labelled(8))]
     ltb("train", "data=classification", f"data.train={write_csv('a.csv', rows)}", "data.extras=[id]", *QUICK, RUN)

@@ -72,6 +72,7 @@ def test_a_checkpoint_from_python_keeps_its_length_and_task_unless_they_are_type
         ltb(*arguments, "data.task=multiclass")
 
 
+@pytest.mark.usefixtures("drawn_plots")
 def test_the_report_prints_a_table_and_draws_a_plot(capsys):
     ltb("report", *classification(), "batching=buckets", "world_size=4", "data.streaming=true")
     printed = capsys.readouterr().out

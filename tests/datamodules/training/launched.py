@@ -1,6 +1,7 @@
 """A user's training script, for the launchers that start their own processes."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ class Reporting(Toy):
 
 
 def main(strategy, cache_dir):
-    data = ClassificationDataModule("train.csv", batching=MaxTokens(64), cache_dir=cache_dir)
+    data = ClassificationDataModule("train.csv", batching=MaxTokens(64), cache_dir=os.path.expandvars(cache_dir))
     data.setup("fit")
     layout = {"devices": 2} if strategy == "ddp_spawn" else {"devices": 1, "num_nodes": 2}
     trainer = pl.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, **layout, **QUIET)

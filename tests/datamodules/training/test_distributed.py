@@ -1,8 +1,6 @@
 import json
 import math
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from lightning_text_buckets import Buckets, ClassificationDataModule, FixedSize, MaxTokens, Seq2SeqDataModule
 from tests.datamodules.training import launched
 from tests.ranks import free_port, make_trainer, on_ranks
+from tests.torchrun import torchrun
 from tests.toys import Toy, labelled, pairs, rows_in, write_csv
 
 MODULES = {"classification": (ClassificationDataModule, labelled), "seq2seq": (Seq2SeqDataModule, pairs)}
@@ -133,15 +132,6 @@ def test_ranks_that_see_different_data_all_fail_at_once():
         assert "absent.csv" in absent
 
 
-def run_script(*commands):
-    processes = [subprocess.Popen([sys.executable, *command]) for command in commands]
-    try:
-        assert [process.wait(240) for process in processes] == [0] * len(commands)
-    finally:
-        for process in processes:
-            process.terminate()
-
-
 def check_reports():
     first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in range(2))
     assert rows_in(first["rows"] + second["rows"]) == list(range(50))
@@ -150,9 +140,8 @@ def check_reports():
 
 def test_two_torchrun_nodes_with_separate_caches_train_as_one():
     write_csv("train.csv", labelled(50))
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    script = ["-m", "tests.datamodules.training.launched", "ddp"]
-    run_script(*([*torchrun, f"--node-rank={node}", *script, f"cache-{node}"] for node in range(2)))
+    options = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    on_ranks(2, torchrun, options, launched.__name__, "ddp", "cache-$GROUP_RANK")
     check_reports()
     assert all(any(Path(f"cache-{node}").iterdir()) for node in range(2))
 

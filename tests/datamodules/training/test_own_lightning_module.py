@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from lightning_text_buckets.datamodules.lightning_state.namespaces import _has_lightning_package
 
 PROGRAM = """
 from lightning_text_buckets import ClassificationDataModule, PaddingMonitor
@@ -12,9 +12,11 @@ assert len(ClassificationDataModule([{"text": "a", "label": "a"}, {"text": "b", 
 """
 
 
-@pytest.mark.parametrize("files", [["lightning.py"], ["lightning/__init__.py", "lightning/pytorch.py"]], ids=str)
-def test_a_users_own_lightning_is_left_alone(files):
-    for file in map(Path, files):
-        file.parent.mkdir(exist_ok=True)
+def test_a_users_own_lightning_is_left_alone(monkeypatch):
+    for file in map(Path, ["package/lightning/__init__.py", "package/lightning/pytorch.py", "lightning.py"]):
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("raise SystemExit('the module of the user was run')")
     subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+    monkeypatch.delitem(sys.modules, "lightning")
+    monkeypatch.syspath_prepend(Path("package").resolve())
+    assert not _has_lightning_package()
