@@ -3,7 +3,7 @@ defaults:
   - override /tokenizer@_global_.tokenizer: huggingface
 
 _target_: lightning_text_buckets.models.HuggingFaceModel.from_data
-name: ??? # a Hub name or a folder
+name: ??? # a Hub name, or the folder of a model or of adapters
 head_classes: null # the data's name for each class of a trained head, in the head's order
 new_head: false # true trains a new head, in place of a trained one
 max_new_tokens: null # follows the longest target
@@ -12,7 +12,11 @@ length_penalty: 1.0 # above 1 favours long texts among the beams
 text_metrics: [bleu, chrf, rouge] # with [], evaluation generates nothing
 generation: {} # other options of transformers, as in +model.generation.no_repeat_ngram_size=3
 bleu_tokenizer: null # one of sacreBLEU's; by default it fits each row's script
+generate_in_validation: true # with false, only the test and a monitor of val/bleu or the like generate
 lora: null # true, or options of peft such as {r: 16}. Needs the lora extra
+dtype: null # float32 by default; bfloat16 halves the frozen weights under lora, and auto is the model's own
+gradient_checkpointing: false # true saves memory, and computes each layer twice
+pretrained_options: {} # other options of from_pretrained, as in +model.pretrained_options.revision=v2
 attn_implementation: null
 label_smoothing: 0.0
 optimizer: ${oc.select:optimizer,null} # null is AdamW

@@ -7,6 +7,8 @@ import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_text_buckets.common.pretrained_options import is_harmless_option
+
 if TYPE_CHECKING:
     import torch
 
@@ -72,7 +74,12 @@ def runs_code(option: Any, value: Any) -> bool:
         (value and _RUNS_CODE.fullmatch(str(option)))
         or (str(option).endswith("_implementation") and re.search("[/$]", str(value)))  # a kernel from the Hub
         or (option == "weights_only" and value is not None)
+        or (option == "pretrained_options" and value and not _are_harmless(value))
     )
+
+
+def _are_harmless(options: Any) -> bool:
+    return isinstance(options, dict) and all(map(is_harmless_option, options, options.values()))
 
 
 def _check_shards(folder: Path, title: str) -> None:

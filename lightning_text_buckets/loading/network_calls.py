@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.generators import kept_generators
-from lightning_text_buckets.loading.leaks import compare_rows, telling_segments, unchecked_networks
+from lightning_text_buckets.loading.leaks import compare_rows, other_tokens, telling_segments, unchecked_networks
 from lightning_text_buckets.loading.packing import PackedBatch
 
 _REMEDY = (
@@ -92,14 +92,21 @@ def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
         own = segments == segment
         return output_for({key: each[own][None] for key, each in by_token.items() if key not in _NOT_FOR_A_ROW})[0]
 
-    def together() -> list[Tensor]:
-        output = output_for(inputs)
+    def together(given: dict[str, Any] = inputs) -> list[Tensor]:
+        output = output_for(given)
         if output.shape[:2] != segments.shape or output.ndim < 3:
             raise ValueError(f"its output has the shape {list(output.shape)}, and not a value for each token")
         return [output[segments == segment] for segment in rows]
 
+    def among_others() -> list[Tensor]:
+        key = next(key for key, value in inputs.items() if value is main)
+        passes = [together(inputs | {key: other_tokens(main, segments, parity)}) for parity in (0, 1)]
+        return [passes[segment % 2][place] for place, segment in enumerate(rows)]
+
     rows = telling_segments(segments)
-    compare_rows(net, main.device, lambda: list(map(alone, rows)), together, subject=subject, remedy=_REMEDY)
+    compare_rows(
+        net, main.device, lambda: list(map(alone, rows)), together, among_others, subject=subject, remedy=_REMEDY
+    )
 
 
 def _segments_of(main: Tensor, inputs: dict[str, Any], batch: Batch) -> Tensor | None:

@@ -77,9 +77,11 @@ class TextModel(MatchingModule):
     def save_hyperparameters(self, *args: Any, frame: Any = None, **options: Any) -> None:
         """Plain values stand for the objective and the partials, so that a checkpoint loads under ``weights_only``."""
         super().save_hyperparameters(*args, frame=frame or inspect.currentframe().f_back, **options)  # type: ignore[union-attr]
-        described = self._optimization.hyperparameters | {"objective": self.objective.describe()}
         for saved in self.hparams, self._hparams_initial:
-            saved.update({name: value for name, value in described.items() if name in saved})
+            saved.update({name: value for name, value in self._plain_hyperparameters().items() if name in saved})
+
+    def _plain_hyperparameters(self) -> dict[str, Any]:
+        return self._optimization.hyperparameters | {"objective": self.objective.describe()}
 
     # The network, as an objective sees it.
 
@@ -144,12 +146,15 @@ class TextModel(MatchingModule):
         if batch_idx == 0:  # an evaluation that was cut short may have left its outcomes
             self._outcomes[dataloader_idx].clear()
         if batch.num_rows:
-            self._outcomes[dataloader_idx].append(Outcome.of(self.objective, self, batch))
+            self._outcomes[dataloader_idx].append(Outcome.of(self._scoring_objective(), self, batch))
         elif is_sharded(self):  # the other ranks need this one's parameters for each of their forward passes
-            Outcome.of(self.objective, self, batch)
+            Outcome.of(self._scoring_objective(), self, batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def _scoring_objective(self) -> Objective:
+        return self.objective
 
     def metrics_of(self, results: Results) -> dict[str, Any]:
         """The scores of a whole split."""

@@ -22,10 +22,18 @@ from lightning_text_buckets.tokens.huggingface import SPECIAL_ROLES, HuggingFace
 from lightning_text_buckets.tokens.pretrained import from_transformers
 
 DESCRIPTION = "ltb.json"  # how the model was trained
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_TASKS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
 
-_CONFIG = "config.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _EXPORTED_FILE = re.compile(
-    r"(|generation_|tokenizer_)config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(|generation_|tokenizer_|adapter_)config\.json|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
     r"|(spiece|tokenizer|sentencepiece\.bpe)\.model|ltb\.json"
 )
@@ -51,9 +59,9 @@ def replacing(folder: Path) -> Iterator[Path]:
     # The folder stays, with the user's other files. No model loads without a config, so that goes first and comes last.
     with tempfile.TemporaryDirectory(".partial", ".ltb-", folder) as scratch:
         yield Path(scratch)
-        for file in sorted(exported, key=lambda file: file.name != _CONFIG):
+        for file in sorted(exported, key=lambda file: file.name not in _CONFIGS):
             file.unlink()
-        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == _CONFIG):
+        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name in _CONFIGS):
             file.replace(folder / file.name)
 
 
@@ -61,8 +69,10 @@ def whole_weights(net: Any) -> dict[str, Any]:
     """On the CPU. Under ``fully_shard`` every rank must ask."""
     if any(hasattr(each, "ds_id") or hasattr(each, "_fsdp_flattened") for each in net.parameters()):
         raise NotImplementedError("A model cannot be exported while FSDPStrategy or DeepSpeed holds its weights")
-    gathered = ((name, getattr(each, "full_tensor", each.detach)()) for name, each in net.state_dict().items())
-    return {name: weights.cpu() for name, weights in gathered}
+    weights = net.state_dict(keep_vars=True)
+    distinct = dict.fromkeys(weights.values())  # so that tied weights stay one
+    gathered = {each: getattr(each, "full_tensor", each.detach)().detach().cpu() for each in distinct}
+    return {name: gathered[each] for name, each in weights.items()}
 
 
 def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[str, Any]:
@@ -75,9 +85,10 @@ def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[
     }
 
 
-def set_options(tokenizer: Any, options: dict[str, Any]) -> None:
-    """Give a tokenizer of transformers the ``tokenizer_options`` of training."""
-    tokenizer.model_max_length = options["max_length"] or tokenizer.model_max_length
+def set_options(tokenizer: Any, options: dict[str, Any], *, keeps_limit: bool) -> None:
+    """Give a tokenizer of transformers the ``tokenizer_options`` of training. ``keeps_limit`` spares a higher one."""
+    limit = options["max_length"] or tokenizer.model_max_length
+    tokenizer.model_max_length = max(limit, tokenizer.model_max_length) if keeps_limit else limit
     # A side is saved only if it is among the arguments that the tokenizer was made with.
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = options["truncation_side"]
     tokenizer.chat_template = options["chat_template"] or tokenizer.chat_template
@@ -85,17 +96,37 @@ def set_options(tokenizer: Any, options: dict[str, Any]) -> None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
 
 
-def described_objective(name: str | os.PathLike[str]) -> dict[str, Any]:
-    """What an export says of its objective. Any other model says nothing."""
-    file = cached_file(name, DESCRIPTION, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(file).read_bytes())["objective"] if file else {}
+def description_of(name: str | os.PathLike[str], **access: Any) -> dict[str, Any]:
+    """What an export says of its training. Any other model says nothing."""
+    return _read_json(name, DESCRIPTION, access)
+
+
+def adapter_config_of(name: str | os.PathLike[str], **access: Any) -> dict[str, Any]:
+    """peft's description of the adapters in a folder or on the Hub. It is empty for a whole model."""
+    return _read_json(name, ADAPTER_CONFIG, access)
+
+
+def _read_json(name: str | os.PathLike[str], file_name: str, access: dict[str, Any]) -> dict[str, Any]:
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    if (file := cached_file(name, file_name, **quiet, **access)) is None:
+        return {}
+    try:
+        return {**json.loads(Path(file).read_bytes())}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
 
 
 def objective_of(name: str | os.PathLike[str]) -> Objective:
     """What a model on the Hub or in a folder was trained for. It loads no weights."""
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if described := described_objective(name):
+    if described := description_of(name).get("objective"):
         return Objective.of(described)
+    if adapters := adapter_config_of(name):
+        auto_class = PEFT_TASKS.get(adapters.get("task_type", ""))
+        found = next((kind for kind in known_objectives().values() if kind.auto_class == auto_class), None)
+        if found is None or found.logits_per == "row":  # one head serves classes and scores alike
+            raise ValueError(f"The adapters in {name} do not tell their task. Choose the data, and give it task=.")
+        return found()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     for kind in known_objectives().values():
         own_class = getattr(transformers, kind.auto_class)._model_mapping.get(type(config), None)
         if getattr(own_class, "__name__", None) in (config.architectures or ()) and kind.fits_config(config):

@@ -1,5 +1,6 @@
 """Generation by transformers, with the user's options and none of the model's own."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_text_buckets.models.sharding import call_as_forward
 # What a model's own config says of its tokens holds for any search. Its taste in lengths and repeats does not.
 _KEPT = ("_token_id", "bad_words_ids", "suppress_tokens")
 _REFUSED = ("num_return_sequences", "return_dict_in_generate", "max_length")
+_SAMPLING = re.compile(r"temperature|top_\w|min_p|typical_p|\w+_cutoff")
 _OWN_ARGUMENTS = ("num_beams", "length_penalty")
 
 
@@ -29,15 +31,30 @@ def check_options(options: Mapping[str, Any] | None) -> None:
 def settings(net: Any, hparams: Any, max_new_tokens: int, end_ids: list[int] | None) -> Any:
     options = {name: value for name, value in net.generation_config.to_diff_dict().items() if name.endswith(_KEPT)}
     options |= {name: hparams[name] for name in _OWN_ARGUMENTS} | {"do_sample": False, "max_new_tokens": max_new_tokens}
-    options |= {
-        name: ids
-        for name, ids in (("pad_token_id", hparams.pad_id), ("eos_token_id", end_ids))
-        if ids not in (None, [])
-    }
+    if hparams.pad_id is not None:
+        options["pad_token_id"] = hparams.pad_id
+    if end_ids:  # the model's own stay, such as the one after a call of a tool
+        own = options.get("eos_token_id", [])
+        options["eos_token_id"] = list(dict.fromkeys([*([own] if isinstance(own, int) else own), *end_ids]))
     options |= hparams.generation or {}
     if options["num_beams"] == 1:
         del options["length_penalty"]
     return transformers.GenerationConfig(**options)
+
+
+def for_export(own: Any, ours: Any, hparams: Any) -> Any:
+    """Our settings, with the model's own sampling and its longer limit wherever the user has not chosen otherwise."""
+    theirs, options, chosen = own.to_diff_dict(), ours.to_diff_dict(), hparams.generation or {}
+    if theirs.get("do_sample") and ours.num_beams == 1 and chosen.get("do_sample", True):
+        kept = ["do_sample", "repetition_penalty", *filter(_SAMPLING.fullmatch, theirs)]
+        options |= {name: theirs.get(name) for name in kept if name not in chosen}
+    if not options.get("do_sample"):  # transformers refuses to save options that would have no effect
+        options = {name: value for name, value in options.items() if not _SAMPLING.fullmatch(name)}
+    limit = next((name for name in ("max_new_tokens", "max_length") if theirs.get(name)), None)
+    is_chosen = hparams.max_new_tokens is not None or "max_new_tokens" in chosen
+    if limit and theirs[limit] > ours.max_new_tokens and not is_chosen:
+        options |= {"max_new_tokens": None, limit: theirs[limit]}
+    return transformers.GenerationConfig(**options | {"stop_strings": ours.stop_strings or own.stop_strings})
 
 
 def generate(net: Any, inputs: Mapping[str, Tensor], config: Any, *, sharded: bool) -> Tensor:

@@ -4,20 +4,23 @@ import copy
 import inspect
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
 try:
-    import transformers
+    import transformers  # noqa: F401 - ahead of the modules that need it
 except ImportError as error:
     raise ImportError("HuggingFaceModel needs transformers: pip install 'lightning-text-buckets[hf]'") from error
 
+from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import SplitName
@@ -27,18 +30,25 @@ from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
 from lightning_text_buckets.models.base import TextModel
+from lightning_text_buckets.models.base_weights import FINGERPRINT
+from lightning_text_buckets.models.experts import balancing_losses
 from lightning_text_buckets.models.export import objective_of
 from lightning_text_buckets.models.optimization import Factory
 from lightning_text_buckets.models.pretrained_head import PretrainedHead
+from lightning_text_buckets.models.pretrained_net import NetLoader, describe_config, dtype_name, storable
 from lightning_text_buckets.models.running import Runner
 from lightning_text_buckets.models.search import check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
+from lightning_text_buckets.models.unused_weights import allow_unused_weights
+from lightning_text_buckets.models.weights import NetWeights
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics
 from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
 __all__ = ["HuggingFaceModel", "objective_of"]
 
 _EXPORTED_OPTIONS = ("num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
+_MAY_NAME_EMBEDDINGS = {"target_modules", "target_parameters", "trainable_token_indices"}
+_OF_GENERATED_TEXTS = re.compile("|".join([*TEXT_METRICS, "rows_at_limit"]))
 
 
 class HuggingFaceModel(TextModel):
@@ -53,7 +63,7 @@ class HuggingFaceModel(TextModel):
     classes, or refuse them. Before its first step on packed rows, it makes sure that they cannot see each other.
 
     Args:
-        name: A Hub name or a folder.
+        name: A Hub name, a model's folder, a folder of LoRA adapters, or a network that you have made.
         task: The name of a built-in objective, where no ``objective`` is given.
         objective: What the model learns: an ``Objective``, or the name of one. ``from_data`` takes the data's.
         num_classes: The width of the classification head, which is new unless it has that width. By default, its own.
@@ -62,9 +72,14 @@ class HuggingFaceModel(TextModel):
         pad_id: The tokenizer's. It follows a generated row, and stands in where the model has none.
         max_new_tokens, num_beams, length_penalty, text_metrics, bleu_tokenizer: As for ``TransformerSeq2Seq``.
         generation: Further options of transformers' ``GenerationConfig``. The model's own are not used.
+        generate_in_validation: With False, the validations of a fit generate only for a callback's monitor.
         lora: True, or options of peft's ``LoraConfig``, to train adapters in place of all weights.
+        dtype: The type that the weights are loaded in: ``"float32"`` by default, ``"bfloat16"``, ``"float16"``, or
+            ``"auto"`` for the model's own. Adapters stay in float32.
+        gradient_checkpointing: Whether to compute each layer again in the backward pass, which saves memory.
+        pretrained_options: Further options of ``from_pretrained``, such as ``revision`` or ``quantization_config``.
         attn_implementation: As transformers takes it, such as ``"eager"`` or ``"flash_attention_2"``.
-        architecture: Filled in for checkpoints, which then load with no download.
+        architecture: Filled in for checkpoints. Without LoRA they then load with no download.
 
     Attributes:
         untrained_weights: The names of those that the download lacked or that were renewed, until they are trained.
@@ -77,7 +92,7 @@ class HuggingFaceModel(TextModel):
 
     def __init__(
         self,
-        name: str,
+        name: str | os.PathLike[str] | nn.Module,
         *,
         task: str = "multiclass",
         objective: Objective | str | Mapping[str, Any] | None = None,
@@ -91,7 +106,11 @@ class HuggingFaceModel(TextModel):
         generation: Mapping[str, Any] | None = None,
         text_metrics: Sequence[str] = TEXT_METRICS,
         bleu_tokenizer: str | None = None,
+        generate_in_validation: bool = True,
         lora: bool | Mapping[str, Any] | None = None,
+        dtype: str | torch.dtype | None = None,
+        gradient_checkpointing: bool = False,
+        pretrained_options: Mapping[str, Any] | None = None,
         attn_implementation: str | None = None,
         label_smoothing: float = 0.0,
         optimizer: Factory = None,
@@ -107,40 +126,45 @@ class HuggingFaceModel(TextModel):
         scoring |= {"bleu_tokenizer": bleu_tokenizer} if bleu_tokenizer else {}
         objective = Objective.of(objective or task).with_options(scoring)
         super().__init__(None, objective, label_smoothing, optimizer, scheduler, lr, weight_decay)
-        task, lora = objective.name, True if lora == {} else lora
+        ready: Any = name if isinstance(name, nn.Module) else None
+        name = os.fspath(getattr(ready, "name_or_path", "") if isinstance(name, nn.Module) else name)
+        task, lora, dtype = objective.name, True if lora == {} else lora, dtype_name(dtype)
+        loader = NetLoader(objective.auto_class, dtype, attn_implementation, pretrained_options, architecture or {})
+        self._stored = {"name": name, "dtype": dtype, "pretrained_options": storable(loader.options)}
         self.save_hyperparameters(ignore=["head_classes", "new_head"])  # the architecture has what came of them
         self._head = PretrainedHead(self)
         self._packing_guard = PackingGuard()
         self._encoding: export.Encoding | None = None
-        self.untrained_weights: list[str] = []
         self._is_downloaded = architecture is None  # and has been neither trained nor loaded since
-        auto = getattr(transformers, objective.auto_class)
-        loading = {"dtype": "float32", "attn_implementation": attn_implementation, "trust_remote_code": False}
         self._read_facts(architecture or {})
-        if architecture is not None:
-            self.net = auto.from_config(transformers.AutoConfig.for_model(**architecture["model"]), **loading)
-            if objective.generates:
-                self.net.generation_config = transformers.GenerationConfig.from_dict(architecture["generation"])
-        else:
-            self.net, loaded = auto.from_pretrained(name, output_loading_info=True, **loading)
-            self.net.train()
-            self.untrained_weights = sorted(loaded["missing_keys"])
-            if objective.head:
-                is_trained = self._head.weight_name not in self.untrained_weights and not new_head
-                self._head.read_config(is_trained, num_classes, head_classes)
-            self._vocabulary = token_ids.own_vocabulary(name)
-            if objective.learned:
-                unknown = [field for field in objective.learned if objective.options[field] is None]
-                usual = {field: getattr(type(objective), field) for field in unknown}
-                self._take_learned(usual | export.described_objective(name))
+        self._weights = NetWeights(loader, ready or name, objective, architecture)
+        self.net, self.untrained_weights = self._weights.net, self._weights.untrained
+        self._has_new_tokens |= self._weights.has_new_tokens
         if not positions.has_pad_id(self.net.config):
             self.net.config.pad_token_id = pad_id
         self._runner = Runner(self.net, objective)
-        self._add_adapters(self.net)
+        self._adapt(lora)
+        if architecture is None:
+            if objective.head:
+                is_trained = self._head.weight_name not in self.untrained_weights and not new_head
+                self._head.read_config(is_trained, num_classes, head_classes)
+            self._vocabulary = self._weights.own_vocabulary(loader)
+            if objective.learned:
+                unknown = [field for field in objective.learned if objective.options[field] is None]
+                usual = {field: getattr(type(objective), field) for field in unknown}
+                described = export.description_of(name, **loader.access) if name else {}
+                self._take_learned(usual | described.get("objective", {}))
+        if flag("gradient_checkpointing", gradient_checkpointing):
+            self._weights.checkpoint_activations()
         self.describe_architecture()
 
     @classmethod
-    def from_data(cls, data: TextDataModule, name: str, **options: Any) -> Self:
+    def load_from_checkpoint(cls, *args: Any, **options: Any) -> Self:  # type: ignore[override]
+        """Lightning's, but of a checkpoint's ``pretrained_options`` it takes only those that are harmless."""
+        return super().load_from_checkpoint(*args, **{"pretrained_options": None} | options)
+
+    @classmethod
+    def from_data(cls, data: TextDataModule, name: str | os.PathLike[str] | nn.Module, **options: Any) -> Self:
         """A model for the objective of ``data``, whose tokenizer must be the model's own.
 
         An option that is a field of the objective goes to that.
@@ -153,12 +177,50 @@ class HuggingFaceModel(TextModel):
         is_named = objective == Objective.of(objective.name) if objective.name == own.name else False
         options |= {"task": objective.name} if is_named else {"objective": objective}
         options.setdefault("pad_id", data.pad_id)
-        model = cls(name, **options)
+        # Adapters may go on the embeddings, and so must wait until those have the data's added tokens.
+        lora = options.get("lora")
+        waits = isinstance(lora, Mapping) and lora.keys() & _MAY_NAME_EMBEDDINGS and not options.get("architecture")
+        model = cls(name, **options | ({"lora": None} if waits else {}))
         if objective.has_classes and options.get("architecture") is None:
             model._head.fit_to(data)
         model._follow_targets(data)
         model._match(data)
+        if waits:
+            model._adapt(lora)
+            model.describe_architecture()
         return model
+
+    def _adapt(self, lora: bool | Mapping[str, Any] | None) -> None:
+        outputs = self._head.layer if self.objective.head else None
+        self.hparams.lora = self._hparams_initial["lora"] = self._weights.adapt(lora, outputs, self._has_new_tokens)
+
+    def _plain_hyperparameters(self) -> dict[str, Any]:
+        return super()._plain_hyperparameters() | self._stored
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's ``bf16-true`` casts the model with this. FSDP and DeepSpeed need one type for all weights."""
+        strategy = type(getattr(self._trainer, "strategy", None)).__name__
+        is_uniform = is_sharded(self) or re.search("FSDP|DeepSpeed", strategy)
+        with nullcontext() if is_uniform else self._weights.keeping_float32():
+            return super().to(*args, **kwargs)
+
+    # Training and evaluation.
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with balancing_losses(self.net) as losses:
+            loss = super().training_step(batch, batch_idx)
+        return loss + torch.stack(losses).mean() * batch.loss_scale if losses else loss
+
+    @property
+    def defers_generation(self) -> bool:
+        """Whether the validations of a fit leave out the metrics of generated texts."""
+        monitors = " ".join(str(getattr(each, "monitor", "")) for each in getattr(self._trainer, "callbacks", ()))
+        is_wanted = self.hparams.generate_in_validation or _OF_GENERATED_TEXTS.search(monitors)
+        return bool(self.objective.options.get("text_metrics")) and not is_wanted
+
+    def _scoring_objective(self) -> Objective:
+        is_deferred = self._trainer is not None and self.trainer.state.fn == "fit" and self.defers_generation
+        return self.objective.with_options({"text_metrics": ()}) if is_deferred else self.objective
 
     # The network, as an objective sees it.
 
@@ -240,39 +302,50 @@ class HuggingFaceModel(TextModel):
 
     # Exporting.
 
+    @property
+    def exports(self) -> dict[str, Callable[..., None]]:
+        """The folders that ``ltb-train`` leaves, each with the method that writes it."""
+        model = {} if getattr(self.net, "is_quantized", False) else {"model": self.save_pretrained}
+        return model | ({"adapter": self.save_adapter} if self.hparams.lora else {})
+
     def save_pretrained(self, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
         """Write the weights, the class names and the tokenizer, as ``transformers.pipeline`` loads them.
 
-        The export is whole or absent. Adapters are merged into its weights. Under DDP or ``fully_shard``, call this on
-        every rank.
+        The export is whole or absent. Adapters are merged into its weights, which have the type that was given as
+        ``dtype``, or else the model's own. Under DDP or ``fully_shard``, call this on every rank.
 
         Args:
             tokenizer: One of transformers, in place of the data's. With False, the export has none.
         """
+        if getattr(self.net, "is_quantized", False):
+            raise ValueError("Adapters cannot be merged into quantized weights. Call save_adapter instead.")
+        self._export(Path(folder), tokenizer, self._weights.merged_copy)
+
+    def save_adapter(self, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+        """Write the adapters and all else that was trained, as peft loads them. Call it as ``save_pretrained``."""
+        if not self.hparams.lora:
+            raise ValueError("The model has no adapters, since it was made without lora=. Call save_pretrained.")
+        self._export(Path(folder), tokenizer, self._weights.adapter_copy, has_config=False)
+
+    def _export(self, folder: Path, tokenizer: Any, make_copy: Callable[..., Any], *, has_config: bool = True) -> None:
         tokenizer = self.export_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
         weights = export.whole_weights(self.net)
         if self.global_rank:
             return
-        with torch.random.fork_rng(devices=[]):
-            net = type(self.net)(copy.deepcopy(self.net.config))
-            self._add_adapters(net)
-        net.load_state_dict(weights, assign=not self.hparams.lora)
-        net.tie_weights()
-        if self.hparams.lora:
-            from lightning_text_buckets.models.lora import merge_adapters
-
-            merge_adapters(net)
-        options = {}
+        net, options = make_copy(weights), {}
         if self.objective.generates:
-            net.generation_config = self._generation_config()
+            own, ours = self.net.generation_config, self._generation_config()
+            net.generation_config = generating.for_export(own, ours, self.hparams)
             options = {name: self.hparams[name] for name in _EXPORTED_OPTIONS}
             options["max_new_tokens"] = self.generation_limit
         if tokenizer is not False and self._tokenizer_options is not None:
-            export.set_options(tokenizer, self._tokenizer_options)
+            export.set_options(tokenizer, self._tokenizer_options, keeps_limit=self.objective.generates)
         description = {"version": 1, "objective": self.objective.describe(), "model": options}
         description |= self._trained_on or {"data": None}
-        with export.replacing(Path(folder)) as new:
+        with export.replacing(folder) as new:
             self.objective.export(net, None if tokenizer is False else tokenizer, new)
+            if not has_config:  # beside a config.json, transformers would look for a whole model
+                description["config"] = describe_config(net.config) | {"_name_or_path": ""}
             (new / export.DESCRIPTION).write_text(json.dumps(plain(description), indent=2))
 
     def export_tokenizer(self) -> Any:
@@ -288,22 +361,15 @@ class HuggingFaceModel(TextModel):
             "False. With ltb-train, export=false leaves out the export."
         )
 
-    def _add_adapters(self, net: Any) -> None:
-        if self.hparams.lora:
-            from lightning_text_buckets.models.lora import add_adapters  # peft is an extra
-
-            add_adapters(
-                net, self.hparams.lora, trains_head=net.get_output_embeddings() is None or bool(self.objective.head)
-            )
-
     # Checkpoints.
 
     def describe_architecture(self) -> None:
-        """Note in the hyperparameters all that building the model again takes, with no download."""
+        """Note in the hyperparameters all that building the model again takes."""
         configs = {"model": self.net.config}
         if self.objective.generates:
             configs["generation"] = self.net.generation_config
-        self.hparams.architecture = {key: json.loads(each.to_json_string(False)) for key, each in configs.items()} | {
+        self.hparams.architecture = {key: describe_config(each) for key, each in configs.items()} | {
+            **self._weights.describe(),
             "classes": self.classes,
             "positive_class": self._head.positive_class,
             "vocabulary": self._vocabulary and token_ids.sample(self._vocabulary),
@@ -312,6 +378,12 @@ class HuggingFaceModel(TextModel):
             "tokenizer_options": self._tokenizer_options,
             "trained_on": self._trained_on,
         }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        # A sharded strategy and Lightning's WeightAveraging load the weights in their own way, and need them all.
+        if not (is_sharded(self) or self.device_mesh is not None or "current_model_state" in checkpoint):
+            checkpoint["state_dict"] = self._weights.without_base(checkpoint["state_dict"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if saved := checkpoint.get("hyper_parameters", {}).get("architecture"):
@@ -323,14 +395,21 @@ class HuggingFaceModel(TextModel):
                     self._head.name_outputs(self.classes)
             if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
                 self.net.resize_token_embeddings(size, mean_resizing=False)
+            self._weights.follow(saved)
             self.describe_architecture()
         self.untrained_weights, self._is_downloaded = [], False
         super().on_load_checkpoint(checkpoint)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """The weights may be those of a checkpoint that leaves out the base's, which must then be in place."""
+        if FINGERPRINT in state_dict:
+            self._weights.check_base(self.state_dict(), state_dict)
         self._head.forget_unmatched_classes()
         self.untrained_weights, self._is_downloaded = [], False
-        return super().load_state_dict(*args, **kwargs)
+        if FINGERPRINT not in state_dict:
+            return super().load_state_dict(state_dict, strict, assign)
+        trained = {name: each for name, each in state_dict.items() if name != FINGERPRINT}
+        return super().load_state_dict(trained, False, assign)._replace(missing_keys=[])
 
     def _read_facts(self, architecture: Mapping[str, Any]) -> None:
         self._head.classes, self._head.positive_class = architecture.get("classes"), architecture.get("positive_class")
@@ -373,6 +452,8 @@ class HuggingFaceModel(TextModel):
                     self.match_classes(data, "train")
             self._head.forget_unmatched_classes()
             self.untrained_weights, self._is_downloaded = [], False
+            self._weights.check_trainable(self.trainer.precision)
+            allow_unused_weights(self.trainer, self.net)
 
     def _start_evaluation(self, split: SplitName) -> None:
         for data in self._owners_of_bare_loaders(split) or filter(None, [self._data()]):
@@ -427,9 +508,8 @@ class HuggingFaceModel(TextModel):
         for field in () if hasattr(self.net.config, "decoder") else fields:
             is_own = bool(self._vocabulary)
             self._has_new_tokens |= token_ids.add_embeddings(self.net, data.tokenizers[field], is_own=is_own)
-        if self._has_new_tokens and self.hparams.lora:  # their vectors are random, and must be learned
-            for layer in filter(None, (self.net.get_input_embeddings(), self.net.get_output_embeddings())):
-                layer.requires_grad_(True)
+        if self._has_new_tokens:
+            self._weights.train_new_tokens()
         encoder = data.encoder(fields[0])
         self._encoding = export.Encoding(data.given_tokenizer(fields[0]), encoder)
         self._tokenizer_options = export.tokenizer_options(encoder, getattr(data, "chat_template", None))

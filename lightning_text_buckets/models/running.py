@@ -12,10 +12,19 @@ from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.models import packed_inputs, positions
 from lightning_text_buckets.models.first_token import only_first_token
+from lightning_text_buckets.models.precision import cast_inputs
 from lightning_text_buckets.models.token_ids import count_embeddings
 
 _PROBE_TOKENS, _PROBE_PADDING = 11, 5
 _TOLERANCE = 1e-4  # of the largest state; rounding in float32 stays far below it
+
+
+def sharing_weights(net: Any) -> Any:
+    """A copy to try inputs on, without the user's hooks. A short row ends BigBird's sparse attention for good."""
+    shared: dict[int, Any] = {id(each): each for each in (*net.parameters(), *net.buffers())}
+    for hooks in (hooks for part in net.modules() for hooks in (part._forward_hooks, part._forward_pre_hooks)):
+        shared[id(hooks)] = {key: hook for key, hook in hooks.items() if hook is cast_inputs}
+    return copy.deepcopy(net, shared).eval()
 
 
 class Runner:
@@ -100,11 +109,8 @@ class Runner:
     def _padding_changes_states(self, net: Any) -> bool:
         size = self.limits["text"].size if self.limits else _PROBE_TOKENS + _PROBE_PADDING
         length = max(min(_PROBE_TOKENS, size - _PROBE_PADDING), 1)
-        # A copy with the weights but no hooks, since BigBird gives up its sparse attention for good on a short row.
-        shared: dict[int, Any] = {id(each): each for each in (*net.parameters(), *net.buffers())}
-        shared |= {id(hooks): {} for part in net.modules() for hooks in (part._forward_hooks, part._forward_pre_hooks)}
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            stack = copy.deepcopy(net.base_model, shared).eval()
+            stack = sharing_weights(net.base_model)
             ids = torch.arange(5, 5 + length, device=net.device)[None] % count_embeddings(net.config)
             padding = (0, min(_PROBE_PADDING, size - length))
             row = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

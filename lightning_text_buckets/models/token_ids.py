@@ -15,19 +15,19 @@ _START_FROM_LAST_LABEL = ("mbart", "plbart")
 _MULTILINGUAL = (*_START_FROM_LAST_LABEL, "m2m_100", "nllb-moe")
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, **options: Any) -> Any:
     """The tokenizer that comes with a model, or None."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, TypeError, ImportError):  # each class fails in its own way without its files
         return None
     # Other classes make up a tokenizer of special tokens, and at most a space.
     return tokenizer if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1 else None
 
 
-def own_vocabulary(name: str) -> dict[str, int]:
+def own_vocabulary(name: str, **options: Any) -> dict[str, int]:
     """The id of each token of the tokenizer that comes with a model. It is empty where none does."""
-    return {} if (tokenizer := load_tokenizer(name)) is None else tokenizer.get_vocab()
+    return {} if (tokenizer := load_tokenizer(name, **options)) is None else tokenizer.get_vocab()
 
 
 def sample(vocabulary: Mapping[str, int]) -> dict[str, int]:
@@ -63,6 +63,8 @@ def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> bool:
                 "added tokens. Give the DataModule the model's own as tokenizer=. If it is that, make the model with "
                 f"its constructor, and call model.net.resize_token_embeddings({size})."
             )
+        if any(hasattr(each, "base_layer") for each in (net.get_input_embeddings(), net.get_output_embeddings())):
+            raise ValueError("Embeddings that have adapters cannot take added tokens. Make the model with from_data.")
         net.resize_token_embeddings(size)
     return size > embeddings
 

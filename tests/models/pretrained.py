@@ -22,6 +22,15 @@ SIZES = {
     "convbert": ENCODER | {"embedding_size": 8, "pad_token_id": 0},
     "llama": ENCODER,
     "mistral": ENCODER | {"num_key_value_heads": 2, "sliding_window": 4},
+    "mixtral": ENCODER | {"num_key_value_heads": 2, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "qwen2_moe": ENCODER
+    | {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    | {"shared_expert_intermediate_size": 8},
+    "gemma3": {
+        "text_config": ENCODER | {"vocab_size": len(VOCABULARY), "num_key_value_heads": 2, "head_dim": 4},
+        "vision_config": ENCODER | {"image_size": 4, "patch_size": 2},
+        "mm_tokens_per_image": 4,
+    },
     "modernbert": ENCODER | {"num_hidden_layers": 2, "local_attention": 8, "pad_token_id": 0},
     "rwkv": {"hidden_size": 8, "num_hidden_layers": 2},
     "distilbert": {"dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8},

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,10 +90,3 @@ def write_metrics(folder: Path, logged: Mapping[str, Any], data: Any) -> None:
     for name, value in metrics.items():
         if name.startswith(("val", "test")):
             print(f"  {name:<{max(map(len, metrics))}}  {value:.4f}")
-
-
-def export(trainer: pl.Trainer, model: Any, folder: Path) -> None:
-    """Every rank must call this. The ``save_pretrained`` of a user's model may not write whole by itself."""
-    with atomic_write(folder) if trainer.is_global_zero else nullcontext() as new:
-        model.save_pretrained(trainer.strategy.broadcast(new))
-        trainer.strategy.barrier()

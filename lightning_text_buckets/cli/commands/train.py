@@ -1,5 +1,7 @@
 """The job of ``ltb-train``."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from lightning_text_buckets.cli.commands.best import (
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
 from lightning_text_buckets.cli.commands.rates import with_rates
-from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, export, set_aside, write_metrics
+from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
 from lightning_text_buckets.cli.config.build import (
     build_data,
@@ -41,6 +43,7 @@ from lightning_text_buckets.cli.config.redaction import save_config
 from lightning_text_buckets.cli.config.trust import check_targets
 from lightning_text_buckets.cli.namespaces import Callback, Checkpoint, ModelCheckpoint, is_overridden
 from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
@@ -92,7 +95,11 @@ def _fit_and_test(
     metrics, best = dict(trainer.callback_metrics), (saver and saver.best_model_path) or None
     options: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": True, "verbose": False}
     is_scored = validated.step == trainer.global_step  # not if max_steps cut an epoch short, or none was left
-    if "val" in scored and (best or not is_scored):
+    # The last validation stands in for a test, and gives a sweep its score.
+    is_deferred = getattr(model, "defers_generation", False) and (
+        "test" not in scored or config.get("optimized_metric")
+    )
+    if "val" in scored and (best or not is_scored or is_deferred):
         _keep_spawned_log(trainer)
         trainer.validate(model, **options)
         metrics |= trainer.callback_metrics
@@ -114,7 +121,8 @@ def _fit_and_test(
     if exports:
         if best and validated.step is None:  # no validation loaded it: there is none, or ddp_spawn ran it elsewhere
             trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(best, weights_only=True))
-        export(trainer, model, run_folder() / "model")
+        for name, save in getattr(model, "exports", {"model": model.save_pretrained}).items():
+            _export(trainer, save, run_folder() / name)
 
 
 class _LastValidation(Callback):
@@ -153,6 +161,13 @@ def _will_export(config: DictConfig, trainer: pl.Trainer, model: Any) -> bool:
     if hasattr(model, "export_tokenizer"):
         model.export_tokenizer()
     return True
+
+
+def _export(trainer: pl.Trainer, save: Callable[..., None], folder: Path) -> None:
+    """Every rank must call this. The ``save_pretrained`` of a user's model may not write whole by itself."""
+    with atomic_write(folder) if trainer.is_global_zero else nullcontext() as new:
+        save(trainer.strategy.broadcast(new))
+        trainer.strategy.barrier()
 
 
 def _keep_spawned_log(trainer: pl.Trainer) -> None:

@@ -24,7 +24,8 @@ def with_pretrained_groups(command: str, arguments: list[str]) -> list[str]:
     """
     if command not in ("test", "predict"):
         return arguments
-    if Path(str(typed_value("ckpt_path", arguments)), "config.json").is_file():
+    folder = Path(str(typed_value("ckpt_path", arguments)))
+    if any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         arguments = [f"model.name={each[10:]}" if each.startswith("ckpt_path=") else each for each in arguments]
     name = typed_value("model.name", arguments)
     if name is None or typed_value("ckpt_path", arguments) is not None:

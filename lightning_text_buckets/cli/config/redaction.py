@@ -27,21 +27,26 @@ _URL_IN_TEXT = re.compile(
 # While a URL is taken apart, each of its interpolations stands as a number between two null characters.
 _MASK = r"\0(\d+)\0"
 _INTERPOLATED_SECRETS = re.compile(rf"(?<=://)(?:[^/:@]*:)?{_MASK}@|\?(?:[^=&]*=?{_MASK}&?)+$")
+_HUB_TOKEN = re.compile(r"""(pretrained_options(?:\.|=.*?\b)token\s*[=:]\s*)(?!['"\s]*\$\{)[^,}\s]+""")
 _SOME_SERVER = "any://server"
 
 
 def redact_config(config: Any) -> Any:
-    """An unresolved config, in plain values, with each URL redacted."""
-    return redact_urls(config, _redact_value)
+    """An unresolved config, in plain values, with each URL redacted and without a token for the Hub."""
+
+    def without_token(keys: tuple[Any, ...], text: str) -> str | None:
+        return None if keys[-2:] == ("pretrained_options", "token") and not re.fullmatch(_INTERPOLATION, text) else text
+
+    return redact_urls(map_texts(config, without_token), _redact_value)
 
 
 def redact_text(text: str) -> str:
-    """An override or a message, with each URL in it redacted."""
+    """An override or a message, with each URL and each token for the Hub redacted."""
 
     def redact(found: re.Match[str]) -> str:
         return f"{found[1]}{_redact_value(found[2])}{found[1]}" if found[1] else _redact_value(found[0])
 
-    return _URL_IN_TEXT.sub(redact, text)
+    return _URL_IN_TEXT.sub(redact, _HUB_TOKEN.sub(r"\1REDACTED", text))
 
 
 def save_config(config: DictConfig, path: Path) -> None:

@@ -17,6 +17,7 @@ from lightning_text_buckets.cli.config.interpolations import OPENING, Keys, esca
 from lightning_text_buckets.cli.config.overrides import leaves
 from lightning_text_buckets.cli.config.redaction import redact_text
 from lightning_text_buckets.common.checkpoint_files import runs_code
+from lightning_text_buckets.common.pretrained_options import is_harmless_option
 
 CONFIG_PACKAGE = "lightning_text_buckets.conf"
 REFUSED = "<not trusted> "
@@ -81,6 +82,11 @@ def vetted(settings: dict[str, Any]) -> tuple[dict[str, Any], list[Keys]]:
             return [vet(item, (*keys, place)) for place, item in enumerate(value)]
         if not isinstance(value, dict):
             return value if _is_harmless(value) else _refused(value)
+        if keys[-1] == "pretrained_options":  # each is marked by itself, so that the user can type that one again
+            return {
+                name: vet(item, (*keys, name)) if is_harmless_option(name, item) else _refused(item)
+                for name, item in value.items()
+            }
         # The command's config gives the trainer a target, and the user may type one for whatever else is built.
         is_built = keys in (("data",), ("model",)) or keys[:-1] in (("callbacks",), ("logger",))
         target = (
@@ -146,7 +152,8 @@ def _may_set(target: str, option: str, value: Any) -> bool:
 
 def _code_in(options: dict[Any, Any]) -> dict[Any, str]:
     """Marks for the options by which transformers, torch or Hydra would run code, at any depth."""
-    return {name: _refused(value) for name, value in options.items() if runs_code(name, value)}
+    unmarked = {name: each for name, each in options.items() if name != "pretrained_options" or type(each) is not dict}
+    return {name: _refused(value) for name, value in unmarked.items() if runs_code(name, value)}
 
 
 def _is_harmless(value: Any) -> bool:

@@ -1,0 +1,67 @@
+"""The routers of a mixture of experts, and the loss that keeps them from sending every token to a few."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_ROUTER = re.compile(r"(^|\.)(gate|wg|shared_expert_gate|\w*router\w*)(\.|$)")
+# The losses of transformers' outputs, and the options of a config that weigh them.
+_COEFFICIENTS = {"aux_loss": ("router_aux_loss_coef", "aux_loss_coef"), "z_loss": ("router_z_loss_coef", "z_loss_coef")}
+
+
+def has_experts(net: Any) -> bool:
+    return any("expert" in name for name, _ in net.named_modules())
+
+
+def is_router(net: Any, name: str) -> bool:
+    return bool(_ROUTER.search(name)) and has_experts(net)
+
+
+@contextmanager
+def balancing_losses(net: Any) -> Iterator[list[Tensor]]:
+    """Gathers the weighted loss of each pass that trains. transformers adds it only to a loss of its own."""
+    losses: list[Tensor] = []
+    config = net.config.get_text_config()
+    weights = {loss: sum(getattr(config, name, 0) or 0 for name in names) for loss, names in _COEFFICIENTS.items()}
+
+    def ask(net: Any, args: Any, inputs: dict[str, Any]) -> Any:
+        return args, inputs | {"output_router_logits": net.training and torch.is_grad_enabled()}
+
+    def keep(net: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
+        if not inputs["output_router_logits"] or not (real := _real_tokens(inputs)).any():
+            return
+        found = dict(output)
+        if "aux_loss" in found and (chosen := getattr(config, "num_experts_per_tok", None)):
+            found["aux_loss"] = _imbalance(output.router_logits, real.flatten(), chosen)
+        parts = [weight * each for key, each in found.items() for loss, weight in weights.items() if key.endswith(loss)]
+        losses.extend([sum(parts)] if parts else [])
+
+    with ExitStack() as hooks:
+        if any(weights.values()) and net.can_generate():  # no other head reports its routers
+            hooks.enter_context(net.register_forward_pre_hook(ask, with_kwargs=True))
+            hooks.enter_context(net.register_forward_hook(keep, with_kwargs=True))
+        yield losses
+
+
+def _real_tokens(inputs: dict[str, Any]) -> Tensor:
+    """Filler and the padding of packed rows look like rows of one token, from which a decoder learns nothing."""
+    mask = inputs.get("attention_mask")
+    if mask is not None and mask.ndim == 2:
+        return mask.bool() & (mask.sum(1, keepdim=True) > 1)
+    if (positions := inputs.get("position_ids")) is None:
+        return torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+    goes_on = positions.diff() == 1
+    return F.pad(goes_on, (1, 0)) | F.pad(goes_on, (0, 1))
+
+
+def _imbalance(router_logits: tuple[Tensor, ...], real: Tensor, chosen: int) -> Tensor:
+    """The loss of Switch Transformers over all layers, as transformers takes it, which would count packed padding."""
+    probabilities = torch.cat([each.flatten(0, -2)[real] for each in router_logits]).float().softmax(-1)
+    tokens, experts = probabilities.shape
+    shares = torch.bincount(probabilities.topk(chosen).indices.flatten(), minlength=experts) / tokens
+    return experts * (shares * probabilities.mean(0)).sum()
