@@ -28,14 +28,17 @@ def check_options(options: Mapping[str, Any] | None) -> None:
             raise ValueError(f"generation has {name!r}, which is no option of transformers' GenerationConfig")
 
 
+def all_end_ids(*given: int | list[int] | None) -> list[int]:
+    return list(dict.fromkeys(id_ for ids in given for id_ in ([ids] if isinstance(ids, int) else ids or ())))
+
+
 def settings(net: Any, hparams: Any, max_new_tokens: int, end_ids: list[int] | None) -> Any:
     options = {name: value for name, value in net.generation_config.to_diff_dict().items() if name.endswith(_KEPT)}
     options |= {name: hparams[name] for name in _OWN_ARGUMENTS} | {"do_sample": False, "max_new_tokens": max_new_tokens}
     if hparams.pad_id is not None:
         options["pad_token_id"] = hparams.pad_id
-    if end_ids:  # the model's own stay, such as the one after a call of a tool
-        own = options.get("eos_token_id", [])
-        options["eos_token_id"] = list(dict.fromkeys([*([own] if isinstance(own, int) else own), *end_ids]))
+    if end_ids:
+        options["eos_token_id"] = end_ids
     options |= hparams.generation or {}
     if options["num_beams"] == 1:
         del options["length_penalty"]
@@ -43,13 +46,15 @@ def settings(net: Any, hparams: Any, max_new_tokens: int, end_ids: list[int] | N
 
 
 def for_export(own: Any, ours: Any, hparams: Any) -> Any:
-    """Our settings, with the model's own sampling and its longer limit wherever the user has not chosen otherwise."""
+    """Our settings, with the model's own sampling, end tokens and longer limit, unless the user chose otherwise."""
     theirs, options, chosen = own.to_diff_dict(), ours.to_diff_dict(), hparams.generation or {}
     if theirs.get("do_sample") and ours.num_beams == 1 and chosen.get("do_sample", True):
         kept = ["do_sample", "repetition_penalty", *filter(_SAMPLING.fullmatch, theirs)]
         options |= {name: theirs.get(name) for name in kept if name not in chosen}
     if not options.get("do_sample"):  # transformers refuses to save options that would have no effect
         options = {name: value for name, value in options.items() if not _SAMPLING.fullmatch(name)}
+    if own.eos_token_id not in (None, ours.eos_token_id) and "eos_token_id" not in chosen:
+        options["eos_token_id"] = all_end_ids(own.eos_token_id, ours.eos_token_id)
     limit = next((name for name in ("max_new_tokens", "max_length") if theirs.get(name)), None)
     is_chosen = hparams.max_new_tokens is not None or "max_new_tokens" in chosen
     if limit and theirs[limit] > ours.max_new_tokens and not is_chosen:

@@ -148,6 +148,8 @@ class HuggingFaceModel(TextModel):
             if objective.head:
                 is_trained = self._head.weight_name not in self.untrained_weights and not new_head
                 self._head.read_config(is_trained, num_classes, head_classes)
+            if objective.generates:  # such as the one after a call of a tool, which the data may never show
+                self._own_end_ids = generating.all_end_ids(self.net.generation_config.eos_token_id)
             self._vocabulary = self._weights.own_vocabulary(loader)
             if objective.learned:
                 unknown = [field for field in objective.learned if objective.options[field] is None]
@@ -289,7 +291,8 @@ class HuggingFaceModel(TextModel):
         return limit.size if limit and limit.has_table else None
 
     def _generation_config(self) -> Any:
-        config = generating.settings(self.net, self.hparams, self.generation_limit, self._end_ids)
+        end_ids = self._end_ids and generating.all_end_ids(self._own_end_ids, self._end_ids)
+        config = generating.settings(self.net, self.hparams, self.generation_limit, end_ids)
         config.max_new_tokens = min(config.max_new_tokens, self._written_positions() or config.max_new_tokens)
         return config
 
@@ -375,6 +378,7 @@ class HuggingFaceModel(TextModel):
             "vocabulary": self._vocabulary and token_ids.sample(self._vocabulary),
             "has_new_tokens": self._has_new_tokens,
             "end_ids": self._end_ids,
+            "own_end_ids": self._own_end_ids,
             "tokenizer_options": self._tokenizer_options,
             "trained_on": self._trained_on,
         }
@@ -417,6 +421,7 @@ class HuggingFaceModel(TextModel):
         self._vocabulary = architecture.get("vocabulary")
         self._has_new_tokens = bool(architecture.get("has_new_tokens"))
         self._end_ids: list[int] | None = architecture.get("end_ids")
+        self._own_end_ids: list[int] | None = architecture.get("own_end_ids")
         self._tokenizer_options: dict[str, Any] | None = architecture.get("tokenizer_options")
         self._trained_on: dict[str, Any] | None = architecture.get("trained_on")
 
