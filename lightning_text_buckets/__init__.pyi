@@ -14,8 +14,10 @@ from .core.context import Context as Context
 from .core.field import Field as Field
 from .core.labels.labels import Labels as Labels
 from .core.objective import Network as Network, Objective as Objective, Results as Results
+from .core.parts import Part as Part, parts_of as parts_of
 from .core.task import Task as Task
 from .core.template import Template as Template
+from .core.windows import Windows as Windows
 from .corpus import CorpusError as CorpusError, CorpusFile as CorpusFile, Wanted as Wanted
 from .corpus.sets import Mix as Mix, NamedSets as NamedSets
 from .datamodules.base import TextDataModule as TextDataModule

@@ -47,6 +47,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_USUAL_TARGET = 512
+
 
 class TextDataModule(FeedDataModule):
     """Reads, tokenizes, caches and batches text for any ``Task``.
@@ -314,10 +316,6 @@ class TextDataModule(FeedDataModule):
         table = self._pipeline.prepare(name)[0].selection.table
         return int(table.input_rows(np.array([len(table) - 1]))[0]) + 1
 
-    def can_know_classes(self) -> bool:
-        """Whether any classes were given or restored, or there is a training split to learn them from."""
-        return not self._pipeline.lacks_classes or self.has_split("train")
-
     @property
     def fixed_classes(self) -> list[str] | None:
         """The classes that the user or a checkpoint gave, which a model's do not replace."""
@@ -348,7 +346,9 @@ class TextDataModule(FeedDataModule):
         """The most tokens that a model must write for a row of a split, or None where that is not known."""
         field = self._output_field
         if name == "train" and self._pipeline.splits.streaming:
-            return self._pipeline.limits.max_length[field]
+            limits = self._pipeline.limits  # a tokenizer's own limit says nothing of how long the targets are
+            length = limits.max_length[field]
+            return min(length, _USUAL_TARGET) if length and field in limits.unset else length
         longest = 0
         for _, selection, _ in self._pipeline.prepare(name):
             table = selection.table

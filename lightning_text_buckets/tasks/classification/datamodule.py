@@ -24,6 +24,9 @@ class ClassificationDataModule(TextDataModule):
     A batch has ``input_ids``, ``attention_mask``, ``token_type_ids`` where the tokenizer has them and,
     except in ``predict``, ``labels``. The one field is called ``text``.
 
+    With ``overlong="split"``, a long document becomes windows that share its label and its weight, and its number in
+    ``batch.indices``. Metrics and predictions are still per document.
+
     Args:
         train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from ``text`` and ``label``
             to line-aligned files; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
