@@ -13,6 +13,7 @@ from transformers.utils.hub import cached_file
 from lightning_text_buckets.models.base_weights import plain_name
 from lightning_text_buckets.models.export import ADAPTER_WEIGHTS, PEFT_TASKS, description_of
 from lightning_text_buckets.models.lora import peft
+from lightning_text_buckets.models.pretrained_net import storable
 
 _PREFIX = "base_model.model."
 _OF_ADAPTERS = re.compile(r"\.(lora_|trainable_tokens_)")
@@ -55,7 +56,7 @@ class AdapterFolder:
     Attributes:
         base, revision: The model that they were trained on.
         options: For ``LoraConfig``, less its defaults.
-        config: The base's config as it was in training, where the folder tells it.
+        config, loading: The base's config and its ``pretrained_options`` in training, where the folder tells them.
         weights: By the names that they have in the network.
     """
 
@@ -72,7 +73,10 @@ class AdapterFolder:
             for key, value in saved.items()
             if key not in _NO_OPTIONS and (value != defaults[key] if key in defaults else value)
         } | {"target_modules": saved.get("target_modules") or []}
-        self.config: dict[str, Any] | None = description_of(name, **access).get("config")
+        description = description_of(name, **access)
+        self.config: dict[str, Any] | None = description.get("config")
+        self.loading = storable(description.get("pretrained_options"))
+        self.loading.pop("revision", None)  # which may be a branch that has moved on
         weights = load_file(str(cached_file(name, ADAPTER_WEIGHTS, **access)))
         self.weights = {key.removeprefix(_PREFIX): each for key, each in weights.items()}
 

@@ -349,6 +349,7 @@ class HuggingFaceModel(TextModel):
             self.objective.export(net, None if tokenizer is False else tokenizer, new)
             if not has_config:  # beside a config.json, transformers would look for a whole model
                 description["config"] = describe_config(net.config) | {"_name_or_path": ""}
+                description["pretrained_options"] = self._weights.options
             (new / export.DESCRIPTION).write_text(json.dumps(plain(description), indent=2))
 
     def export_tokenizer(self) -> Any:

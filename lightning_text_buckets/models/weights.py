@@ -28,13 +28,14 @@ class NetWeights:
         saved: A checkpoint's ``architecture``, if its weights are about to be loaded.
 
     Attributes:
+        options: The ``pretrained_options`` that may be saved.
         untrained: The names of the weights that are random.
         has_new_tokens: Whether a folder of adapters has brought more embeddings than the base has.
     """
 
     def __init__(self, loader: NetLoader, given: Any, objective: Objective, saved: Mapping[str, Any] | None) -> None:
         self._objective, self._is_new, saved = objective, saved is None, saved or {}
-        self._options, self._spares = storable(loader.options), saved.get("lora_spares", self._is_new)
+        self._spares = saved.get("lora_spares", self._is_new)
         self._name = self._base = getattr(given, "name_or_path", given)
         self._revision: str | None = None
         self._folder: Any = None  # of adapters, until they are loaded
@@ -55,6 +56,7 @@ class NetWeights:
             self.net, given.config.dtype, own_dtype = given.train(), given.dtype, given.dtype
         if objective.generates and not self._is_new:
             self.net.generation_config = transformers.GenerationConfig.from_dict(saved["generation"])
+        self.options = storable(loader.options)
         self._own_dtype = str(saved.get("own_dtype", own_dtype)).removeprefix("torch.")
         self._export_dtype = self._own_dtype if loader.dtype in (None, "auto") else loader.dtype
         brought = self._folder.weights.keys() if self._folder else set()
@@ -67,6 +69,7 @@ class NetWeights:
             if adapters := export.adapter_config_of(name, **loader.access):
                 self._folder = _needing_peft("adapter_folder").AdapterFolder(name, adapters, loader.access)
                 name, revision, config = self._folder.base, self._folder.revision, config or self._folder.config
+                loader.options = self._folder.loading | loader.options
             self._base, self._revision = name, loader.revision(name, revision)
             own = loader.own_config(name, self._revision)
             if (
@@ -100,7 +103,7 @@ class NetWeights:
         has_base = self._lora is not None and self._can_load_base
         return {
             "class": self._class_name,
-            "options": self._options,
+            "options": self.options,
             "own_dtype": self._own_dtype,
             "base": {"revision": self._revision, "folder": self._started_in} if has_base else None,
             "lora_spares": self._spares,
