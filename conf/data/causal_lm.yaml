@@ -14,10 +14,14 @@ test: null
 predict: null
 
 # Set prompt and completion, or messages, or text. With none, the columns prompt and completion are read.
-prompt: null # a name or a position, or {template: "Question: {question} Answer:"}
+prompt: null # a name or a position, several as [instruction, input], or {template: "Question: {question} Answer:"}
 completion: null
+chat: false # true makes a chat of the prompt and the completion
 messages: null # the column of chats
-chat_template: null # Jinja, in place of the tokenizer's
+chat_template: null # Jinja or its path, in place of the tokenizer's
+tools: null # the column of a chat's tools: by default tools, where rows have it; false leaves them out
+system: null # likewise, the column of its system turn
+roles: null # further names for roles: 'data.roles={customer: user, agent: assistant}'
 text: null # the column of texts that are learned whole, or of token ids
 labels: null # for token ids, the column with a label for each
 

@@ -105,7 +105,9 @@ class ChatEncoder:
             messages = [each if at in own else each.muted() for at, each in enumerate(chat.messages[: max(own) + 1])]
             kept = shortened(chat.having(*messages), measure, max_length, side)
         if kept is None:
-            return whole._replace(tokens=EncodedRow(whole.tokens.ids[:max_length], whole.tokens.spans[:0]), fits=not own)
+            return whole._replace(
+                tokens=EncodedRow(whole.tokens.ids[:max_length], whole.tokens.spans[:0]), fits=not own
+            )
         cut = last_row(kept)
         tokens = EncodedRow(cut.tokens.ids[:max_length], np.minimum(cut.tokens.spans, max_length))
         return cut._replace(tokens=tokens, full_length=whole.full_length)

@@ -42,6 +42,8 @@ class RowEncoder:
         A place in a text is found among its tokens by tokenizing the text before it. No token reaches over a mark, so
         that need only begin at the last one.
         """
+        if not rows:
+            return []
         ids = self._ids([row.text for row in rows])
         is_mark = np.isin(ids.values, self._mark_ids)
         mark_places, marks = np.flatnonzero(is_mark).tolist(), ids.keep(is_mark)

@@ -79,7 +79,9 @@ class ChatTemplate:
         if source is None or not is_jinja(source):
             raise ValueError(f"chat_template={source!r:.80} is no Jinja template, no file, and none of the tokenizer's")
         added = json.loads(tokenizer._definition).get("added_tokens") or ()
-        template = cls(source, dict(variables), sorted({*named, *(each["content"] for each in added if each["special"])}))
+        template = cls(
+            source, dict(variables), sorted({*named, *(each["content"] for each in added if each["special"])})
+        )
         with suppress(ValueError):  # the first real chat reports it, with its line
             text = template.render(Chat([QUESTION, ANSWER, QUESTION]), prompt=True)
             frames = {each["content"] for each in added if re.fullmatch(r"[<\[].+[>\]]", each["content"])}

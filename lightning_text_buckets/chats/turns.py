@@ -202,7 +202,9 @@ def _first_lacking(chat: Chat, text: str, start: int, is_in: Callable[[str, str]
         if (message := chat.messages[earlier]).learned:
             break
         # At inference too, a template may keep no more of the assistant's earlier turns than their calls or answers.
-        needed = ("call" if message.calls else "text",) if message.role == "assistant" else ("call", "reasoning", "text")
+        needed = (
+            ("call" if message.calls else "text",) if message.role == "assistant" else ("call", "reasoning", "text")
+        )
         for part, trace in traces(message):
             if part in needed and not is_in(context, trace):
                 return f"the {part} of message {earlier}, whose role is {message.role!r}{advice}"

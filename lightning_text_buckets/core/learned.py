@@ -17,7 +17,8 @@ class Rules:
         class_names: Whether a file's own names for its class numbers are used.
         saved_lists: Whether a text such as ``('a', 'b')`` is a list of labels.
         label_masks: Whether labels beside token ids that are all 0 and 1 are a mask.
-        ignored_columns: The columns beside token ids that are not read.
+        chats_by_turn: Whether each turn of a chat is learned after its own context, and not as it stands in the whole.
+        ignored_columns: The columns beside token ids or chats that are not read.
     """
 
     refuse_ambiguous: bool = True
@@ -25,6 +26,7 @@ class Rules:
     class_names: bool = True
     saved_lists: bool = True
     label_masks: bool = True
+    chats_by_turn: bool = True
     ignored_columns: list[str] = field(default_factory=list)
 
 

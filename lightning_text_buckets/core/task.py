@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,12 @@ from lightning_text_buckets.tokens import Text, whole
 
 if TYPE_CHECKING:
     from lightning_text_buckets.core.objective import Objective
+
+
+class Peek(Protocol):
+    """Gives the first block of each corpus of the first split, or none if one of them cannot be read."""
+
+    def __call__(self, wanted: WantedColumns, *, several_only: bool = False) -> list[Block]: ...
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,10 @@ class Task(ABC):
     def merges_equal_inputs(self) -> bool:
         """Whether validation and test make one row of those with equal inputs, which gets the strings of them all."""
         return False
+
+    def for_corpus(self, peek: Peek) -> "Task":
+        """The task that reads the user's corpus, where only its first rows tell which. It has the same fields."""
+        return self
 
     def columns(self, split: SplitName) -> WantedColumns:
         """The columns to read, under the names that ``block.fields`` will have. By default, those of the fields."""

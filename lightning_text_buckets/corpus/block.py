@@ -49,6 +49,7 @@ class Block:
         class_names: What the labels 0, 1, ... stand for, where the corpus says so.
         possible_header_line: The line of the file's first row, if its columns are read by position and nobody has
             said whether it has a header.
+        has_schema: Whether the rows come from a typed table, which gives each object the keys of all, as nulls.
     """
 
     fields: dict[str, list[pa.Array]]
@@ -57,6 +58,7 @@ class Block:
     row_numbers: Indices | None = None
     class_names: tuple[str, ...] | None = None
     possible_header_line: int | None = None
+    has_schema: bool = False
 
     def __len__(self) -> int:
         return len(self.locate.numbers)

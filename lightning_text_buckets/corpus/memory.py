@@ -104,7 +104,7 @@ class MemoryPart:
             rows = frame.iloc[start : start + BATCH_ROWS]
             places = Places(self.name, "row", range(start, start + len(rows)))
             columns = {field: [_frame_values(rows, path, places) for path in group] for field, group in paths.items()}
-            yield from typed_blocks(columns, self.wanted, places)
+            yield from (replace(block, has_schema=True) for block in typed_blocks(columns, self.wanted, places))
 
     def _from_objects(self, rows: Iterator[Any]) -> Iterator[Block]:
         reader, done, count = None, 0, _FIRST_OBJECTS

@@ -79,7 +79,8 @@ class Corpus:
         part = self.parts[index]
         with naming_copies([part]):
             for block in part.blocks():
-                self._fields_seen.setdefault(tuple(sorted(block.fields)), part.name)
+                sparse = {field for field, want in self.wanted.items() if want.sparse}
+                self._fields_seen.setdefault(tuple(sorted(block.fields.keys() - sparse)), part.name)
                 if len(self._fields_seen) > 1 and self.strict:
                     gives = (f"{name} gives {listing(fields)}" for fields, name in self._fields_seen.items())
                     raise CorpusError(

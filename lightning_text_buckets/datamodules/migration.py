@@ -59,13 +59,15 @@ def _tokenizer(saved: Mapping[str, Any]) -> dict[str, Any]:
 def _rules(state: Mapping[str, Any]) -> dict[str, Any]:
     """The first release, whose classifiers saved no ``reading``, knew no class names and nothing beside the ids."""
     is_first_release = "task" in state and "reading" not in state
+    beside_text = ["tools", "system"] if state.get("chat") else _MASKS * ("task" not in state)
     return {
         "refuse_ambiguous": False,
         "group_equal_inputs": False,
         "class_names": not is_first_release,
         "saved_lists": not any(map(_PIECE_OF_SAVED_LIST.match, state.get("classes") or ())),
         "label_masks": False,
-        "ignored_columns": ["token_type_ids", "attention_mask"] if is_first_release else _MASKS * ("task" not in state),
+        "chats_by_turn": not state.get("chat"),
+        "ignored_columns": ["token_type_ids", "attention_mask"] if is_first_release else beside_text,
     }
 
 

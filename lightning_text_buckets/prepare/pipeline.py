@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class Pipeline:
         policies: Sequence[Any] = (),
     ) -> None:
         """A ``max_length`` that nobody set stays within the budgets of ``policies``."""
-        self.task, self.splits, self.subsets = task, splits, subsets
+        self._given_task, self.splits, self.subsets = task, splits, subsets
         self._given_limits = self._limits = limits
         self._policies = policies
         self._cache, self._extras = cache, extras
@@ -87,6 +87,12 @@ class Pipeline:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process maps the cache again, and is sent no copy of it.
         return vars(self) | {"_prepared": {}, "_drawn_masks": None}
+
+    @cached_property
+    def task(self) -> Task:
+        task = self._given_task.for_corpus(self.splits.peek)
+        self.splits.read_as(task, self.learned.rules)
+        return task
 
     @property
     def limits(self) -> Limits:
@@ -229,7 +235,8 @@ class Pipeline:
         """Encode rows from now on as the run that saved a checkpoint did."""
         self.splits.downloads.load_state(state["downloads"])
         self.tokenizers.load_state(state["tokenizers"])
-        self.task, self._limits = self.task.inherit(state["options"]), self._given_limits.inherit(state)
+        task = vars(self).get("task", self._given_task)  # a checkpoint's training corpus may be gone, or a download
+        self.task, self._limits = task.inherit(state["options"]), self._given_limits.inherit(state)
         self._take_learned(state)
         self._forget()
 

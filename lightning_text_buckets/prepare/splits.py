@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_text_buckets.core.learned import Rules
 from lightning_text_buckets.core.task import SplitName, Task
-from lightning_text_buckets.corpus import Block, Corpus, WantedColumns, open_corpus
+from lightning_text_buckets.corpus import Block, Corpus, CorpusError, WantedColumns, open_corpus
 from lightning_text_buckets.corpus.block import locate_row
 from lightning_text_buckets.corpus.mappings import split_from_mapping
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
@@ -117,6 +117,20 @@ class Splits:
         if is_stale:
             self._task, self._rules, self._opened = task, rules, {}
         return is_stale
+
+    def peek(self, wanted: WantedColumns, *, several_only: bool = False) -> list[Block]:
+        """A task's ``Peek``. What is wrong with a corpus is reported when it is read in earnest."""
+        name, given = next(((name, each) for name, each in self.given.items() if each is not None), (None, None))
+        if given is None or (several_only and not isinstance(given, Mix | NamedSets)):
+            return []
+        stream, blocks = self.streaming and name == "train", list[Block]()
+        for files in given.corpora.values() if isinstance(given, Mix | NamedSets) else [given]:
+            try:
+                options: dict[str, Any] = {"header": self._header, "download_dir": self.downloads, "stream": stream}
+                blocks.append(next(open_corpus(files, wanted, strict=False, **options).blocks()))
+            except (CorpusError, OSError):
+                return []
+        return blocks
 
     def resume_downloads(self, state: Mapping[str, str] | None) -> bool:
         """Read the versions of URLs that a checkpoint's run read. Returns whether others were read so far."""

@@ -99,7 +99,7 @@ def read_batches(
             rows = batch.slice(start, BATCH_ROWS)
             places = Places(name, "row", range(done, done + len(rows)))
             columns = {field: [_column(rows, path, places) for path in group] for field, group in paths.items()}
-            yield from typed_blocks(columns, wanted, places, limit, errors)
+            yield from (replace(each, has_schema=True) for each in typed_blocks(columns, wanted, places, limit, errors))
             done += len(rows)
 
 

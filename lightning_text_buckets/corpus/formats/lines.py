@@ -23,6 +23,7 @@ _LABEL_WITH_WIDE_SPACE = rf"{LABEL_PREFIX}\S*[^\PZ ]"
 def read_lines(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
     """Each line as the one column that is required. A blank line is a row."""
     required = {field: want for field, want in request.wanted.items() if want.required}
+    required = required or {field: want for field, want in request.wanted.items() if want.position == 0}
     if [len(want.columns) for want in required.values()] != [1]:
         raise CorpusError(
             f"{file.name}: plain lines give one column, but {' and '.join(required)} need more. "

@@ -1,6 +1,8 @@
 """The DataModule for decoder-only models."""
 
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, cast
 
 from typing_extensions import Unpack
 
@@ -11,7 +13,7 @@ from lightning_text_buckets.datamodules.options import SharedOptions, shows_shar
 from lightning_text_buckets.tasks.causal_lm.chat import ChatTask
 from lightning_text_buckets.tasks.causal_lm.plain_text import PlainTextTask
 from lightning_text_buckets.tasks.causal_lm.prompt_completion import CompletionTask
-from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask
+from lightning_text_buckets.tasks.causal_lm.task import DecoderTask
 
 
 class CausalLMDataModule(TextDataModule):
@@ -29,10 +31,17 @@ class CausalLMDataModule(TextDataModule):
         train, val, test, predict: A path, URL or glob; a ``CorpusFile``; a mapping from ``prompt`` and ``completion``
             to line-aligned files; or rows in memory. ``train`` may be a ``Mix``, ``val`` and ``test`` ``NamedSets``.
         prompt, completion: A column name, a position from 0, or a ``Template``. By default the columns of these
-            names. The completion is learned, with an end token.
-        messages: In place of those, the column of chats. The assistant's turns are learned, with their end tokens.
-        chat_template: A Jinja template for ``messages``, in place of the tokenizer's.
-        text: In place of those, the column of texts that are learned whole, or of token ids.
+            names. The completion is learned, with an end token. Several columns of a prompt are joined by a blank
+            line, but for those that are empty. Lists of messages make a chat.
+        chat: Whether a prompt and a completion are a user's turn and the answer, to be written by the chat template.
+        messages: In place of those, the column of chats. Each assistant turn is learned, with its end token.
+        chat_template: A Jinja template or its path, in place of the tokenizer's.
+        tools, system: The columns with a chat's tools and its system turn. By default those of these names, where
+            rows have them. False leaves them out.
+        roles: What further names for roles stand for, as in ``{"agent": "assistant"}``.
+        text: In place of those, the column of texts that are learned whole, or of token ids. A text over
+            ``max_length`` becomes windows, in which every token is a target once, and any ``overlap`` is context.
+            Beside ``messages``, it is the column of a ``Mix``'s plain text.
         labels: For token ids, the column with a label, or a 0 or 1, for each. With ``text="input_ids"``, the columns
             ``labels``, ``completion_mask``, ``assistant_masks`` and ``loss_mask`` are read if the corpus has them.
 
@@ -47,24 +56,39 @@ class CausalLMDataModule(TextDataModule):
         test: Any = None,
         predict: Any = None,
         *,
-        prompt: TextColumn | None = None,
+        prompt: TextColumn | Sequence[Column] | None = None,
         completion: TextColumn | None = None,
-        messages: Column | None = None,
-        chat_template: str | None = None,
+        chat: bool = False,
+        messages: Column | Sequence[Column] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        tools: Column | Literal[False] | None = None,
+        system: Column | Literal[False] | None = None,
+        roles: Mapping[str, str] | None = None,
         text: TextColumn | None = None,
         labels: Column | None = None,
         **shared: Unpack[SharedOptions],
     ) -> None:
-        kinds = {"prompt": prompt if completion is None else completion, "messages": messages, "text": text}
-        if len(given := [f"{name}=" for name, column in kinds.items() if column is not None]) > 1:
-            raise ValueError(f"Give prompt= and completion=, or messages=, or text=; got {' and '.join(given)}")
-        if (chat_template is not None and messages is None) or (labels is not None and text is None):
-            raise ValueError("chat_template goes with messages=, and labels with text=")
-        if messages is not None and shared.get("tokenizer") is None:
-            raise ValueError("messages= needs a pretrained tokenizer=, since a chat template writes its special tokens")
-        text_task: CausalLMTask
-        if messages is not None:
-            text_task = ChatTask(messages, chat_template)
+        chat_options: dict[str, Any] = {
+            "chat_template": chat_template,
+            "tools": tools,
+            "system": system,
+            "roles": roles,
+        }
+        named = [f"{name}=" for name, value in chat_options.items() if value is not None]
+        has_prompt, is_chat = prompt is not None or completion is not None, chat or messages is not None
+        if labels is not None and (text is None or is_chat):
+            raise ValueError("labels goes with text=, and not with chats")
+        if named and not is_chat and text is not None:
+            raise ValueError(f"{' and '.join(named)} go with messages= or chat=True, and not with plain text")
+        if has_prompt and text is not None and not is_chat:
+            raise ValueError("Give prompt= and completion=, or messages=, or text=; got prompt= and text=")
+        if (is_chat or named) and shared.get("tokenizer") is None:
+            kind = "chat=True" if messages is None else "messages="
+            raise ValueError(f"{kind} needs a pretrained tokenizer=, since a chat template writes its special tokens")
+        text_task: DecoderTask
+        if is_chat or named:
+            text_task = ChatTask(messages, prompt=prompt, completion=completion, text=cast(Any, text), **chat_options)
+            text_task = text_task.mixed() if has_prompt and messages is not None else text_task
         elif text is not None:
             text_task = PlainTextTask(text, labels)
         else:
@@ -73,11 +97,11 @@ class CausalLMDataModule(TextDataModule):
 
     @property
     def end_ids(self) -> list[int]:
-        """The ids at which generation should stop: the end token and, for chats, the one that ends a turn."""
+        """The ids at which generation should stop: the end token and, for chats, those that end a turn."""
         return self.text_task.end_ids(self.context())
 
     @property
     def chat_template(self) -> str | None:
-        """The Jinja template that chats are written with, or None without ``messages=``."""
+        """The Jinja template that chats are written with, or None for other rows."""
         task = self.text_task
         return task.template(self.context()).source if isinstance(task, ChatTask) else None

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_text_buckets.core.objective import Network, Results
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
-from lightning_text_buckets.tasks.seq2seq.objective import Generation
+from lightning_text_buckets.tasks.seq2seq.objective import Generated, Generation
 
 _LARGEST_EXPONENT = 88  # whose power still fits the float32 in which Lightning logs
 
@@ -25,6 +26,16 @@ class CausalLM(Generation):
         scored = batch["labels"] != IGNORED_LABEL
         scored[:, 0] = False  # nothing comes before the first token to predict it
         return self.token_losses(net.logits_at(batch, scored.roll(-1, 1)), batch["labels"], scored, net.training)
+
+    def compare(self, net: Network, batch: Batch) -> tuple[list[Generated], list[list[str]]]:
+        """Plain text among chats has no reference, and a chat of several rows has one."""
+        generated, references = super().compare(net, batch)
+        if all(references):
+            return generated, references
+        ((rows, ids, _),), scored = generated, [at for at, row in enumerate(references) if row]
+        ids = [ids[at] for at in scored]
+        at_limit = net.count_at_limit(batch, torch.tensor(ids)) if ids else 0
+        return [Generated([rows[at] for at in scored], ids, at_limit)] * bool(ids), [references[at] for at in scored]
 
     def metrics(self, results: Results) -> dict[str, Any]:
         return {"perplexity": math.exp(min(results.loss, _LARGEST_EXPONENT))} | super().metrics(results)

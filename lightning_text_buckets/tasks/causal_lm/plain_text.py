@@ -14,7 +14,7 @@ from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tasks.causal_lm.completions import Completions
 from lightning_text_buckets.tasks.causal_lm.task import CausalLMTask
-from lightning_text_buckets.tasks.causal_lm.texts import as_prompts, column_text, one_text, with_end
+from lightning_text_buckets.tasks.causal_lm.texts import as_prompts, column_text, content, one_text, with_end
 from lightning_text_buckets.tokens import BadRow, Text, whole
 from lightning_text_buckets.tokens.base import holds_ids
 
@@ -82,7 +82,7 @@ class PlainTextTask(CausalLMTask):
 
     def rows(self, block: Block, context: Context) -> Completions:
         text, encoder, limits = column_text(block, "text", self.text), context.encoders["text"], context.limits
-        ids = encoder.content(whole(text))
+        ids = content(whole(text), encoder)
         if holds_ids(whole(text)):
             return Completions.split(ids, self._labels(block, ids, context))
         if "labels" in block.fields:
