@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_text_buckets.chats.messages import Call, Chat, Message, map_texts
 from lightning_text_buckets.tokens.base import Tokenizer
@@ -91,9 +92,8 @@ class ChatTemplate:
     @cached_property
     def marks(self) -> list[str]:
         """The tokens that only the template may write. Data sets write their reasoning between think tags."""
-        roles = {name: self.variables.get(f"{name}_token") for name in ("unk", "eos")}
-        unknown = roles["unk"] if roles["unk"] != roles["eos"] else None
-        return [token for token in self.specials if token != unknown and not THINK_TAGS.fullmatch(token)]
+        is_unknown = re.compile(r"\W+unk\W+", re.IGNORECASE).fullmatch  # which a tokenizer also gives for rare text
+        return [token for token in self.specials if not (is_unknown(token) or THINK_TAGS.fullmatch(token))]
 
     @cached_property
     def mark_pattern(self) -> re.Pattern[str]:
@@ -128,8 +128,7 @@ class ChatTemplate:
         return texts[0], spans[0] if spans else []
 
     def _render(self, chat: Chat, **options: bool) -> tuple[str, list[Span]]:
-        in_parts = self._takes_parts
-        messages = [_record(each, in_parts, bool(each.calls) and self._takes_json_text) for each in chat.messages]
+        messages = [_record(message, self._form) for message in chat.messages]
         return self.run(messages, tools=list(chat.tools) or None, **options)
 
     @cached_property
@@ -137,41 +136,47 @@ class ChatTemplate:
         return _transformers().utils.chat_template_utils.render_jinja_template
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        """Some templates of models that see images read a content only as a list."""
-        as_text, in_parts = (self._try([_record(QUESTION, each, False)]) for each in (False, True))
-        return QUESTION.content not in as_text and QUESTION.content in in_parts
+    def _form(self) -> "_Form":
+        """The first form of a content that the template writes, and the first of a call that it writes as no Python."""
 
-    @cached_property
-    def _takes_json_text(self) -> bool:
-        """Whether the template writes a call's arguments as they come, so that a dict would fail or be Python."""
-        as_dict, as_text = (
-            self._try([_record(message, self._takes_parts, each) for message in (QUESTION, CALL)])
-            for each in (False, True)
-        )
-        arguments = CALL.calls[0].arguments
-        return json.dumps(arguments) in as_text and (repr(arguments) in as_dict or arguments["a_key"] not in as_dict)
+        def written(form: _Form, *messages: Message) -> str:
+            with suppress(ValueError):
+                return self.run([_record(message, form) for message in messages])[0]
+            return ""
 
-    def _try(self, messages: list[dict[str, Any]]) -> str:
-        with suppress(ValueError):
-            return self.run(messages)[0]
-        return ""
+        forms = [_Form(in_parts=False), _Form(in_parts=True)]
+        found = next((form for form in forms if QUESTION.content in written(form, QUESTION)), forms[0])
+        (call,) = CALL.calls
+        for flat, json_text in product([False, True], repeat=2):
+            text = written(form := _Form(found.in_parts, flat, json_text), QUESTION, CALL)
+            if all(each in text for each in (call.name, *call.arguments)) and repr(call.arguments) not in text:
+                return form
+        return found
+
+
+class _Form(NamedTuple):
+    """Whether a content is a list of parts, a call lacks the key ``function``, and its arguments are JSON text."""
+
+    in_parts: bool
+    flat: bool = False
+    json_text: bool = False
 
 
 def escape(found: re.Match[str]) -> str:
     return found[0][0] + ESCAPE + found[0][1:]
 
 
-def _record(message: Message, in_parts: bool, json_text: bool) -> dict[str, Any]:
+def _record(message: Message, form: _Form) -> dict[str, Any]:
     """A message in OpenAI's form. Templates differ in what they call the reasoning."""
-    content = [{"type": "text", "text": message.content}] if in_parts else message.content
+    content = [{"type": "text", "text": message.content}] if form.in_parts else message.content
     record = {**message.other, "role": message.role, "content": content}
     if message.reasoning:
         record |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
     for call in message.calls:
-        arguments = json.dumps(call.arguments, ensure_ascii=False) if json_text else call.arguments
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if form.json_text else call.arguments
         function = {"name": call.name, "arguments": arguments}
-        record.setdefault("tool_calls", []).append({"type": "function", **call.other, "function": function})
+        wrapped = function if form.flat else {"function": function}
+        record.setdefault("tool_calls", []).append({**call.other, "type": "function", **wrapped})
     return record
 
 
