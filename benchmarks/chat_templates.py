@@ -3,7 +3,7 @@
     python -m benchmarks.chat_templates [--templates FOLDER] [--data ../shared] [--verbose]
 
 Each template gets a chat of several turns, one with reasoning and one with a call. Each turn that we learn is checked
-against `apply_chat_template`: its context must be the prompt for that turn, and its text the end of the chat up to it.
+against `apply_chat_template`: its context must be the prompt for that turn, and its text what the chat adds to that.
 The tokenizer is one of bytes, whose special tokens are the marks in the template's source.
 """
 
@@ -22,8 +22,14 @@ import transformers
 
 from lightning_text_buckets import CausalLMDataModule, FixedSize
 
-MARK = re.compile(r"<\|[^\s<>'\"]+>|<[^\s<>'\"]+\|>|<｜[^\s<>]+｜>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</s>|</assistant>")
-PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A town"}}, "required": ["port"]}
+MARK = re.compile(
+    r"<\|[^\s<>'\"]+>|<[^\s<>'\"]+\|>|<｜[^\s<>]+｜>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</s>|</assistant>"
+)
+PARAMETERS = {
+    "type": "object",
+    "properties": {"port": {"type": "string", "description": "A town"}},
+    "required": ["port"],
+}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "High tide", "parameters": PARAMETERS}}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
 
@@ -33,7 +39,9 @@ def turns(*contents):
 
 
 def with_reasoning(messages):
-    return [each | {"reasoning_content": f"Halve it, step {at}."} if at % 2 else each for at, each in enumerate(messages)]
+    return [
+        each | {"reasoning_content": f"Halve it, step {at}."} if at % 2 else each for at, each in enumerate(messages)
+    ]
 
 
 CHATS = {
@@ -96,17 +104,21 @@ def parts_of(message):
 
 
 def agrees(context, turn, prompt, whole, chat, at):
-    """The prompt may go on with a tag that the turn does not have, and a chat may end with a mark of its own.
+    """The prompt may go on with a tag that the turn does not have. The turn must end with a mark.
 
     Where a template leaves them out, we add the reasoning between think tags, and the mark of the next speaker.
     """
     message, before = chat["messages"][at], chat["messages"][at - 1]["content"]
     if not (prompt.startswith(context) and before in context and all(part in turn for part in parts_of(message))):
         return False
+    if context != prompt and (context + turn).startswith(prompt):
+        return False
+    if message["content"] and MARK.sub("", turn.rpartition(message["content"])[2]).strip():
+        return False
     if message.get("reasoning_content", "") not in whole:
         turn = turn.partition("</think>\n\n")[2]
-    ending = re.escape(re.sub(rf"(?:{MARK.pattern})\Z", "", turn)) + rf"(?:\s*(?:{MARK.pattern})){{0,2}}\s*\Z"
-    return bool(re.search(ending, whole) and re.search(rf"(?:{MARK.pattern})\Z", turn))
+    said, ends = re.subn(rf"(?:{MARK.pattern})\Z", "", turn)
+    return ends == 1 and said in whole[whole.rindex(before) :]
 
 
 def can_write(chat, tokenizer):
@@ -175,11 +187,16 @@ def time_set_up(corpora, name):
 
     fixed = set_up([turns(*texts[:2])])
     print(f"\nThe set-up of one short chat takes {fixed:.2f} s.\n")
-    print("| Chats | Messages in each | Set-up beyond that | `apply_chat_template` | Ratio |\n|---:" + "|---:" * 4 + "|")
+    print(
+        "| Chats | Messages in each | Set-up beyond that | `apply_chat_template` | Ratio |\n|---:" + "|---:" * 4 + "|"
+    )
     for count, length in (6000, 2), (600, 20), (10, 1200), (1, 12000):
         words = itertools.cycle(texts)
         chats = [turns(*itertools.islice(words, length)) for _ in range(count)]
-        ours, theirs = set_up(chats) - fixed, least_cpu_time(lambda _, chats=chats: tokenizer.apply_chat_template(chats))
+        ours, theirs = (
+            set_up(chats) - fixed,
+            least_cpu_time(lambda _, chats=chats: tokenizer.apply_chat_template(chats)),
+        )
         print(f"| {count:,} | {length:,} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} |", flush=True)
 
 

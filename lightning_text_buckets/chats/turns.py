@@ -95,18 +95,21 @@ class TurnFinder:
             return self.template.render(chat, prompt=True)
         return self.template.render(chat.having(ANSWER)).rpartition(ANSWER.content)[0]  # few take an empty chat
 
+    def _render(self, chat: Chat) -> tuple[str, list[Span]]:
+        text, spans = self.template.render_tagged(chat)
+        text, hidden_tags = _ESCAPED_THINK_TAG.subn(r"<\1", text)
+        return text, [] if hidden_tags else spans
+
     def _write(self, chat: Chat, form: Callable[[Message], Message]) -> tuple[Row, int]:
         """The row of a chat's last message, and where its context ends."""
         *context, message = chat.messages
         prompt = self._prompt(chat.having(*context))
-        text, spans = self.template.render_tagged(chat.having(*context, form(message)))
+        text, spans = self._render(chat.having(*context, form(message)))
         start = len(prompt)
         if not text.startswith(prompt):
             start, in_text = self._parting(chat.having(*context), form(message), prompt, text)
             text = prompt[:start] + text[in_text:]
             spans = [(first + start - in_text, last + start - in_text) for first, last in spans]
-        if form is not _as_given:
-            text, spans = _ESCAPED_THINK_TAG.sub(r"<\1", text), []
         spans = [(max(first, start), last) for first, last in spans if last > start]
         if spans:
             spans[-1] = self._with_end_mark(text, *spans[-1])
@@ -125,7 +128,7 @@ class TurnFinder:
         if context.messages:
             *earlier, last = context.messages
             probe = context.having(*earlier, replace(last, content=last.content + _PROBE))
-            probed = self._prompt(probe), self.template.render(probe.having(*probe.messages, message))
+            probed = self._prompt(probe), self._render(probe.having(*probe.messages, message))[0]
             if all(_PROBE in each for each in probed):
                 tails = probed[0].rpartition(_PROBE)[2], probed[1].rpartition(_PROBE)[2]
         shared = len(_OPEN_TAG.sub("", commonprefix(tails)))  # noqa: RUF071 - these are no paths
@@ -153,8 +156,9 @@ class TurnFinder:
         marks, inner_marks = map(self.template.mark_pattern.findall, (last, inner))
         if not marks:
             return None
-        own = len(commonprefix([marks, inner_marks])) if last.rstrip().endswith(marks[-1]) else 1  # noqa: RUF071
-        return len(marks) - max(own, 1)
+        if self.template.mark_pattern.sub("", last[last.index(marks[0]) :]).strip():  # it opens another turn
+            return len(marks) - 1
+        return len(marks) - max(len(commonprefix([marks, inner_marks])), 1)  # noqa: RUF071
 
     @cached_property
     def _next_role_marks(self) -> list[str | None]:

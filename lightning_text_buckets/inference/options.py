@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import lightning_text_buckets
+from lightning_text_buckets.chats.template import is_jinja
 from lightning_text_buckets.common.checkpoint_files import runs_code
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.options import templates_of
@@ -39,6 +40,7 @@ def accepted(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def task_arguments(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved arguments that say how a row is encoded. A stranger's name no file to read, and no place to write."""
+    saved = {name: value for name, value in saved.items() if name != "chat_template" or is_jinja(str(value))}
     shared = inspect.signature(TextDataModule).parameters.keys() - {"task", *LIMITS}
     return {name: value for name, value in accepted(kind, saved).items() if name not in (*shared, *_TRAINING_ONLY)}
 

@@ -171,6 +171,10 @@ class Batch:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
         return self.side.get("prompts")
 
+    @prompts.setter
+    def prompts(self, value: dict[str, Tensor] | None) -> None:
+        self._side = SideTensors(self._side.tensors, self.side | {"prompts": value})
+
     @property
     def word_ids(self) -> Tensor | None:
         """In token classification, the number in its sentence of each token's word, or -1 where it has none."""

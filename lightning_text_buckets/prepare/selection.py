@@ -54,7 +54,10 @@ def merge_equal_inputs(table: ExampleTable, identities: Array) -> tuple[ExampleT
 def _reasons_to_drop(table: ExampleTable, split: SplitName, limits: Limits) -> Iterator[tuple[str, Array]]:
     if "unlabelled" in table.columns:
         yield "being unlabelled", table.columns["unlabelled"]
-    yield from table.dropped.items()
+    # A cut that nobody chose is refused, and is no reason to drop a row.
+    unasked = [column.truncated for name, column in table.fields.items() if not limits.may_cut(name)]
+    for reason, unfit in table.dropped.items():
+        yield reason, unfit & ~np.any(unasked, axis=0)
     if split == "train":
         yield from table.untrainable.items()
         for name in table.fields:

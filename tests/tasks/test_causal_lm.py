@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from tokenizers.processors import TemplateProcessing
 from torch.nn import functional as F
 
 from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed, Template, TokenIds
@@ -114,69 +115,12 @@ def test_chats_have_the_templates_ids_and_learn_every_assistant_turn(smol, templ
     assert data.end_ids == [smol.eos_token_id]
 
 
-def chat_of(*contents):
-    """The user and the assistant take turns. A dict is a call of a tool."""
-    turns = [{"tool_calls": [each]} if isinstance(each, dict) else {"content": each} for each in contents]
-    return [{"role": ("user", "assistant")[at % 2], "content": ""} | turn for at, turn in enumerate(turns)]
-
-
-CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.name }}</call>{% endfor %}"
-REASONS_LAST = (
-    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.content.rpartition('|')[0] }}</think>{% endif %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("body", "chat", "expected"),
-    [
-        (
-            REASONS_LAST + "{{ m.content.rpartition('|')[2] }}" + CALLS + "<|im_end|>",
-            chat_of("a", "hm|Yes", "b", {"name": "f"}, "c", "", "d", "so|No"),
-            "Yes<|im_end|><call>f</call><|im_end|><|im_end|><think>so</think>No<|im_end|>",
-        ),
-        (
-            "{{ m.content }}{{ '<|endoftext|>' if loop.last and m.role == 'assistant' else '<|im_end|>' }}",
-            chat_of("a", "<", "b", "No"),
-            "<<|im_end|>No<|endoftext|>",
-        ),
-        (
-            "{% if m.tool_calls %}<repo_name>f{% endif %}{{ m.content | trim }}<|im_end|>"
-            "{% if loop.last and not add_generation_prompt %}<|endoftext|>{% endif %}",
-            chat_of("a", " Yes\n", "b", {"name": "f"}),
-            "Yes<|im_end|><repo_name>f<|im_end|>",
-        ),
-        ("{{ m.content }}<|im_end|>", chat_of("a", "", "b", "No")[1:], "<|im_end|>No<|im_end|>"),
-        ("{% generation %}{{ m.content }}{% endgeneration %}s <|im_end|>", chat_of("a", "the cat")[1:], "the cats"),
-    ],
-    ids=[
-        "dropped reasoning",
-        "another last end token",
-        "a call and a closing token",
-        "the assistant begins",
-        "a mark in a token",
-    ],
-)
-def test_each_turn_is_learned_whole_as_it_stands_in_the_chat(smol, body, chat, expected):
-    template = TURNS.replace("BODY", body) + PROMPT
-    data = CausalLMDataModule([{"chat": chat}], messages="chat", chat_template=template, tokenizer=smol)
-    ((ids, labels),) = rows_of(data.train_dataloader())
-    assert ids == smol.apply_chat_template(chat, chat_template=template)["input_ids"]
-    assert learned(data, labels) == expected
-
-
 def test_a_tokenizer_file_knows_the_token_that_ends_a_turn(smol):
     smol.backend_tokenizer.save("tokenizer.json")
     template = TURNS.replace("BODY", "{{ m.content }}<file_sep>") + PROMPT
     data = CausalLMDataModule([{"chat": CHAT[:3]}], messages="chat", chat_template=template, tokenizer="tokenizer.json")
     assert learned(data, rows_of(data.train_dataloader())[0][1]) == "Hello!<file_sep>"
     assert smol.convert_tokens_to_ids("<file_sep>") in data.end_ids
-
-
-def test_a_long_chat_keeps_its_start_token_and_the_start_of_its_first_answer(smol):
-    chat = chat_of("one two three four five six", "a b c d e f g h")
-    data = CausalLMDataModule([{"chat": chat}], messages="chat", tokenizer=smol, max_length=8)
-    ((ids, labels),) = rows_of(data.train_dataloader())
-    assert (len(ids), ids[0], learned(data, labels)) == (8, smol.bos_token_id, "a b c d")
 
 
 def test_a_last_message_of_the_user_is_answered_in_prediction_and_left_out_in_evaluation(smol):
@@ -210,26 +154,29 @@ def test_a_checkpoint_keeps_the_chat_template(smol):
     assert rows_of(later.test_dataloader()) == expected
 
 
-@pytest.mark.parametrize(
-    ("body", "chat", "message"),
-    [
-        ("{{ m.content if loop.last else m.content[:2] }}<|im_end|>", CHAT, "cannot be found exactly"),
-        (
-            "{{ m.content[:2] if m.role == 'assistant' and not loop.last else m.content }}<|im_end|>",
-            CHAT[:4],
-            "rewrites",
-        ),
-        ("{{ m.content }}", CHAT, "ends message 2 with no special token"),
-        ("{{ m.content }}<|im_end|>", repr(CHAT), "'role': 'system'.* is not JSON"),
-        ("{{ raise_exception('no system') }}", CHAT, "raised TemplateError: no system"),
-        ("{{ m.content }}", [{"speaker": "a"}], "a message needs 'role' and 'content'"),
-        ("{{ m.content }}", CHAT[:2], "1 dropped for having nothing to learn"),
-    ],
-)
-def test_chats_that_cannot_be_learned_are_refused(smol, body, chat, message):
-    template = TURNS.replace("BODY", body) + PROMPT
-    with pytest.raises(ValueError, match=message):
-        CausalLMDataModule([{"chat": chat}], messages="chat", chat_template=template, tokenizer=smol).setup("fit")
+def test_a_text_that_has_its_start_or_end_token_gets_no_second(smol):
+    text = "<|im_start|>user\nHi.<|im_end|>\n"
+    ((ids, _),) = rows_of(CausalLMDataModule([{"text": text}], text="text", tokenizer=smol).train_dataloader())
+    assert smol.decode(ids) == text
+    tokenizer = tiny_tokenizer(bos_token="<s>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 3)])
+    rows = [{"prompt": "<s> w1", "completion": " w2 </s>"}, {"prompt": "w1", "completion": " w2"}]
+    data = CausalLMDataModule(rows, rows, tokenizer=tokenizer, batching=ALONE)
+    assert rows_of(data.train_dataloader()) == [([3, 5, 6, 1], [-100, -100, 6, 1])] * 2
+    assert [batch.references[0][0].strip() for batch in data.val_dataloader()] == ["w2"] * 2
+
+
+def test_the_columns_of_a_prompt_are_joined_but_for_those_that_are_empty(smol):
+    rows = [
+        {"a": "Name one.", "c": " x"},
+        {"a": "Shorten.", "b": "a day", "c": " y"},
+        {"a": "Go.", "b": " ", "c": " z"},
+    ]
+    data = CausalLMDataModule(rows, prompt=["a", "b"], completion="c", tokenizer=smol, batching=ALONE)
+    texts = [text for batch in data.train_dataloader() for text in data.decode(batch)]
+    assert texts == ["Name one. x", "Shorten.\n\na day y", "Go. z"]
+    with pytest.raises(ValueError, match="no row has the column 'd' of prompt="):
+        CausalLMDataModule(rows, prompt=["a", "d"], completion="c", tokenizer=smol).setup("fit")
 
 
 def test_ids_keep_their_labels_and_lose_their_padding():

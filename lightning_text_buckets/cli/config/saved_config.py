@@ -83,6 +83,9 @@ def _saved_run(checkpoint: Mapping[str, Any]) -> SavedRun:
     if not (isinstance(data, dict) and isinstance(model, dict)):
         raise ValueError("The checkpoint's config is not that of a run: its data or its model is no mapping.")
     data |= {split: _found_from_here(data[split], folder) for split in SPLITS if split in data}
+    state = checkpoint.get(str(data.get("_target_")).rpartition(".")[2]) or {}
+    if data.get("chat_template") and "options" in state:  # the text, in place of a file that may be gone
+        data["chat_template"] = escaped(state["options"].get("chat_template"))
     if "architecture" in model:  # which spares HuggingFaceModel a download of weights that would be replaced
         model["architecture"] = escaped(plain(checkpoint.get("hyper_parameters", {}).get("architecture")))
     settings, moved = (settings, []) if _is_trusted() else vetted(settings)

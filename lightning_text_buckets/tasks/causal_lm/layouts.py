@@ -109,6 +109,8 @@ def each_row(block: Block, rows: Sequence[Any], function: Callable[[Any], T]) ->
 
 def _side(values: Sequence[Any], role: str, roles: Mapping[str, str] | None) -> list[Message]:
     """A prompt or a completion, which is messages, perhaps as their JSON, or else the text of one."""
+    if len(values) == 1 and isinstance(values[0], dict):
+        return read_messages(list(values), roles)
     if len(values) == 1 and is_messages(values[0]):
         return read_messages(values[0], roles)
     if len(values) == 1 and isinstance(values[0], str) and _JSON_MESSAGES.match(values[0]):

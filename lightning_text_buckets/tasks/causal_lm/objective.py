@@ -1,10 +1,10 @@
 """What a causal language model learns: each token that has a label, from those before it."""
 
 import math
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_text_buckets.core.objective import Network, Results
@@ -29,13 +29,17 @@ class CausalLM(Generation):
 
     def compare(self, net: Network, batch: Batch) -> tuple[list[Generated], list[list[str]]]:
         """Plain text among chats has no reference, and a chat of several rows has one."""
-        generated, references = super().compare(net, batch)
-        if all(references):
-            return generated, references
-        ((rows, ids, _),), scored = generated, [at for at, row in enumerate(references) if row]
-        ids = [ids[at] for at in scored]
-        at_limit = net.count_at_limit(batch, torch.tensor(ids)) if ids else 0
-        return [Generated([rows[at] for at in scored], ids, at_limit)] * bool(ids), [references[at] for at in scored]
+        references = batch.references or []
+        if all(references) or not self.text_metrics:
+            return super().compare(net, batch)
+        scored, asked = [at for at, row in enumerate(references) if row], copy(batch)
+        # The ranks of a sharded network generate together, so one that has nothing to score generates for a row too.
+        asked.prompts = {key: rows[scored or [0]] for key, rows in (batch.prompts or {}).items()}
+        ids = self.predict(net, asked)
+        if not scored:
+            return [], []
+        generated = Generated(batch.indices[scored].tolist(), ids.tolist(), net.count_at_limit(asked, ids))
+        return [generated], [references[at] for at in scored]
 
     def metrics(self, results: Results) -> dict[str, Any]:
         return {"perplexity": math.exp(min(results.loss, _LARGEST_EXPONENT))} | super().metrics(results)
