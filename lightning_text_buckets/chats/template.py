@@ -137,15 +137,15 @@ class ChatTemplate:
 
     @cached_property
     def _form(self) -> "_Form":
-        """The first form of a content that the template writes, and the first of a call that it writes as no Python."""
+        """The first form of a content, and of a call, that the template writes, and not as Python's ``repr``."""
 
         def written(form: _Form, *messages: Message) -> str:
             with suppress(ValueError):
                 return self.run([_record(message, form) for message in messages])[0]
             return ""
 
-        forms = [_Form(in_parts=False), _Form(in_parts=True)]
-        found = next((form for form in forms if QUESTION.content in written(form, QUESTION)), forms[0])
+        as_text, in_parts = (written(_Form(each), QUESTION) for each in (False, True))
+        found = _Form(QUESTION.content not in as_text and QUESTION.content in in_parts and "'text'" not in in_parts)
         (call,) = CALL.calls
         for flat, json_text in product([False, True], repeat=2):
             text = written(form := _Form(found.in_parts, flat, json_text), QUESTION, CALL)

@@ -112,6 +112,8 @@ class TurnFinder:
             spans = [(first + start - in_text, last + start - in_text) for first, last in spans]
         spans = [(max(first, start), last) for first, last in spans if last > start]
         if spans:
+            if text[start : spans[0][0]].isspace():  # which the model has to write too
+                spans[0] = start, spans[0][1]
             spans[-1] = self._with_end_mark(text, *spans[-1])
         else:
             text, end = self._ended(text, start, message, len(context))

@@ -19,6 +19,7 @@ Values: TypeAlias = pa.Array | Sequence[Any]
 MAX_DEPTH = 100
 TOO_DEEP = f"the JSON is nested too deeply: the limit is {MAX_DEPTH} levels"
 
+_JSON_TYPE = "arrow.json"
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -136,7 +137,9 @@ def _as_json(values: Values, field: str, places: Places) -> pa.Array:
     if isinstance(values, pa.Array):
         if pa.types.is_integer(values.type):
             return values.cast(pa.large_string()).fill_null("null").cast(pa.large_binary())
-        values = values.to_pylist()
+        arrow_type, values = values.type, values.to_pylist()
+        if _JSON_TYPE in str(arrow_type):
+            values = [_decoded(value, arrow_type) for value in values]
     cells = []
     for row, value in enumerate(values):
         try:
@@ -144,6 +147,15 @@ def _as_json(values: Values, field: str, places: Places) -> pa.Array:
         except (TypeError, ValueError, RecursionError) as error:
             raise _misfit(places(row), field, "a date, or lists and dicts of those", value, error) from error
     return pa.array(cells, pa.large_binary())
+
+
+def _decoded(value: Any, arrow_type: pa.DataType) -> Any:
+    """`datasets` keeps values of mixed types as their JSON, at any depth of a column."""
+    if value is None or getattr(arrow_type, "extension_name", None) == _JSON_TYPE:
+        return value and parse_json(value)
+    if pa.types.is_struct(arrow_type):
+        return {field.name: _decoded(value[field.name], field.type) for field in arrow_type}
+    return [_decoded(item, arrow_type.value_type) for item in value] if isinstance(arrow_type, _LISTS) else value
 
 
 def _json_value(value: Any, depth: int = 0) -> Any:

@@ -90,9 +90,7 @@ class Pipeline:
 
     @cached_property
     def task(self) -> Task:
-        task = self._given_task.for_corpus(self.splits.peek)
-        self.splits.read_as(task, self.learned.rules)
-        return task
+        return self.splits.task
 
     @property
     def limits(self) -> Limits:

@@ -99,7 +99,7 @@ class Splits:
             if isinstance(split, Mix) and name != "train":
                 raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
         self.given, self.streaming = given, streaming
-        self._task, self._rules, self._extras, self._header = task, Rules(), extras, header
+        self._given_task, self._rules, self._extras, self._header = task, Rules(), extras, header
         self.downloads = Downloads(downloads)
         self._opened: dict[SplitName, list[Split]] = {}
 
@@ -111,14 +111,18 @@ class Splits:
             self._opened[name] = [] if self.given[name] is None else self.open(name, self.given[name])
         return self._opened[name]
 
+    @cached_property
+    def task(self) -> Task:
+        """The task that the splits are read for, which may look at their first rows to choose its layout."""
+        return self._given_task.for_corpus(self._peek)
+
     def read_as(self, task: Task, rules: Rules) -> bool:
         """Read from now on for this task and by these rules. Returns whether the splits are opened anew for that."""
-        is_stale = (task, rules) != (self._task, self._rules)
-        if is_stale:
-            self._task, self._rules, self._opened = task, rules, {}
+        is_stale = (task, rules) != (vars(self).get("task", self._given_task), self._rules)
+        self.task, self._rules, self._opened = task, rules, {} if is_stale else self._opened
         return is_stale
 
-    def peek(self, wanted: WantedColumns, *, several_only: bool = False) -> list[Block]:
+    def _peek(self, wanted: WantedColumns, *, several_only: bool = False) -> list[Block]:
         """A task's ``Peek``. What is wrong with a corpus is reported when it is read in earnest."""
         name, given = next(((name, each) for name, each in self.given.items() if each is not None), (None, None))
         if given is None or (several_only and not isinstance(given, Mix | NamedSets)):
@@ -148,9 +152,9 @@ class Splits:
 
     def _wanted(self, name: SplitName, given: Any) -> WantedColumns:
         ignored, more = self._rules.ignored_columns, self._extras.wanted(name)
-        own = {key: each for key, each in self._task.columns(name).items() if each.required or key not in ignored}
+        own = {key: each for key, each in self.task.columns(name).items() if each.required or key not in ignored}
         if isinstance(given, Mapping):  # files stand in for columns, and need not have what only evaluation names
-            for key, trained in self._task.columns("train").items():
+            for key, trained in self.task.columns("train").items():
                 if key in own and not trained.required:
                     own[key] = replace(own[key], required=False)
         for clash in own.keys() & more.keys():
@@ -161,7 +165,7 @@ class Splits:
         """What ``given`` would be as the split ``name``."""
         strict = self._rules.refuse_ambiguous
         is_streamed = self.streaming and name == "train"
-        check: FileCheck = partial(_checked, self._task, name) if strict else iter
+        check: FileCheck = partial(_checked, self.task, name) if strict else iter
 
         def read(files: Any) -> Corpus:
             corpus = open_corpus(

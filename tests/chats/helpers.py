@@ -21,7 +21,7 @@ def template(body="{{ m.content }}" + CALLS, end="<end>", prefill="", before="",
 # As reasoning models have it: the last turn alone keeps its reasoning.
 FORGETFUL = template(
     "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}" + CALLS
+    "{{ m.content if loop.last or m.role != 'assistant' else m.content.split('</think>')[-1] }}" + CALLS
 )
 
 

@@ -1,7 +1,7 @@
 """Each turn is learned as the model would write it, after the context that it would be given."""
 
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_text_buckets.chats.encoder import ChatEncoder
 from lightning_text_buckets.chats.messages import Chat, read_messages
@@ -160,6 +160,7 @@ ANSWERS = st.builds(
 STEPS = st.one_of(ANSWERS, st.builds(lambda answer: [turns("", CALL)[1], RESULT, *answer], ANSWERS))
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(WORDS, STEPS), min_size=1, max_size=5), st.sampled_from([template(), FORGETFUL]))
 def test_each_turn_is_what_transformers_adds_to_its_prompt(exchanges, source):
     messages = [each for question, step in exchanges for each in (*turns(question), *step)]

@@ -96,7 +96,7 @@ class _Records:
         """A file that is one object may be one row, but is more often a whole table, or a wrapper around its rows."""
         kinds = {field: want.kind for field, want in self.request.wanted.items()}
         paths = [path for field, group in reader.paths.items() if kinds[field] != "value" for path in group]
-        values = [values_at([record], path, places)[0] for path in paths]
+        values = [values_at([record], path, places, sparse=True)[0] for path in paths]
         lists = [value for value in values if isinstance(value, list) and value]
         holds_rows = any(isinstance(value[0], list | dict) for value in lists)
         # Lists of one length are columns, unless they are a row's words or its token ids.

@@ -100,6 +100,8 @@ def find_layout(head: Lines, file: StoredFile, usual: str, request: Request) -> 
     if not samples[0].indices:
         return None
     names = named_columns(wanted, required_only=True)
+    if not required_columns(wanted):  # any of the columns will do
+        names = named_columns(wanted) & {fold(cell) for sample in samples for row in sample.rows[:1] for cell in row}
     if names and header is not False:
         for sample, row in _headers(samples, names):
             layout = _with_header(sample, row, request, file)

@@ -180,7 +180,7 @@ class ChatTask(DecoderTask):
         table = self._plain_text.encode(block, replace(context, split="train"))
         tokens, columns = table.fields["text"], dict(table.columns)
         if context.split in SCORED_SPLITS:
-            columns["prompts"] = Ragged(tokens.ids[tokens.starts], np.ones(len(table), np.int64))
+            columns["prompts"] = Ragged(tokens.ids[tokens.starts].astype(np.int32), np.ones(len(table), np.int64))
             columns["references"] = Strings.from_lists([[]] * len(table))
         fields = {"text": replace(tokens, values={"labels": tokens.values["labels"].astype(np.int32)})}
         targets, dropped = table.targets.astype(np.int32), {NO_ROOM: np.zeros(len(table), bool)}
