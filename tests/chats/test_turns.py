@@ -78,7 +78,8 @@ CASES = {
     ),
     "generation tags": (
         template(
-            "{% if m.role == 'assistant' %}> {% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}"
+            "{% if m.role == 'assistant' %}> {% generation %}{{ m.content }}{% endgeneration %}"
+            "{% else %}{{ m.content }}{% endif %}"
         ),
         turns("a", {"content": "b", "weight": 0}, "c", "d"),
         [f"{U}a<end>{A}> b<end>{U}c<end>{A}> «d<end>»"],
@@ -107,7 +108,7 @@ def test_what_is_learned(case):
     ("source", "chat", "message"),
     [
         (template("{{ m.content }}"), turns("a", CALL), "does not write the call of message 1"),
-        (template("{{ m.content[:2] }}"), turns("a", "long"), "does not write the text of message 1"),
+        (template("{{ m.content[:20] }}"), turns("a", "long" * 9), "does not write the text of message 1"),
         (None, turns("a", {"content": "b", "reasoning_content": "x"}), "does not write the reasoning of message 1"),
         (
             template(STRIPS_REASONING, before="", prefill="</think>").replace(":{{ m.c", ":</think>{{ m.c"),

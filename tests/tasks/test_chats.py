@@ -19,7 +19,10 @@ from tests.toys import write_csv
 
 U, A = "<turn>user:", "<turn>assistant:"
 TOOL, CALL = {"name": "f"}, {"name": "f", "arguments": {"k": "v"}}
-WITH_A_CALL = f'<turn>tools:[{{"name": "f"}}]<end><turn>system:S<end>{U}a<end>{A}«[f {{"k": "v"}}]<end>»<turn>tool:r<end>{A}«b<end>»'
+WITH_A_CALL = (
+    f'<turn>tools:[{{"name": "f"}}]<end><turn>system:S<end>'
+    f'{U}a<end>{A}«[f {{"k": "v"}}]<end>»<turn>tool:r<end>{A}«b<end>»'
+)
 PLAIN = f"{U}a<end>{A}«b<end>»"
 SECOND_TURN = f"{U}x<end>{A}y<end>{PLAIN}"
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -224,7 +225,7 @@ def _column(rows: Sequence[EncodedRow], full_lengths: Array, context: Context) -
 
 def _prompts_and_references(rows: Sequence[ChatRow], encoder: ChatEncoder, block: Block) -> dict[str, Any]:
     """A chat is scored once, by its last turn. The reference is decoded from that turn's ids, as a prediction is."""
-    is_last = [row.chat != following.chat for row, following in zip(rows, rows[1:], strict=False)] + [True]
+    is_last = [row.chat != following.chat for row, following in pairwise(rows)] + [True]
     scored = {at: row for at, row in enumerate(rows) if is_last[at] and len(row.answer) and row.fits}
     try:
         prompts = dict(zip(scored, encoder.prompts([row.question for row in scored.values()])[0], strict=False))
