@@ -79,7 +79,7 @@ class Corpus:
         part = self.parts[index]
         with naming_copies([part]):
             for block in part.blocks():
-                sparse = {field for field, want in self.wanted.items() if want.sparse}
+                sparse = {field for field, want in self.wanted.items() if want.sparse and not want.required}
                 self._fields_seen.setdefault(tuple(sorted(block.fields.keys() - sparse)), part.name)
                 if len(self._fields_seen) > 1 and self.strict:
                     gives = (f"{name} gives {listing(fields)}" for fields, name in self._fields_seen.items())
