@@ -1,9 +1,8 @@
 """Saves the checkpoints by which a run can be resumed."""
 
 import io
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from lightning_text_buckets.cli.namespaces import (
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.atomic import atomic_write
 from lightning_text_buckets.common.checkpoint_files import joined_weights
+from lightning_text_buckets.common.locks import delete
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -70,7 +70,7 @@ def _save_and_rename(
         return
     unfinished = Path(f"{filepath}.part")
     if strategy.is_global_zero:
-        _remove(unfinished)  # a killed run may have left the shards of more ranks
+        delete(unfinished)  # a killed run may have left the shards of more ranks
     strategy.barrier()
     try:
         with _saving(filepath):
@@ -79,7 +79,7 @@ def _save_and_rename(
             if strategy.is_global_zero:
                 _replace(Path(filepath), unfinished)
     except OSError:
-        _remove(unfinished)
+        delete(unfinished)
         raise
 
 
@@ -127,18 +127,10 @@ def _replace(target: Path, new: Path) -> None:
     """A file replaces a file in one move. A sharded checkpoint is a folder, which takes two."""
     old = Path(f"{target}.old")
     if target.exists() and (new.is_dir() or target.is_dir()):
-        _remove(old)
+        delete(old)
         target.rename(old)
     new.replace(target)
-    _remove(old)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+    delete(old)
 
 
 class KeepConfig(Callback):

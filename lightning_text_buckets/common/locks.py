@@ -56,13 +56,13 @@ def remove_abandoned(folder: Path) -> None:
             written = max(path.stat().st_mtime for path in (partial, *partial.glob("*")))
             if machine() in partial.name or time.time() - written > ABANDONED_SECONDS:
                 with writer_lock(partial, wait=False):
-                    _delete(partial)
+                    delete(partial)
 
 
 def remove(path: Path) -> None:
     """Remove a file or a folder, so that no reader sees a part of it. It may be gone already."""
     with suppress(FileNotFoundError):
-        _delete(path.rename(partial_of(path)))
+        delete(path.rename(partial_of(path)))
 
 
 def note_use(folder: Path) -> None:
@@ -91,8 +91,9 @@ def exclusive(file: BinaryIO, *, wait: bool) -> Iterator[None]:
         fcntl.flock(file, fcntl.LOCK_UN)  # closing would not release it, had another thread forked meanwhile
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
+    """Remove a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file for as long as it is open
     else:
-        path.unlink()
+        path.unlink(missing_ok=True)

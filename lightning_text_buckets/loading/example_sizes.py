@@ -186,13 +186,13 @@ class ExampleSizes:
             found = [dict(_axes(self.examples.read(row, epoch=0))) for row in rows.tolist()]
         sizes = {axis: np.array([each.get(axis, 0) for each in found]) for axis in found[-1]}
         axis = _described_axis(sizes, self.lengths[rows, at], self.fields[at] if len(self.fields) > 1 else None)
-        if axis is None:
+        if axis is None and any(size.min() < size.max() for size in sizes.values()):  # a path alone cannot grow
             raise ValueError(
                 f"No tensor, array or list in the examples of {self.examples.split} has the lengths that were given, "
                 "so an example that is too long would go unnoticed. Give lengths as a function to have them checked, "
                 "or pass check_lengths=False."
             )
-        return self._compared_axes.setdefault(at, axis)
+        return self._compared_axes.setdefault(at, axis or ())
 
 
 def _described_axis(sizes: Mapping[_Axis, Array], lengths: Array, field: Any) -> _Axis | None:

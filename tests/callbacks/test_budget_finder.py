@@ -83,6 +83,7 @@ def search_on_this_rank():
     return finder.max_tokens
 
 
+@pytest.mark.ranks
 def test_ranks_agree_on_what_fits_the_smallest():
     (budget,) = set(on_ranks(2, search_on_this_rank))
     assert 64 <= budget <= 80

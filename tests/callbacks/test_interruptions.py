@@ -59,6 +59,7 @@ def test_sigterm_ends_a_trial_after_its_step_and_the_resumed_run_is_as_an_unbrok
     stop_and_resume(tmp_path)
 
 
+@pytest.mark.ranks
 def test_sigterm_to_one_rank_ends_the_trial_on_all(tmp_path):
     on_ranks(2, stop_and_resume, tmp_path, timeout=100)
 

@@ -154,6 +154,7 @@ def exact_on_this_rank(folder, ddp_options):
     return check_exact(options=lambda: {"strategy": DDPStrategy(process_group_backend=backend(), **ddp_options)})
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("world_size", "ddp_options"), [(2, {"static_graph": True}), (3, {})])
 def test_training_is_exact_on_several_ranks(world_size, ddp_options, tmp_path):
     assert set(on_ranks(world_size, exact_on_this_rank, tmp_path, ddp_options)) == {saved_curve()["suggestion"]}
@@ -173,12 +174,14 @@ def train_compressing():
     return plain == swept, [model.hook_state.iter for model in models], plain["steps"]
 
 
+@pytest.mark.ranks
 def test_a_communication_hook_stays_and_keeps_nothing_of_the_sweep():
     for same, counted, steps in on_ranks(2, train_compressing, timeout=100):
         assert counted == [steps, steps]
         assert same
 
 
+@pytest.mark.ranks
 def test_spawned_ranks_train_at_the_found_rate(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
     spawn = DDPStrategy(start_method="forkserver")  # as ddp_spawn, with Lightning imported already

@@ -32,6 +32,7 @@ def monitored_twice():
     return monitored(), monitored(streaming=True)
 
 
+@pytest.mark.ranks
 def test_the_figures_are_those_of_all_ranks_batches():
     for ranks in zip(*on_ranks(2, monitored_twice), strict=True):
         ((line,), _), real, padded, shapes = zip(*ranks, strict=True)

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from lightning_text_buckets import LRFinder
+from lightning_text_buckets.models import CosineSchedule, TransformerClassifier
 from tests.callbacks.learners import Learner, Recorder, make_data, train
 
 HAS_TENSORBOARD = find_spec("tensorboard") is not None
@@ -92,3 +93,17 @@ def test_a_second_fit_of_a_resumed_run_keeps_the_rate():
     model.rate, model.trainer.fit_loop.max_epochs = 0.004, 3
     model.trainer.fit(model, data)
     assert model.trainer.optimizers[0].param_groups[1]["initial_lr"] == finder.suggestion
+
+
+@pytest.mark.parametrize(
+    "scheduler", [partial(CosineSchedule, warmup=2), partial(torch.optim.lr_scheduler.StepLR, step_size=9)]
+)
+def test_a_reference_model_trains_its_own_optimizer_and_scheduler_at_the_found_rate(scheduler):
+    torch.manual_seed(0)
+    data, finder = make_data(), LRFinder(num_steps=40, start_lr=1e-3, end_lr=10)
+    optimizer = partial(torch.optim.SGD, lr=0.007, momentum=0.5)
+    model = TransformerClassifier.from_data(data, width=16, dropout=0, optimizer=optimizer, scheduler=scheduler)
+    logged = train(model, data, finder, max_steps=3)["logged"]
+    assert max(line.get("train/lr", 0) for line in logged) == pytest.approx(finder.suggestion)
+    model.trainer.save_checkpoint("a.ckpt")
+    assert TransformerClassifier.load_from_checkpoint("a.ckpt").hparams.lr == finder.suggestion != 0.007

@@ -74,6 +74,7 @@ def sweep_to_a_nan(folder):
     return sweep_known_loss(folder, nan_at=(1, 24))
 
 
+@pytest.mark.ranks
 def test_ranks_share_one_curve_and_stop_together_at_a_nan_on_one(tmp_path):
     sums, targets = sum(on_ranks(2, sweep_to_a_nan, tmp_path))[:12].T
     assert saved_curve()["loss"] == pytest.approx(sums / targets)

@@ -104,7 +104,13 @@ def test_a_bound_on_a_field_is_compared_with_the_entry_of_its_name():
 
 def test_lengths_that_cannot_be_checked_are_refused():
     with pytest.raises(ValueError, match=r"would go unnoticed.*check_lengths=False"):
-        next(iter(clip_data([{"path": "a.wav"}] * 60, lengths=LENGTHS).train_dataloader()))
+        next(iter(clip_data(PAIRS, lengths=SIDES + 1).train_dataloader()))
+
+
+@pytest.mark.parametrize("example", [{"path": "a.wav"}, ("a.wav", 3)], ids=str)
+def test_an_example_that_only_names_its_file_has_no_length_to_check(example):
+    data = clip_data([example] * 60, lengths=LENGTHS, collate=lambda _: {})
+    assert rows_in(data.train_dataloader()) == list(range(60))
 
 
 def test_the_check_names_what_it_compared_and_can_be_turned_off():

@@ -13,12 +13,11 @@ from lightning_text_buckets.datamodules.lightning_state.edits import intercept_c
 # A callback may run a second Trainer inside the first, and each thread may run its own.
 _started: ContextVar[tuple[weakref.ref[pl.Trainer], ...]] = ContextVar("started", default=())
 _saving: ContextVar[pl.Trainer | None] = ContextVar("saving", default=None)
-_requested: weakref.WeakKeyDictionary[pl.Trainer, Any] = weakref.WeakKeyDictionary()
 
 
 def requested_checkpoint(trainer: pl.Trainer) -> Any:
     """The ``ckpt_path`` of the run. A strategy that shards tells it only after the optimizers are made."""
-    return _requested.get(trainer)
+    return vars(trainer).get("_ltb_ckpt_path")
 
 
 def running_trainer() -> pl.Trainer | None:
@@ -48,7 +47,7 @@ def _note(trainer: pl.Trainer) -> None:
 
 def _run(run: Callable[..., Any], trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
     _note(trainer)
-    _requested[trainer] = kwargs.get("ckpt_path")
+    vars(trainer)["_ltb_ckpt_path"] = kwargs.get("ckpt_path")
     return run(trainer, *args, **kwargs)
 
 

@@ -17,6 +17,7 @@ from tests.torchrun import torchrun
 TWO_RANKS = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
 
 
+@pytest.mark.ranks
 def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
     Path("sweep/0").mkdir(parents=True)
     Path("sweep/0/config.yaml").touch()  # which fails the job before it has imported torch
@@ -36,6 +37,7 @@ def test_a_sweep_runs_each_job_once_and_outlives_one_that_fails():
     assert metrics_in("alone")["test/loss"] == pytest.approx(metrics_in("sweep/1")["test/loss"])
 
 
+@pytest.mark.ranks
 def test_torchrun_makes_one_run_folder_and_resumes_in_it(monkeypatch):
     monkeypatch.setenv("SEND", "SIGTERM train 2 1")
     options = "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"
@@ -56,6 +58,7 @@ def _meet_in_store(port, late_rank):
     return sorted(Run().gather(dist.distributed_c10d._get_default_store().add("arrivals", 1)))
 
 
+@pytest.mark.ranks
 def test_restarted_ranks_read_nothing_of_the_attempt_before():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     for late_rank in None, 0, 1:

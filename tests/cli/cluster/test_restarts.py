@@ -130,6 +130,7 @@ def _preempted_on_ranks(folder, arguments):
     return statuses + [in_job(*arguments, requeues=count, SEND=send) for count, send in enumerate(sent)]
 
 
+@pytest.mark.ranks
 def test_a_signal_to_one_task_stops_all_with_a_checkpoint(scontrol):
     ranks = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "trainer.val_check_interval=1"
     arguments = "train", *classification(), *SHORT, *SWEEP, "callbacks.lr_finder.num_steps=20", *ranks
@@ -152,6 +153,7 @@ def _stop_the_parent(folder, arguments):
     return stop.value.code
 
 
+@pytest.mark.ranks
 def test_the_parent_of_spawned_ranks_passes_the_signal_on():
     ranks = "trainer.strategy=ddp_fork", "trainer.devices=2", "trainer.max_epochs=1000", "hydra.run.dir=run"
     assert on_ranks(1, _stop_the_parent, Path.cwd(), ("train", *classification(), *SHORT, *ranks)) == [143]

@@ -39,6 +39,7 @@ def _run_sharded(folder, arguments):
     ]
 
 
+@pytest.mark.ranks
 def test_a_sharded_run_clips_resumes_and_predicts_as_ddp_does():
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/sharded.yaml").write_text("_target_: tests.cli.cluster.Sharded\nparts: [embedding, head]")

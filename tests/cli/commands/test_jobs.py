@@ -80,6 +80,7 @@ def test_a_pair_classifier_stops_early_and_is_scored_and_applied_on_a_new_file(c
     assert not list(Path("scored").glob("*.ckpt"))
 
 
+@pytest.mark.network
 def test_t5_summarizes_with_a_prefix_beams_and_rouge(corpora):
     rouge_scorer = pytest.importorskip("rouge_score.rouge_scorer")
     first_lines(corpora / "scitldr/dev.jsonl", "papers.jsonl", 2)

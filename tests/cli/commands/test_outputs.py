@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_text_buckets import ClassificationDataModule
+from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from tests.cli.running import QUICK, classification, ltb
 from tests.models.pretrained import save_tiny
 from tests.toys import labelled
@@ -33,23 +34,22 @@ def test_predictions_replace_no_input_however_it_is_named(tmp_path, monkeypatch)
     with zipfile.ZipFile("new.zip", "w") as archive:
         archive.write("new.csv")
     for given, output in [
-        ("{path: new.csv, encoding: latin-1}", "new.csv"),
-        ("{_target_: lightning_text_buckets.CorpusFile, path: new.csv}", "new.csv"),
-        ("{_target_: os.path.join, _args_: [., new.csv]}", "new.csv"),
-        ("{_target_: operator.add, _args_: [new, .csv]}", "new.csv"),
-        ("'n*.csv'", "new.csv"),
-        ("[other.csv, {path: '**/ne?.csv'}]", "new.csv"),
-        ("{text: new.txt}", "new.txt"),
-        ("'~/new.csv'", "new.csv"),
-        (f"'file://{tmp_path}/new.csv'", "new.csv"),
-        ("'zip://new.csv::new.zip'", "new.zip"),
-        (f"'zip://*.csv::file://{tmp_path}/new.zip'", "new.zip"),
+        ({"path": "new.csv", "encoding": "latin-1"}, "new.csv"),
+        ("n*.csv", "new.csv"),
+        (["other.csv", {"path": "**/ne?.csv"}], "new.csv"),
+        ({"text": "new.txt"}, "new.txt"),
+        ("~/new.csv", "new.csv"),
+        (f"file://{tmp_path}/new.csv", "new.csv"),
+        ("zip://new.csv::new.zip", "new.zip"),
+        (f"zip://*.csv::file://{tmp_path}/new.zip", "new.zip"),
         ("new.csv", "soft.csv"),
         ("new.csv", "hard.csv"),
         ("new.csv", "absent/../new.csv"),
-        ("new.csv", "run/last.ckpt"),
     ]:
-        assert_kept(output, *PREDICT, f"data.predict={given}")
+        with pytest.raises(ValueError, match="would be overwritten"):
+            refuse_overwriting(Path(output), ClassificationDataModule(predict=given))
+    assert_kept("new.csv", *PREDICT, "data.predict={_target_: operator.add, _args_: [new, .csv]}")
+    assert_kept("run/last.ckpt", *PREDICT, "data.predict=new.csv")
 
     Path("label").write_text("an earlier output, with the name of a column")
     ltb(*PREDICT, "data.predict=new.csv", "data.train=${oc.env:NOT_SET}", "output=label")

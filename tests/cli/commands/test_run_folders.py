@@ -122,6 +122,7 @@ def _resume_and_export(folder, line):
     return in_job(*line, SEND="SIGTERM train 1 0"), in_job("train", LAST, TRUSTED, job=8)
 
 
+@pytest.mark.ranks
 def test_ranks_resume_an_interrupted_run_in_its_folder_and_export_there():
     ranks = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2"
     model = "model=huggingface", f"model.name={save_tiny('bert')}", "model.lr=0.01", "trainer.max_epochs=1"

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import lightning.pytorch
 import pytest
 import pytorch_lightning as pl
+from pytorch_lightning.demos.boring_classes import BoringModel
 from pytorch_lightning.strategies import DeepSpeedStrategy
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens
 from lightning_text_buckets.datamodules.lightning_state import running_trainer
 from tests.datamodules.training.checkpoints import SaveEverywhere, check_every_resume, fit
-from tests.ranks import make_trainer
+from tests.ranks import QUIET, make_trainer
 from tests.toys import Toy, ToySteps, labelled, rows_in
 
 ROWS = 16
@@ -118,6 +119,16 @@ def test_a_loader_knows_its_trainer_through_an_iterable_of_the_users_and_a_neste
     trainer.fit(Toy(), Wrapper())
     assert set(seen) == {trainer}
     assert running_trainer() is None
+
+
+def test_a_trainer_without_our_loaders_is_left_alone():
+    class Unhashable(pl.Trainer):
+        __hash__ = None
+
+    trainer = Unhashable(max_steps=2, **QUIET)
+    trainer.fit(BoringModel())
+    assert (trainer.global_step, running_trainer()) == (2, None)
+    assert "training_step" not in vars(trainer.strategy)
 
 
 def test_a_training_loader_can_be_predicted_on():

@@ -40,6 +40,7 @@ def fit_with_all_callbacks(checkpoint, limits):
     return rows.batches, model.validated, predictions.predictions, data.batching.max_tokens
 
 
+@pytest.mark.ranks
 def test_a_run_stopped_on_2_ranks_and_resumed_on_3_sees_each_row_once():
     first = on_ranks(2, fit_with_all_callbacks, None, {"max_steps": 4})
     second = on_ranks(3, fit_with_all_callbacks, "stopped.ckpt", {"max_epochs": 1})
@@ -58,6 +59,7 @@ def fit_one_row():
     return model.seen, (model.head.weight - Listener().head.weight).detach().numpy()
 
 
+@pytest.mark.ranks
 def test_a_rank_with_filler_alone_adds_nothing_to_the_gradient():
     (seen, step), (other_seen, _) = on_ranks(2, fit_one_row)
     assert sorted(seen + other_seen) == [[], [0]]
@@ -72,6 +74,7 @@ def fit_other_lengths_on_each_rank():
         make_trainer(max_epochs=1).fit(Listener(), clip_data(clips))
 
 
+@pytest.mark.ranks
 def test_ranks_must_have_the_same_dataset():
     on_ranks(2, fit_other_lengths_on_each_rank)
 
@@ -130,6 +133,7 @@ def test_frames_are_cast_to_the_trainers_precision():
     assert rows_in(model.seen) == list(range(60))
 
 
+@pytest.mark.ranks
 def test_spawned_ranks_get_a_module_that_has_been_used(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
     data = clip_data(predict=Clips(9))

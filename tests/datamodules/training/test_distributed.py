@@ -45,6 +45,7 @@ def run_every_way():
     }
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_every_row_is_seen_once(world_size):
     results = on_ranks(world_size, run_every_way)
@@ -83,6 +84,7 @@ def sum_gradients(kind, batching):
     return model.total, len(trainer.train_dataloader)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     "batching", [MaxTokens(64), Buckets(3, max_tokens=64, static_shapes=True)], ids=["max", "static"]
 )
@@ -105,6 +107,7 @@ def overfit():
     return [rows for _, _, rows in model.seen]
 
 
+@pytest.mark.ranks
 def test_overfit_batches_on_two_ranks():
     first, second = on_ranks(2, overfit)
     assert first[:2] == first[2:]
@@ -124,6 +127,7 @@ def fit_on_different_data():
     return messages
 
 
+@pytest.mark.ranks
 def test_ranks_that_see_different_data_all_fail_at_once():
     for corpus, seed, absent in on_ranks(2, fit_on_different_data):
         assert "different train data" in corpus
@@ -138,6 +142,7 @@ def check_reports():
     assert first["weights"] == second["weights"]
 
 
+@pytest.mark.ranks
 def test_two_torchrun_nodes_with_separate_caches_train_as_one():
     write_csv("train.csv", labelled(50))
     options = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
@@ -146,6 +151,7 @@ def test_two_torchrun_nodes_with_separate_caches_train_as_one():
     assert all(any(Path(f"cache-{node}").iterdir()) for node in range(2))
 
 
+@pytest.mark.ranks
 def test_ddp_spawn(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the launcher leaves its port there
     write_csv("train.csv", labelled(50))
@@ -165,6 +171,7 @@ def peek_on_rank_zero():
     return hasattr(model, "peeked")
 
 
+@pytest.mark.ranks
 def test_one_rank_alone_may_ask_for_another_stages_loader():
     assert on_ranks(2, peek_on_rank_zero) == [True, False]
 
@@ -178,5 +185,6 @@ def evaluate_on_rank_zero_after_fit():
     return rows_in(model.batches)
 
 
+@pytest.mark.ranks
 def test_rank_zero_alone_may_evaluate_after_a_distributed_fit():
     assert on_ranks(2, evaluate_on_rank_zero_after_fit) == [list(range(20)), []]

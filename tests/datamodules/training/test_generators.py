@@ -107,6 +107,7 @@ def resume_on_ranks(folder):
     return go_on(f"{folder}/one.ckpt")
 
 
+@pytest.mark.ranks
 def test_ranks_get_their_own_generators_back_or_else_new_ones(tmp_path):
     before = stop_early("one.ckpt")
     unbroken = (pl.seed_everything(0), fit(make_data(), model=Drawing(), max_epochs=2).draws)[1]
@@ -134,6 +135,7 @@ def save_on_the_first_rank_alone(path):
     return go_on(path)
 
 
+@pytest.mark.ranks
 def test_one_rank_may_save_alone(tmp_path):
     first, second = on_ranks(2, save_on_the_first_rank_alone, tmp_path / "a.ckpt")
     assert not set(np.ravel(first)) & set(np.ravel(second))

@@ -63,6 +63,7 @@ def test_resumes_from_every_hook_of_every_step(tmp_path, make_data, options):
     assert check_every_resume(make_data, tmp_path, options) > 15
 
 
+@pytest.mark.ranks
 def test_resumes_from_every_step_on_two_ranks(tmp_path):
     hooks = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
     options = {"max_epochs": 2, "accumulate_grad_batches": 2}
@@ -118,6 +119,7 @@ def fit_and_report(checkpoint=None, killed=False):
     return model.seen, model.weights()
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_resumes_a_killed_run(world_size):
     assert on_ranks(world_size, fit_and_report, None, True, may_die=True) == [None] * world_size
@@ -137,6 +139,7 @@ def check_epochs_are_whole(legs):
     assert len(legs[-1][0][1]) == 2
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_sizes", [(2, 3), (3, 1), (1, 2), (2, 1, 3, 3)])
 def test_resumes_on_another_number_of_ranks(world_sizes):
     legs, checkpoint = [], None

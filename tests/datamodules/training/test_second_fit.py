@@ -60,6 +60,7 @@ def check_every_mode():
         assert fit_until([1, 2, 5, 9], mode) == fit_until([9], mode), mode
 
 
+@pytest.mark.ranks
 def test_a_second_fit_goes_on_on_two_ranks():
     on_ranks(2, check_every_mode)
 

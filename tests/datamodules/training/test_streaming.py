@@ -90,6 +90,7 @@ def train_on_each(sources):
     return results
 
 
+@pytest.mark.ranks
 def test_every_source_is_shuffled_then_sharded_once():
     results = on_ranks(2, train_on_each, every_kind_of_source(numbered(120)))
     for name in results[0]:
@@ -110,6 +111,7 @@ def train_on_few_rows():
     return [(batch.indices.tolist(), batch.loss_scale) for batch in model.batches], model.weights(), model.validated
 
 
+@pytest.mark.ranks
 def test_a_rank_that_runs_dry_gets_filler():
     results = on_ranks(3, train_on_few_rows)
     batches = [batch for rank, _, _ in results for batch in rank]
@@ -156,6 +158,7 @@ def test_resumes_from_every_hook(tmp_path, make_data, options):
     assert check_every_resume(make_data, tmp_path, options) > 15
 
 
+@pytest.mark.ranks
 @pytest.mark.usefixtures("unequal_files")
 @pytest.mark.parametrize("make_data", [one_pass, endless_mix])
 def test_resumes_on_two_ranks_and_no_other_number(tmp_path, make_data):
@@ -185,6 +188,7 @@ def fail_on_one_rank():
     return messages
 
 
+@pytest.mark.ranks
 def test_trouble_on_one_rank_stops_all():
     for different, bad_label in on_ranks(2, fail_on_one_rank):
         assert "ranks read different training data" in different
