@@ -34,7 +34,7 @@ def ask_for_scores(model: Any, asked: bool) -> None:
         model.predicts_scores = asked
 
 
-def parts_of(batch: Batch, outputs: Any, data: TextDataModule | None) -> list[RowPart]:
+def row_parts(batch: Batch, outputs: Any, data: TextDataModule | None) -> list[RowPart]:
     """``batch`` is as the loader made it, before any transform."""
     if not batch.num_rows:
         return []

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets.callbacks.gathering import RowPart, ask_for_scores, check_scores, joined_rows, parts_of
+from lightning_text_buckets.callbacks.gathering import RowPart, ask_for_scores, check_scores, joined_rows, row_parts
 from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
 from lightning_text_buckets.callbacks.prediction_files import check_suffix, write_predictions
 from lightning_text_buckets.common.arguments import flag
@@ -70,7 +70,7 @@ class OrderedPredictions(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._parts += parts_of(_loader_of(trainer).batch_at(batch_idx), outputs, _text_data(trainer))
+        self._parts += row_parts(_loader_of(trainer).batch_at(batch_idx), outputs, _text_data(trainer))
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._ask_for_scores(pl_module, False)

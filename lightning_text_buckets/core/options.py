@@ -3,10 +3,14 @@
 import inspect
 import json
 import os
+import re
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from lightning_text_buckets.common.plain import digest, plain
@@ -19,6 +23,7 @@ LEARNED = {"encodes": False, "compared": False}
 NOT_ENCODED = {"encodes": False}
 
 _PLAIN = (str, int, float, list, type(None))
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def options_of(task: Any, only: str | None = None) -> dict[str, Any]:
@@ -66,11 +71,34 @@ def _described(value: Any, name: str) -> Any:
 
 @cache
 def _code_digest(cls: type) -> str:
-    """Covers the methods and the constants of a class, and not what they call."""
-    parts = []
+    """Covers the methods and the constants of a class, and the functions and constants of the user's that they name."""
+    parts, seen = list[str](), set[Any]()
     for name, member in (item for base in cls.__mro__ for item in vars(base).items()):
         if isinstance(member, (*_PLAIN, tuple, dict)) and not name.startswith("__"):
             parts.append(f"{name}={member!r}")
-        with suppress(OSError, TypeError):  # it is no function, or was generated
-            parts.append(inspect.getsource(getattr(member, "fget", None) or getattr(member, "func", member)))
+        parts += _sources(getattr(member, "fget", None) or getattr(member, "func", member), seen)
     return digest(parts)
+
+
+def _sources(function: Any, seen: set[Any]) -> Iterator[str]:
+    with suppress(OSError, TypeError):  # it is no function, or was generated
+        yield inspect.getsource(function)
+    function = inspect.unwrap(function) if callable(function) else None
+    if not inspect.isfunction(function) or function in seen or _is_installed(function):
+        return
+    seen.add(function)
+    for name in _names_in(function.__code__):
+        if isinstance(named := function.__globals__.get(name), str | int | float | re.Pattern):
+            yield f"{name}={getattr(named, 'pattern', named)!r}"
+        elif callable(named) and inspect.isfunction(named := inspect.unwrap(named)) and not _is_installed(named):
+            yield from _sources(named, seen)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
+
+
+def _is_installed(function: Any) -> bool:
+    """Whether it is a library's or ours, and so is not what a user edits."""
+    return function.__code__.co_filename.startswith(_LIBRARIES)

@@ -249,7 +249,7 @@ class TextDataModule(FeedDataModule):
 
     def tokens_lost(self) -> dict[str, int]:
         """For each split that has been read and has lost any, the tokens that the limits cut off or dropped."""
-        lost = self._pipeline.tokens_lost()
+        lost = dict(self._pipeline.tokens_lost)
         if isinstance(self._train_feed, StreamedFeed):
             lost["train"] = self._train_feed.tokens_lost
         return {name: count for name, count in lost.items() if count}
@@ -344,10 +344,9 @@ class TextDataModule(FeedDataModule):
 
     def longest_target(self, name: SplitName) -> int | None:
         """The most tokens that a model must write for a row of a split, or None where that is not known."""
-        field = self._output_field
+        field, limits = self._output_field, self._pipeline.limits
         if name == "train" and self._pipeline.splits.streaming:
-            limits = self._pipeline.limits  # a tokenizer's own limit says nothing of how long the targets are
-            length = limits.max_length[field]
+            length = limits.max_length[field]  # a tokenizer's own says nothing of how long the targets are
             return min(length, _USUAL_TARGET) if length and field in limits.unset else length
         longest = 0
         for _, selection, _ in self._pipeline.prepare(name):
@@ -357,7 +356,7 @@ class TextDataModule(FeedDataModule):
                 most = np.maximum(lengths, table.columns["references"].sizes.max(initial=0) + 1)
                 lengths = np.minimum(lengths + column.full_lengths - column.lengths, most)
             longest = max(longest, int(lengths[selection.rows].max()))
-        return longest
+        return min(longest, _USUAL_TARGET) if limits.splits and field in limits.unset else longest
 
     def describe_saving(self, world_size: int) -> str | None:
         """The report's sentence on the padding saved, without the rest of its work. None for a stream."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from lightning_text_buckets.callbacks.gathering import RowPart, ask_for_scores, check_scores, joined_rows, parts_of
+from lightning_text_buckets.callbacks.gathering import RowPart, ask_for_scores, check_scores, joined_rows, row_parts
 from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.common.checkpoint_files import is_sharded
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -113,7 +113,7 @@ class Predictor:
                 batch = model.on_before_batch_transfer(batch, 0)
                 batch = model.on_after_batch_transfer(model.transfer_batch_to_device(batch, model.device, 0), 0)
                 outputs = model.predict_step(batch, number)
-                parts += parts_of(loader.batch_at(number), outputs, self.data)
+                parts += row_parts(loader.batch_at(number), outputs, self.data)
                 cut_off += model.count_at_limit(batch, outputs) if generates else 0
         finally:
             ask_for_scores(model, False)

@@ -55,6 +55,7 @@ class Pipeline:
     Attributes:
         task, learned: Values, which are replaced as the corpus is read or a checkpoint is loaded.
         classes_are_fixed: Whether the user or a checkpoint gave the classes, so that a model's do not replace them.
+        tokens_lost: For each split as it was last prepared, by a name such as ``val`` or ``val/news``.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Pipeline:
         specs = tokenizer_of_each_field(tokenizer, task.token_fields)
         self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary, self._sample_texts)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
+        self.tokens_lost: dict[str, int] = {}
         self._fingerprints: dict[str, list[str]] = {}
         self._stream_was_inspected = self._knows_facts = False
         self._corpus_of_rules: list[str] | None = None
@@ -165,6 +167,9 @@ class Pipeline:
             splits = [replace(self.splits["train"][0], title=name)] if self._is_held_out(name) else self.splits[name]
             with _reporting(*splits):
                 self._prepared[name] = [self._prepare(name, split) for split in splits]
+            for split, selection, _ in self._prepared[name]:
+                key = f"{name}/{split.names[0]}" if split.names and split.title != name else name
+                self.tokens_lost[key] = selection.lost.total()
         return self._prepared[name]
 
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
@@ -192,14 +197,6 @@ class Pipeline:
         for split, selection, _ in () if name == "train" and self.splits.streaming else self.prepare(name):
             with _reporting(split):
                 refuse_overlong(selection, name, self.limits)
-
-    def tokens_lost(self) -> dict[str, int]:
-        """For each split that has been prepared, by a name such as ``val`` or, in ``NamedSets``, ``val/news``."""
-        return {
-            f"{name}/{split.names[0]}" if split.names and split.title != name else name: selection.lost.total()
-            for name, prepared in self._prepared.items()
-            for split, selection, _ in prepared
-        }
 
     def collator(self, name: SplitName, split: Split, seed: int) -> Collator:
         task, context = self.task, self.context(name)

@@ -184,6 +184,24 @@ def test_an_edited_method_is_not_served_what_the_old_one_cached():
         assert batch.num_targets == targets * batch.num_rows
 
 
+def test_an_edited_function_that_a_method_calls_is_noticed():
+    source = """
+import numpy as np
+from lightning_text_buckets import ExampleTable, Task
+MOST = {}
+def count(block):
+    return np.full(len(block), min(MOST, {}))
+class Own(Task):
+    def encode(self, block, context):
+        return ExampleTable(context.tokenize(block), count(block), {{}}, block.locate)
+"""
+    for most, other in (1, 2), (9, 2), (9, 3):
+        (path := Path(f"task_{most}_{other}.py").resolve()).write_text(source.format(most, other))
+        exec(compile(path.read_text(), path, "exec"), names := {"__name__": "own"})
+        batch = next(iter(TextDataModule(names["Own"](), ROWS, ROWS).val_dataloader()))
+        assert batch.num_targets == min(most, other) * batch.num_rows
+
+
 def test_an_option_that_the_cache_could_not_know_is_refused():
     class Unlisted(Hiding):
         def __init__(self, column):

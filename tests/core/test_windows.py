@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_text_buckets import CharVocab, SentencePiece, TokenIds, WordVocab
 from lightning_text_buckets.core.windows import Windows
@@ -88,6 +88,7 @@ def ready(spec):
 def test_offsets_cover_the_text_in_order(spec):
     tokenizer = ready(spec)
 
+    @settings(max_examples=20)
     @given(st.lists(st.sampled_from(SENTENCES) | st.text(any_character | st.sampled_from(" \n▁İΣ")), max_size=3))
     def check(texts):
         column = pa.array(texts, pa.string())

@@ -122,10 +122,18 @@ def test_a_cut_is_counted_in_tokens(caplog, overlong, lost, streaming):
 
 def test_the_command_writes_the_tokens_lost():
     path = write_csv("rows.csv", of_words(9, 29, 9))
-    given = [f"data.{split}={path}" for split in ("train", "test")]
-    ltb("train", "data=classification", *given, "data.max_length=10", "trainer.max_epochs=1", "hydra.run.dir=run")
+    given = [f"data.{split}={path}" for split in ("train", "val", "test")]
+    ltb(
+        "train",
+        "data=classification",
+        *given,
+        "data.max_length=10",
+        "trainer.max_epochs=1",
+        "model.lr=0.01",
+        "hydra.run.dir=run",
+    )
     metrics = json.loads(Path("run/metrics.json").read_text())
-    assert (metrics["train/tokens_lost"], metrics["test/tokens_lost"]) == (20, 20)
+    assert [metrics[f"{split}/tokens_lost"] for split in ("train", "val", "test")] == [20] * 3
 
 
 @pytest.mark.parametrize("options", [{}, {"overlong": "truncate"}, {"overlong": "split"}])
