@@ -67,7 +67,7 @@ def peak_bytes(job):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--words", type=int, default=100_000, help="in the shorter row")
+    parser.add_argument("--words", type=int, default=50_000, help="in the shorter row")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     print(f"| Task | Time ratio | Memory ratio | MB at {10 * options.words:,} words |\n|---|---:|---:|---:|")
