@@ -20,6 +20,10 @@ class FillMasks(ltb.Objective):
 
     auto_class = "AutoModelForMaskedLM"
 
+    def predict(self, net, batch):
+        """Padding stays padding, so that a row's text does not depend on its batch."""
+        return net.logits_for(batch).argmax(-1).where(batch.segment_ids > 0, batch["input_ids"])
+
     def metrics(self, results):
         return {"accuracy": (results.predictions == results.references).double().mean()}
 

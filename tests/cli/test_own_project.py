@@ -12,8 +12,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
-from examples.masked_lm import save_small_bert
-from lightning_text_buckets import CorpusFile, LRFinder, MaxTokens, Mix, NamedSets
+from examples.masked_lm import MaskedLM, save_small_bert
+from lightning_text_buckets import CorpusFile, LRFinder, MaxTokens, Mix, NamedSets, Predictor, TextDataModule
 from tests.cli.cluster import in_job, same_weights, send
 from tests.cli.running import TRUSTED, checkpoint_in, classification, ltb, metrics_in
 from tests.ranks import on_ranks
@@ -117,6 +117,8 @@ def test_a_task_of_ones_own_is_trained_tested_and_resumed():
     assert Path("run/model/config.json").exists()
     ltb("test", "ckpt_path=run/last.ckpt", MASKED_LM, "hydra.run.dir=tested")
     assert metrics_in("tested")["test/accuracy"] == metrics_in("run")["test/accuracy"]
+    predictor = Predictor.from_checkpoint("run/last.ckpt", data=TextDataModule(MaskedLM()))
+    assert predictor.predict(["rain [MASK]", "rain wind snow " * 3])[:1] == predictor.predict(["rain [MASK]"])
     with pytest.raises(SystemExit, match="share"):
         ltb("train", "ckpt_path=run/last.ckpt", TRUSTED, "data.task.share=0.5", "trainer.max_epochs=3")
 
