@@ -9,6 +9,10 @@ for name in lightning_text_buckets.__all__:
     getattr(lightning_text_buckets, name)
 for name in (
     "hypothesis.strategies",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
+    "pandas",  # pyarrow imports it at its first array
+    "pyarrow.pandas_compat",
     "pytest",
     *(f"lightning_text_buckets.cli.commands.{command}" for command in ("train", "test", "predict")),
     "lightning_text_buckets.models",

@@ -223,7 +223,7 @@ def configured(name, *overrides):
 @pytest.mark.parametrize("name", ["max_tokens", "buckets", "sorted_pool", "fixed_size"])
 def test_each_config_lists_every_option_at_its_default(name):
     config, policy = configured(name)
-    assert set(config) == {"_target_", *(field.name for field in dataclasses.fields(policy))}
+    assert set(config) - {"_convert_"} == {"_target_", *(field.name for field in dataclasses.fields(policy))}
     for field in dataclasses.fields(policy):
         assert field.name in ("batch_size", "max_tokens") or config[field.name] == field.default
 

@@ -128,7 +128,8 @@ def test_the_app_trains_with_our_groups(capsys):
     Path("train.csv").write_bytes(Path("train.csv").read_text("utf-8").encode("latin-1"))
     data = "data=classification", "data.train={path: train.csv, encoding: latin-1}", "data.val_fraction=0.2"
     line = ["train.py", *data, "batching=buckets", "batching.batch_size=8", "callbacks.lr_finder.num_steps=20"]
-    with patch.object(sys, "argv", line), patch.dict("os.environ"):
+    # Hydra shuts down all handlers of logs, and absl's would close the stream that pytest captures with.
+    with patch.object(sys, "argv", line), patch.dict("os.environ"), patch("logging.shutdown"):
         runpy.run_path("train.py", run_name="__main__")
     assert "val/acc 1.000" in capsys.readouterr().out
     assert list(Path("runs").rglob("lr_finder.json"))
