@@ -148,6 +148,11 @@ def test_a_corpus_that_would_teach_the_wrong_thing_is_refused(rows, options, mes
         TokenClassificationDataModule(rows, text="text", **options).train_dataloader()
 
 
+def test_a_quote_is_found_in_the_texts_own_normal_form():
+    rows = [{"text": "Zoe\u0308 left", "spans": [{"start": 0, "end": 3, "text": "Zo\u00eb", "label": "PER"}]}]
+    assert tagged_spans(TokenClassificationDataModule(rows, test=rows, text="text")) == {0: [[0, 4, "PER"]]}
+
+
 def test_the_classes_may_follow_another_scheme():
     classes = ["S-PER", "B-LOC", "I-LOC", "E-LOC", "O"]
     data = TokenClassificationDataModule(

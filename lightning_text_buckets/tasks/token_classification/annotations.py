@@ -3,6 +3,7 @@
 import ast
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -148,7 +149,8 @@ def _placed(text: str, items: list[Any]) -> Annotation:
 
 
 def _place_of(quote: str, text: str, start: int) -> tuple[int, int]:
-    for spelling in quote, quote.replace(r"\n", "\n"), quote.replace(r"\n", "\r\n"):
+    breaks = (quote.replace(r"\n", each) for each in ("\n", "\r\n"))
+    for spelling in quote, *breaks, unicodedata.normalize("NFC", quote), unicodedata.normalize("NFD", quote):
         if (place := nearest_place(text, spelling, start)) is not None:
             return place, place + len(spelling)
     raise ValueError(f"the span at {start} quotes {reprlib.repr(quote)}, which stands nowhere in the text")
