@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -12,7 +13,6 @@ from transformers.utils.hub import cached_file
 
 from lightning_text_buckets.models.base_weights import plain_name
 from lightning_text_buckets.models.export import ADAPTER_WEIGHTS, PEFT_TASKS, description_of
-from lightning_text_buckets.models.lora import peft
 from lightning_text_buckets.models.pretrained_net import storable
 
 _PREFIX = "base_model.model."
@@ -105,6 +105,6 @@ class AdapterFolder:
 
     def load_into(self, net: Any) -> None:
         with torch.no_grad():
-            found = peft.set_peft_model_state_dict(net, self.weights)
+            found: Any = peft.set_peft_model_state_dict(net, self.weights)
         if wrong := [*found.unexpected_keys, *(name for name in found.missing_keys if ".lora_" in name)]:
             raise ValueError(f"The adapters in {self.name} do not fit a {type(net).__name__}, as {wrong[0]} shows")

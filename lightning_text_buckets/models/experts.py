@@ -39,7 +39,8 @@ def balancing_losses(net: Any) -> Iterator[list[Tensor]]:
         if "aux_loss" in found and (chosen := getattr(config, "num_experts_per_tok", None)):
             found["aux_loss"] = _imbalance(output.router_logits, real.flatten(), chosen)
         parts = [weight * each for key, each in found.items() for loss, weight in weights.items() if key.endswith(loss)]
-        losses.extend([sum(parts)] if parts else [])
+        if parts:
+            losses.append(sum(parts[1:], parts[0]))
 
     with ExitStack() as hooks:
         if any(weights.values()) and net.can_generate():  # no other head reports its routers

@@ -149,7 +149,7 @@ class HuggingFaceModel(TextModel):
                 is_trained = self._head.weight_name not in self.untrained_weights and not new_head
                 self._head.read_config(is_trained, num_classes, head_classes)
             if objective.generates:  # such as the one after a call of a tool, which the data may never show
-                self._own_end_ids = generating.all_end_ids(self.net.generation_config.eos_token_id)
+                self._own_end_ids: list[int] | None = generating.all_end_ids(self.net.generation_config.eos_token_id)
             self._vocabulary = self._weights.own_vocabulary(loader)
             if objective.learned:
                 unknown = [field for field in objective.learned if objective.options[field] is None]
@@ -161,9 +161,10 @@ class HuggingFaceModel(TextModel):
         self.describe_architecture()
 
     @classmethod
-    def load_from_checkpoint(cls, *args: Any, **options: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, *args: Any, **options: Any) -> Self:
         """Lightning's, but of a checkpoint's ``pretrained_options`` it takes only those that are harmless."""
-        return super().load_from_checkpoint(*args, **{"pretrained_options": None} | options)
+        options.setdefault("pretrained_options", None)  # the architecture has the harmless ones
+        return super().load_from_checkpoint(*args, **options)
 
     @classmethod
     def from_data(cls, data: TextDataModule, name: str | os.PathLike[str] | nn.Module, **options: Any) -> Self:
@@ -182,7 +183,9 @@ class HuggingFaceModel(TextModel):
         # Adapters may go on the embeddings, and so must wait until those have the data's added tokens.
         lora = options.get("lora")
         waits = isinstance(lora, Mapping) and lora.keys() & _MAY_NAME_EMBEDDINGS and not options.get("architecture")
-        model = cls(name, **options | ({"lora": None} if waits else {}))
+        if waits:
+            del options["lora"]
+        model = cls(name, **options)
         if objective.has_classes and options.get("architecture") is None:
             model._head.fit_to(data)
         model._follow_targets(data)
@@ -422,7 +425,7 @@ class HuggingFaceModel(TextModel):
         self._vocabulary = architecture.get("vocabulary")
         self._has_new_tokens = bool(architecture.get("has_new_tokens"))
         self._end_ids: list[int] | None = architecture.get("end_ids")
-        self._own_end_ids: list[int] | None = architecture.get("own_end_ids")
+        self._own_end_ids = architecture.get("own_end_ids")
         self._tokenizer_options: dict[str, Any] | None = architecture.get("tokenizer_options")
         self._trained_on: dict[str, Any] | None = architecture.get("trained_on")
 

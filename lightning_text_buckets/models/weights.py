@@ -59,7 +59,7 @@ class NetWeights:
         self.options = storable(loader.options)
         self._own_dtype = str(saved.get("own_dtype", own_dtype)).removeprefix("torch.")
         self._export_dtype = self._own_dtype if loader.dtype in (None, "auto") else loader.dtype
-        brought = self._folder.weights.keys() if self._folder else set()
+        brought = set(self._folder.weights if self._folder else ())
         self.untrained = sorted(self._not_of_base - brought) if self._is_new else []
 
     def _load(self, loader: NetLoader, name: str, saved: Mapping[str, Any]) -> Any:
@@ -142,6 +142,7 @@ class NetWeights:
     def _add_adapters(self) -> None:
         lora, head = _needing_peft("lora"), self._head_layers
         self._lora = lora.with_targets(self.net, self._given, head, spares=self._spares)
+        self._has_spared = self._lora != lora.with_targets(self.net, self._given, head, spares=False)
         with keeping_float32(self.net, head):
             lora.add_adapters(self.net, self._lora)
         for part in head:
@@ -149,7 +150,7 @@ class NetWeights:
 
     def follow(self, saved: Mapping[str, Any]) -> None:
         """A run that began with adapters on routers and towers goes on with them."""
-        if self._lora is not None and self._spares and not saved.get("lora_spares"):
+        if self._lora is not None and self._has_spared and not saved.get("lora_spares"):
             trained = [each for each in self.net.parameters() if each.requires_grad]
             self._spares = False
             _needing_peft("lora").remove_adapters(self.net)
@@ -262,4 +263,5 @@ class NetWeights:
 
 def _needing_peft(module: str) -> Any:
     """peft is an extra."""
+    import_module(f"{__package__}.lora")  # which says how to install it
     return import_module(f"{__package__}.{module}")

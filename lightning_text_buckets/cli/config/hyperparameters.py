@@ -69,10 +69,10 @@ class CleanHyperparameters(Callback):
         sources = self._sources[group]
 
         def name_alone(keys: tuple[Any, ...], text: str) -> str:
-            return sources.get(text, text) if keys[-1:] == ("_name_or_path",) else text
+            return sources.get(text, text) if keys[-1:] == ("_name_or_path",) or keys[:1] == ("options",) else text
 
         return {
-            # A pretrained model is built again from its architecture, in which only the name is the user's.
+            # A pretrained model is built again from its architecture, in which the user's are its name and options.
             name: map_texts(value, name_alone)
             if name == "architecture"
             else redact_urls({name: value}, lambda text: sources.get(text) or redacted(text))[name]
