@@ -455,14 +455,20 @@ class HuggingFaceModel(TextModel):
         # the tokenizer and the classes.
         if stage == "fit":
             if data := self._data():
-                splits: list[SplitName] = ["train", "val"] if self.trainer.limit_val_batches else ["train"]
-                self._start_run(data, *splits)
+                self._start_run(data)
                 if self._head.awaits_classes:
                     self.match_classes(data, "train")
             self._head.forget_unmatched_classes()
             self.untrained_weights, self._is_downloaded = [], False
             self._weights.check_trainable(self.trainer.precision)
             allow_unused_weights(self.trainer, self.net)
+
+    def on_fit_start(self) -> None:
+        if data := self._data():  # only now has a checkpoint given it the limit of its run
+            self.check_lengths(data, "train")
+            if self.trainer.limit_val_batches:
+                self.check_lengths(data, "val")
+        super().on_fit_start()
 
     def _start_evaluation(self, split: SplitName) -> None:
         for data in self._owners_of_bare_loaders(split) or filter(None, [self._data()]):

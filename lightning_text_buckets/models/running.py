@@ -13,7 +13,7 @@ from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.models import packed_inputs, positions
 from lightning_text_buckets.models.first_token import only_first_token
 from lightning_text_buckets.models.precision import cast_inputs
-from lightning_text_buckets.models.token_ids import count_embeddings
+from lightning_text_buckets.models.token_ids import count_embeddings, decoder_inputs
 
 _PROBE_TOKENS, _PROBE_PADDING = 11, 5
 _TOLERANCE = 1e-4  # of the largest state; rounding in float32 stays far below it
@@ -69,6 +69,7 @@ class Runner:
         if (labels := inputs.get("labels")) is not None:
             # Filler borrows the first row's labels, since mBART looks for the last label of every row.
             inputs["labels"] = torch.where((labels == IGNORED_LABEL).all(1, keepdim=True), labels[:1], labels)
+            inputs = decoder_inputs(net, inputs["labels"]) | inputs
         inputs = positions.as_if_alone(inputs if at is None else inputs | {"at": at}, net.config, self.limits)
         if at is not None:
             return packed_inputs.logits_at(net, inputs, inputs.pop("at"))

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from torch import Tensor
 
+from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.tokens import FieldEncoder, Tokenizer
 from lightning_text_buckets.tokens.functions import ExternalIds
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
@@ -71,6 +73,15 @@ def add_embeddings(net: Any, tokenizer: Tokenizer, *, is_own: bool) -> bool:
 
 def count_embeddings(config: Any) -> int:
     return getattr(config.get_text_config(), "vocab_size", ExternalIds.LIMIT)  # CANINE takes any id
+
+
+def decoder_inputs(net: Any, labels: Tensor) -> dict[str, Tensor]:
+    """mBART would start from a row's last label, which is a word where the target was cut. Others need no help."""
+    if net.config.model_type not in _START_FROM_LAST_LABEL or net.generation_config.decoder_start_token_id is None:
+        return {}
+    previous = labels.roll(1, 1)
+    previous[:, 0] = net.generation_config.decoder_start_token_id
+    return {"decoder_input_ids": previous.masked_fill(previous == IGNORED_LABEL, net.config.pad_token_id)}
 
 
 def start_in_language(net: Any, target: FieldEncoder, decoder_start_id: int | None) -> None:

@@ -179,3 +179,12 @@ def test_the_commands_take_the_two_languages():
     assert generation["forced_bos_token_id"] == transformers.AutoTokenizer.from_pretrained(folder).vocab["de_DE"]
     ltb("predict", "ckpt_path=run/last.ckpt", f"data.predict={path}", "output=out.txt")
     assert Path("out.txt").read_text().count("\n") == 6
+
+
+def test_mbart_starts_from_the_language_even_where_the_target_is_cut():
+    folder = save_multilingual("mbart", src_lang="fr_XX", tgt_lang="de_DE")
+    data = Seq2SeqDataModule([{"source": "w1", "target": "w2 w3 w4"}], tokenizer=folder)
+    model, (batch,) = models.HuggingFaceModel.from_data(data, folder).eval(), data.train_dataloader()
+    whole = model(**batch)
+    torch.testing.assert_close(whole, model.net(**batch).logits)
+    torch.testing.assert_close(model(**batch.inputs | {"labels": batch["labels"][:, :2]}), whole[:, :2])
