@@ -141,7 +141,8 @@ def test_an_answer_that_misses_its_place_is_found_and_counted(caplog):
     with caplog.at_level(logging.WARNING):
         found = [(each["start_positions"].item(), each["end_positions"].item()) for each in data.train_dataloader()]
     assert found == [(6, 6), (4, 4), (4, 4), (5, 5), (4, 5)]
-    for count in "2 with an answer moved", "1 with an answer that has no start", "1 with an answer widened":
+    counts = "2 with an answer moved", "1 with an answer that has no start", "1 with an answer widened", "1 with one of"
+    for count in counts:
         assert count in caplog.text
 
 
@@ -152,6 +153,7 @@ def test_an_answer_that_misses_its_place_is_found_and_counted(caplog):
         ({"answers": {"text": ["w3"], "answer_start": [0, 3]}}, "must be written as"),
         ({"answers": {"answer": "w3"}}, "must be written as"),
         ({"question": " "}, "the question is empty"),
+        (row_of("Total", ""), "the context is empty"),
         ({"question": "w1 " * 9}, "no room"),
         (row_of("w1", "w3 " * 20, "w3 " * 8 + "w3"), "the answer has 9 tokens"),
     ],
@@ -305,6 +307,17 @@ def test_a_model_answers_nothing_only_if_it_was_trained_to(unanswerable, streami
         assert [text == "" for text in texts[2::3]] == [unanswerable] * 2
     texts = [each["text"] for each in Predictor.from_checkpoint("export", no_answer=False).predict(new)]
     assert all(texts)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(("limits", "least"), [({}, 64), ({"max_length": 96, "overlap": 32}, 59)])
+def test_a_trained_reader_answers_xquad(limits, least, corpora):
+    articles = json.loads((corpora / "xquad/xquad.en.json").read_bytes())["data"]
+    paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
+    rows = [each | {"context": paragraph["context"]} for paragraph in paragraphs for each in paragraph["qas"]]
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    data = QuestionAnsweringDataModule(test=rows[::12], tokenizer=name, **limits)
+    assert make_trainer().test(HuggingFaceModel.from_data(data, name), data)[0]["test/exact_match"] >= least
 
 
 def test_a_stream_stops_at_an_unanswerable_question_that_its_start_did_not_announce():

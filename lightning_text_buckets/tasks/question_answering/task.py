@@ -74,8 +74,9 @@ class QuestionAnsweringTask(Task):
 
     def encode(self, block: Block, context: Context) -> ExampleTable:
         split, contexts = context.split, _text_column(block, "context")
-        if split != "predict" and (is_empty := is_blank(_text_column(block, "question"))).any():
-            raise CorpusError(f"{block.locate(int(is_empty.argmax()))}: the question is empty")
+        for name in ("question", "context") if split != "predict" else ():
+            if (is_empty := is_blank(_text_column(block, name))).any():
+                raise CorpusError(f"{block.locate(int(is_empty.argmax()))}: the {name} is empty. Delete the row")
         whole = question_and_context(block, context)
         windows, noted = context.windows(whole, block), {"an empty context": is_blank(contexts)}
         columns, untrainable = dict[str, Any](), {}

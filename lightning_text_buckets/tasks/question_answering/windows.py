@@ -50,7 +50,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, answers: list[list[Annotation]], contexts: list[str], whole: TokenColumn, block: Block) -> "Targets":
-        spans, (moved, guessed, widened) = [], np.zeros((3, len(block)), bool)
+        spans, (moved, guessed, widened, absent) = [], np.zeros((4, len(block)), bool)
         starts, ends = whole.values["char_starts"], whole.values["char_ends"]
         for row, (annotations, context) in enumerate(zip(answers, contexts, strict=True)):
             places, moved[row], guessed[row] = find_places(annotations, context)
@@ -65,10 +65,12 @@ class Targets(NamedTuple):
                     "or, if it has no answer, leave the row's answers empty"
                 )
             spans.append(found)
+            absent[row] = len(found) < len(annotations)
         noted = {
             "an answer moved to where its text stands": moved,
             "an answer that has no start and stands more than once, so that the first place is taken": guessed,
             "an answer widened to whole tokens": widened,
+            "one of several answers that the context lacks, and that is only scored against": absent,
         }
         return cls(whole, spans, noted)
 
