@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_text_buckets.cli.cluster.launchers import launched_rank
@@ -43,6 +43,8 @@ def short_errors(command: str, model_target: str = "") -> Iterator[None]:
 
 def _explain(error: BaseException) -> str | None:
     text = str(error).strip()
+    if isinstance(error, MissingMandatoryValue) and error.full_key:
+        return f"{error.full_key} has no default, so add {error.full_key}=... to the command"
     if isinstance(error, HydraException):
         return text.partition("\nConfig search path:")[0].strip() or str(error.__cause__)
     if isinstance(error, _USER_ERRORS) or type(error).__name__ in _USER_ERROR_NAMES:

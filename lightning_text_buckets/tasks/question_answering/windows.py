@@ -80,7 +80,7 @@ class Targets(NamedTuple):
         for window, row in enumerate(windows.rows.tolist()):
             sources = windows.sources[column.starts[window] : column.starts[window] + column.lengths[window]]
             for span in self.spans[row]:
-                at = sources.searchsorted(span)
+                at = sources.searchsorted(np.array(span))
                 if at[1] < len(sources) and tuple(sources[at]) == span:
                     found[window] = at
                     break
