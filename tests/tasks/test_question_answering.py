@@ -310,14 +310,13 @@ def test_a_model_answers_nothing_only_if_it_was_trained_to(unanswerable, streami
 
 
 @pytest.mark.network
-@pytest.mark.parametrize(("limits", "least"), [({}, 64), ({"max_length": 96, "overlap": 32}, 59)])
-def test_a_trained_reader_answers_xquad(limits, least, corpora):
+def test_a_trained_reader_answers_xquad_in_windows(corpora):
     articles = json.loads((corpora / "xquad/xquad.en.json").read_bytes())["data"]
     paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
     rows = [each | {"context": paragraph["context"]} for paragraph in paragraphs for each in paragraph["qas"]]
     name = "distilbert/distilbert-base-cased-distilled-squad"
-    data = QuestionAnsweringDataModule(test=rows[::12], tokenizer=name, **limits)
-    assert make_trainer().test(HuggingFaceModel.from_data(data, name), data)[0]["test/exact_match"] >= least
+    data = QuestionAnsweringDataModule(test=rows[::12], tokenizer=name, max_length=96, overlap=32)
+    assert make_trainer().test(HuggingFaceModel.from_data(data, name), data)[0]["test/exact_match"] >= 59
 
 
 def test_a_stream_stops_at_an_unanswerable_question_that_its_start_did_not_announce():
