@@ -135,7 +135,7 @@ def test_an_export_that_says_nothing_follows_its_runs_checkpoint():
         Predictor.from_checkpoint("moved")
     with pytest.raises(SystemExit, match=r"data\.source="):
         ltb("predict", "model.name=moved", "data.predict=new.csv")
-    options = {"source": Template("w7 w8 {a} ${{x}}"), "max_new_tokens": 4, "num_beams": 2}
+    options = {"source": Template("w7 w8 {a} ${{x}}"), "max_length": 8, "max_new_tokens": 4, "num_beams": 2}
     assert Predictor.from_checkpoint("moved", **options).predict(TEXTS) == expected
 
 
