@@ -59,7 +59,7 @@ def test_lengths_losses_and_unknown_tokens_are_counted():
     assert (report.rows, *report.dropped.values(), *report.truncated.values()) == (4, 1, 1)
     assert np.flatnonzero(field.histogram).tolist() == [3, 4, 5, 21]  # with EOS
     assert [field.length_at(share) for share in (0, 0.5, 1)] == [3, 4, 21]
-    assert "13 tokens lost" in str(report)
+    assert report.tokens_lost == 13
     assert field.unknown == {"train": 0, "val 'new'": 0.5}
 
 
