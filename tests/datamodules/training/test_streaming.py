@@ -243,7 +243,7 @@ def test_filters_apply_and_are_logged(caplog):
 def test_a_row_over_the_budget_is_named_when_it_comes():
     path = write_csv("long.csv", [*labelled(30), {"text": "w1 " * 99, "label": "a"}])
     with pytest.raises(ValueError, match=r"long.csv, row 30: the row has 99 tokens"):
-        list(stream(path).train_dataloader())
+        list(stream(path, max_length=None).train_dataloader())
 
 
 @pytest.mark.parametrize(
