@@ -190,7 +190,7 @@ def time_set_up(corpora, name):
     print(
         "| Chats | Messages in each | Set-up beyond that | `apply_chat_template` | Ratio |\n|---:" + "|---:" * 4 + "|"
     )
-    for count, length in (1200, 2), (2, 1200), (1, 12000):
+    for count, length in (6000, 2), (600, 20), (10, 1200), (1, 12000):
         words = itertools.cycle(texts)
         chats = [turns(*itertools.islice(words, length)) for _ in range(count)]
         ours, theirs = (

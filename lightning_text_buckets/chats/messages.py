@@ -133,7 +133,10 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _message(record: Mapping[str, Any], role: str) -> Message:
-    content, thoughts = _content(record.get("content", ""))
+    content = record.get("content", "")
+    if role == "tool" and isinstance(content, list) and not (content and all(map(_is_text_part, content))):
+        content = json.dumps(content, ensure_ascii=False)  # a result that is a list, and no list of parts
+    content, thoughts = _content(content)
     if record.keys() <= {"role", "content"} and record["role"] != "function_call" and not thoughts:
         return Message(role, content, learned=role == "assistant" and bool(content.strip()))
     calls = [call for key in _CALL_KEYS for call in _listed(_parsed(record.get(key) or []))]
@@ -165,6 +168,10 @@ def _content(value: Any) -> tuple[str, str]:
             raise ValueError(f"only text can be read, but a message has the part {part!r:.80}")
         (thoughts if kind in _REASONING_KEYS else texts).append(text)
     return "".join(texts), "".join(thoughts)
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") == "text"
 
 
 def _is_part(value: Any) -> bool:

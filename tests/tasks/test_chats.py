@@ -73,6 +73,11 @@ LAYOUTS = {
     ),
     "a weight": ({"messages": turns("x", {"content": "y", "weight": 0}, "a", "b")}, {}, SECOND_TURN),
     "train": ({"messages": turns("x", {"content": "y", "train": False}, "a", "b")}, {}, SECOND_TURN),
+    "a result that is a list": (
+        {"messages": [{"role": "tool", "content": ["x", "y"]}, {"role": "assistant", "content": "b", "weight": 1}]},
+        {},
+        f'<turn>tool:["x", "y"]<end>{A}«b<end>»',
+    ),
     "an empty turn": ({"messages": turns("x", "", "a", "b")}, {}, SECOND_TURN.replace("y", "")),
     "parts": ({"messages": turns(*({"content": [{"type": "text", "text": each}]} for each in "ab"))}, {}, PLAIN),
     "roles": (
@@ -93,8 +98,11 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_gives_one_text_from_json_and_from_parquet(layout):
     row, options, expected = LAYOUTS[layout]
-    pq.write_table(pa.Table.from_pylist([row]), "a.parquet")
-    assert shown(chat_data([jsonl("a.jsonl", [row]), "a.parquet"], **options).train_dataloader()) == [expected] * 2
+    files = [jsonl("a.jsonl", [row])]
+    if layout != "a result that is a list":  # a column of Parquet has one type
+        pq.write_table(pa.Table.from_pylist([row]), "a.parquet")
+        files.append("a.parquet")
+    assert shown(chat_data(files, **options).train_dataloader()) == [expected] * len(files)
 
 
 def test_any_row_may_lack_a_further_column():

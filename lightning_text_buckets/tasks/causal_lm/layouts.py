@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from lightning_text_buckets.chats.messages import (
@@ -22,6 +21,7 @@ Cells = Mapping[str, list[Any]]
 USUAL_COLUMNS = ("messages", "conversations")
 
 _JSON_MESSAGES = re.compile(r"\s*\[\s*[\[{\]]")
+_JSON_ROLES = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 
 
 def sparse(column: Column) -> Wanted:
@@ -113,7 +113,6 @@ def _side(values: Sequence[Any], role: str, roles: Mapping[str, str] | None) -> 
         return read_messages(list(values), roles)
     if len(values) == 1 and is_messages(values[0]):
         return read_messages(values[0], roles)
-    if len(values) == 1 and isinstance(values[0], str) and _JSON_MESSAGES.match(values[0]):
-        with suppress(ValueError):
-            return read_messages(values[0], roles)
+    if len(values) == 1 and isinstance(values[0], str) and _JSON_ROLES.match(values[0]):
+        return read_messages(values[0], roles)
     return read_messages([{"role": role, "content": join_texts(values)}])
