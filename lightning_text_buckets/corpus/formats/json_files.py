@@ -164,7 +164,7 @@ def _arrow_schema(first: Any, reader: ObjectReader) -> pa.Schema | None:
     for key, *deeper in (path for paths in reader.paths.values() for path in paths):
         if deeper or not isinstance(first, dict):
             return None
-        value = first.get(key)
+        value: Any = first.get(key)
         is_list = isinstance(value, list) and len(value) > 0
         if not (scalar := scalars.get(type(value[0] if is_list else value))):
             return None

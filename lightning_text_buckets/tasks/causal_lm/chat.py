@@ -61,7 +61,7 @@ class ChatTask(DecoderTask):
         self._set(
             messages=None if self.messages is None else as_columns("messages", self.messages),
             chat_template=read_template(self.chat_template),
-            prompt=prompt if prompt is None or len(prompt) == 1 else as_columns("prompt", prompt),
+            prompt=prompt if prompt is None or len(prompt) == 1 else as_columns("prompt", self.prompt),
             completion=one_text("completion", self.completion),
             roles=dict(roles) or None,
         )
@@ -87,7 +87,8 @@ class ChatTask(DecoderTask):
         """With a checkpoint's choices wherever the user made none."""
         is_named = any(each is not None for each in (self.messages, self.prompt, self.completion))
         kept = ["roles", "tools", "system", "text"] + ["messages", "prompt", "completion"] * (not is_named)
-        return replace(self, **{name: saved.get(name) for name in kept if getattr(self, name) is None})
+        inherited: dict[str, Any] = {name: saved.get(name) for name in kept if getattr(self, name) is None}
+        return replace(self, **inherited)
 
     def mixed(self) -> "ChatTask":
         return replace(self, text="text" if self.text is None else self.text)

@@ -29,7 +29,7 @@ def sparse(column: Column) -> Wanted:
     return Wanted((column,), "value", required=False, sparse=True)
 
 
-def numbered(name: str, columns: Sequence[Column], first: int = 0) -> WantedColumns:
+def numbered(name: str, columns: Sequence[Column], first: int = 0) -> dict[str, Wanted]:
     """Sparse columns that `cells_of` gathers under one name."""
     return {f"{name} {number}": sparse(column) for number, column in enumerate(columns, first)}
 

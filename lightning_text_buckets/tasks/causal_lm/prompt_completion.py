@@ -68,7 +68,7 @@ class CompletionTask(CausalLMTask):
                 position=position if text is None else None,
             )
             for position, (name, text) in enumerate({"prompt": first, "completion": self.completion}.items())
-        } | dict(layouts.numbered("prompt", further, first=1))
+        } | layouts.numbered("prompt", further, first=1)
 
     def check_file(self, blocks: Iterator[Block], split: SplitName) -> Iterator[Block]:
         named = {name: each for name, each in self.columns(split).items() if each.sparse and split == "train"}
