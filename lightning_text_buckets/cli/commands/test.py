@@ -21,4 +21,4 @@ def run(config: DictConfig) -> None:
     prepare(data, "test")  # after the model is built, since that may bring the classes
     trainer.test(model, datamodule=data, ckpt_path=config.ckpt_path, weights_only=True, verbose=False)
     if trainer.is_global_zero:
-        write_metrics(run_folder(), trainer.callback_metrics, trainer.datamodule)
+        write_metrics(run_folder(), trainer.callback_metrics, data)

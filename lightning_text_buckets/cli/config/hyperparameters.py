@@ -83,7 +83,7 @@ class CleanHyperparameters(Callback):
 def _is_plain(value: Any, secrets: Iterable[str]) -> bool:
     """Our own arguments, such as a policy, count as plain unless they hold an object or a secret."""
     kind = type(value)
-    if kind in torch.serialization.get_safe_globals() and kind is getattr(lightning_text_buckets, kind.__name__, None):
+    if kind is getattr(lightning_text_buckets, kind.__name__, None) and kind in torch.serialization.get_safe_globals():
         return _is_plain(vars(value), secrets) and not any(repr(secret) in repr(value) for secret in secrets)
     if kind in (dict, OrderedDict, list, tuple, set):
         return all(_is_plain(item, secrets) for item in (value.items() if isinstance(value, dict) else value))

@@ -88,7 +88,7 @@ class StepWatcher:
         if self._module is not self._trainer.lightning_module:
             self._forget()
         self._loaders.add(loader)
-        self._mean_metrics = [each for each in self._module.modules() if type(each) is MeanMetric]
+        self._mean_metrics: list[MeanMetric] = [each for each in self._module.modules() if type(each) is MeanMetric]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaders": set(), "_train_loader": None, "_module": None, "_batches": []}
@@ -97,7 +97,7 @@ class StepWatcher:
         self._module: Any = self._trainer.lightning_module
         self._loaders: WeakSet[TextLoader] = WeakSet()
         self._train_loader: TextLoader | None = None
-        self._mean_metrics: list[MeanMetric] = []
+        self._mean_metrics = []
         self._scaling, self._guard = LossScaling(logs=self._trainer.is_global_zero), CallGuard()
         self._stages: set[Any] = set()  # those that have had a batch of ours since their loader began
         self._batches: list[Batch] = []

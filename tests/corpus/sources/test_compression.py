@@ -39,8 +39,10 @@ def test_members_after_padding_are_read(suffix, padding):
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_blocks_end_where_those_of_the_plain_file_do(suffix):
-    text = CONTENT + b"three,a\n" + b"".join(
-        b"%d%s,b\n" % (n, b"." * (n % 400)) for n in random.Random(0).sample(range(10**6), 12_000)
+    text = (
+        CONTENT
+        + b"three,a\n"
+        + b"".join(b"%d%s,b\n" % (n, b"." * (n % 400)) for n in random.Random(0).sample(range(10**6), 12_000))
     )
     packed = b"".join(COMPRESSORS[suffix](text[start : start + 700_000]) for start in range(0, len(text), 700_000))
     sizes = [
