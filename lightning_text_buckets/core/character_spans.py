@@ -48,7 +48,7 @@ def covering_tokens(token_starts: Array, token_ends: Array, starts: Array, ends:
     firsts, lasts = np.searchsorted(highs, starts, side="right"), np.searchsorted(lows, ends) - 1
     found = firsts <= lasts
     firsts, lasts = firsts[found], lasts[found]
-    covering = CoveringTokens(*np.zeros((2, len(found)), np.int64), np.zeros_like(found))
+    covering = CoveringTokens(np.zeros(len(found), int), np.zeros(len(found), int), np.zeros_like(found))
     covering.firsts[found], covering.stops[found] = places[firsts], places[lasts] + 1
     covering.widened[found] = (lows[firsts] < starts[found]) | (highs[lasts] > ends[found])
     return covering

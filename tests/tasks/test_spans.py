@@ -12,6 +12,7 @@ from lightning_text_buckets import (
     OrderedPredictions,
     Packed,
     Predictor,
+    SentencePiece,
     TokenClassificationDataModule,
     WordVocab,
 )
@@ -198,6 +199,7 @@ def marked(line):
     [
         WordVocab(lowercase=True),
         CharVocab(),
+        SentencePiece(vocab_size=400, byte_fallback=True),
         *(
             pytest.param(name, marks=pytest.mark.network)
             for name in ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base")

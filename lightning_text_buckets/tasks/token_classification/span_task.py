@@ -67,7 +67,7 @@ class SpanTask(TaggingTask):
     def columns(self, split: SplitName) -> WantedColumns:
         text = {"text": Wanted(("text",), position=0) if self.text in (None, "text") else Wanted((self.text,))}
         (column,) = self.labelling.columns
-        return text if split == "predict" else text | annotation_columns(column, 1 if column == "spans" else None)
+        return text if split == "predict" else {**text, **annotation_columns(column, 1 if column == "spans" else None)}
 
     def texts(self, block: Block, name: str) -> list[Text]:
         return [split_into_words(texts_in(block)) if self.unit == "word" else texts_in(block)]

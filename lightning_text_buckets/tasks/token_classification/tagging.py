@@ -75,7 +75,7 @@ def by_word(parts: Sequence[Part], values: Sequence[Any]) -> Any:
     """From a value for each token of each window, or a dict of those, to one for each word."""
     if isinstance(values[0], dict):
         return {key: by_word(parts, [each[key] for each in values]) for key in values[0]}
-    found = {}
+    found: dict[int, Any] = {}
     for part, value in zip(parts, values, strict=True):
         word_ids, has_tag = part.side["word_ids"], part.side["has_tag"]
         if not isinstance(value, list) or len(value) != len(word_ids):
