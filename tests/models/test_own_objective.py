@@ -135,7 +135,7 @@ def test_the_commands_train_test_predict_and_export_it():
 
 
 @dataclass(frozen=True)
-class Scaled(Objective):
+class Weighed(Objective):
     logits_per, head, auto_class = "row", "class", "AutoModelForSequenceClassification"
     scale: float = 1.0
 
@@ -153,11 +153,14 @@ class BagOfWords(nn.Linear):
 
 def test_any_network_learns_any_objective_and_runs_once_for_a_batch():
     data, gatherer = make_data("classes", batching=MaxTokens(64)), OrderedPredictions()
-    model, trainer = TextModel(BagOfWords(50, 3), Scaled(2.0), lr=0.1), make_trainer(max_epochs=9, callbacks=[gatherer])
+    model, trainer = (
+        TextModel(BagOfWords(50, 3), Weighed(2.0), lr=0.1),
+        make_trainer(max_epochs=9, callbacks=[gatherer]),
+    )
     trainer.fit(model, data)
     trainer.save_checkpoint("model.ckpt")
     loaded = TextModel.load_from_checkpoint("model.ckpt", net=BagOfWords(50, 3), weights_only=True)
-    assert (loaded.objective, loaded.classes) == (Scaled(2.0), data.classes)
+    assert (loaded.objective, loaded.classes) == (Weighed(2.0), data.classes)
     (found,) = trainer.test(loaded, data, verbose=False)
     assert loaded.net.calls == len(data.test_dataloader())
     (plain,) = trainer.test(TextModel(model.net, data.objective()), data, verbose=False)
@@ -167,7 +170,7 @@ def test_any_network_learns_any_objective_and_runs_once_for_a_batch():
 
 def test_from_data_hands_an_objective_its_options():
     data = make_data("classes", tokenizer="bert")
-    assert HuggingFaceModel.from_data(data, "bert", objective="Scaled", scale=3).objective == Scaled(3)
+    assert HuggingFaceModel.from_data(data, "bert", objective="Weighed", scale=3).objective == Weighed(3)
 
 
 @pytest.mark.parametrize(
