@@ -1,7 +1,7 @@
 """A chat in one form, read from any of the forms in which people save one."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,17 +9,20 @@ from lightning_text_buckets.corpus.values import parse_json
 
 INSTRUCTION_ROLES = ("system", "developer")
 
+_CALLER = "function_call"  # a turn of the assistant whose content is the JSON of its calls
 _ROLES = {
     **{role: role for role in INSTRUCTION_ROLES},
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot"], "assistant"),
+    **dict.fromkeys([_CALLER, "tool_call"], _CALLER),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
+_CONTENT_KEYS = {"content", "value"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_CALL_KEYS = ("tool_calls", "function_call")
+_CALL_KEYS = ("tool_calls", "tool_call", "function_calls", "function_call")
 _SWITCH_KEYS = ("weight", "train")
-_READ_KEYS = {"role", "content", *_REASONING_KEYS, *_CALL_KEYS, *_SWITCH_KEYS}
+_READ_KEYS = {"role", "content", "refusal", *_REASONING_KEYS, *_CALL_KEYS, *_SWITCH_KEYS}
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def read_messages(value: Any, roles: Mapping[str, str] | None = None) -> list[Me
         raise ValueError(f"a chat must be a list of messages, but is {value!r:.80}")
     records = [{_KEYS.get(key, key): item for key, item in given.items() if item is not None} for given in value]
     for given, record in zip(value, records, strict=True):
-        says = given.keys() & {"content", "value"} or record.keys() & {*_CALL_KEYS, *_REASONING_KEYS}
+        says = given.keys() & _CONTENT_KEYS or record.keys() & {"refusal", *_CALL_KEYS, *_REASONING_KEYS}
         if not isinstance(record.get("role"), str) or not says:
             raise ValueError(f"a message needs 'role' and 'content', or 'from' and 'value', but is {given!r:.80}")
         record["role"] = record["role"].strip().lower()
@@ -90,7 +93,7 @@ def read_messages(value: Any, roles: Mapping[str, str] | None = None) -> list[Me
     if unknown := [role for role in found if role not in known]:
         raise ValueError(
             f"the roles are {found!r:.200}, of which {unknown!r:.200} are not known. Say what each stands for, of "
-            f"'system', 'user', 'assistant' and 'tool', as in roles={{{unknown[-1]!r:.40}: 'assistant'}}"
+            f"'system', 'user', 'assistant', {_CALLER!r} and 'tool', as in roles={{{unknown[-1]!r:.40}: 'assistant'}}"
         )
     return [_message(record, known[record["role"]]) for record in records]
 
@@ -114,11 +117,11 @@ def with_system(messages: Sequence[Message], system: Any) -> list[Message]:
     return [Message("system", text), *messages] if text.strip() and not is_there else list(messages)
 
 
-def without_nulls(value: Any) -> Any:
-    """A table with a schema gives each object the keys of all the others, as nulls."""
+def without_nulls(value: Any, kept: Collection[str] = _CONTENT_KEYS) -> Any:
+    """A table with a schema gives each object the keys of all the others, as nulls. A message's content may be null."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item, ()) for key, item in value.items() if item is not None or key in kept}
+    return [without_nulls(item, kept) for item in value] if isinstance(value, list) else value
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -133,14 +136,15 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _message(record: Mapping[str, Any], role: str) -> Message:
-    content = record.get("content", "")
+    content, is_caller = record.get("content", ""), role == _CALLER
+    content, role = content or record.get("refusal") or content, "assistant" if is_caller else role
     if role == "tool" and isinstance(content, list) and not (content and all(map(_is_text_part, content))):
         content = json.dumps(content, ensure_ascii=False)  # a result that is a list, and no list of parts
     content, thoughts = _content(content)
-    if record.keys() <= {"role", "content"} and record["role"] != "function_call" and not thoughts:
+    if record.keys() <= {"role", "content"} and not is_caller and not thoughts:
         return Message(role, content, learned=role == "assistant" and bool(content.strip()))
     calls = [call for key in _CALL_KEYS for call in _listed(_parsed(record.get(key) or []))]
-    if record["role"] == "function_call" and not calls:  # ShareGPT's, whose JSON may follow some reasoning
+    if is_caller and not calls:  # the JSON may follow some reasoning
         thought, end, call = content.rpartition("</think>") if content.lstrip().startswith("<") else ("", "", content)
         content, calls = thought + end, _listed(_parsed(call))
     reasoning = "".join(_content(next(filter(None, map(record.get, _REASONING_KEYS)), ""))) + thoughts

@@ -32,11 +32,19 @@ _Transition = tuple[_Step, _Step]
 
 
 class _Frame(NamedTuple):
-    """The text between a turn and the message before it, the mark that ends the turn, and how often it has that."""
+    """The text around a turn.
+
+    Attributes:
+        opening, openings: The text before the turn, and how often that stands since the turn that was learned before.
+        end_mark, end_marks: The mark that ends the turn, and how often the turn has it.
+        overhang: How far the turn's prompt goes on past its start, as by a tag that the turn lacks.
+    """
 
     opening: str
+    openings: int
     end_mark: str
     end_marks: int
+    overhang: int
 
 
 class RowWriter:
@@ -44,7 +52,8 @@ class RowWriter:
 
     To render each turn with its context takes quadratic time. So that is done for an outline of the chat, in which
     each kind of step follows each other kind once. If the outline is one row, the chat is rendered once, and its turns
-    are found by the text that frames them in the outline.
+    are found by the text that frames them in the outline. Since a word such as ``/no_think`` may steer a template, the
+    prompt for the last turn is rendered too.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -102,12 +111,14 @@ class RowWriter:
                 return True, {}
         except ValueError:
             return False, {}
-        frames = {}
-        for transition, (_, start, end) in zip(pairwise(steps), learned, strict=False):
-            opening, marks = text[:start].rpartition(TAG_END)[2], self.template.mark_pattern.findall(text, start, end)
+        frames, place = {}, 0
+        for transition, (at, start, end) in zip(pairwise(steps), learned, strict=False):
+            context, marks = text[place:start], self.template.mark_pattern.findall(text, start, end)
+            opening, place = context.rpartition(TAG_END)[2], end
             if not (opening.strip() and marks and text.endswith(marks[-1], start, end)):
                 return True, {}
-            frames[transition] = _Frame(opening, marks[-1], marks.count(marks[-1]))
+            overhang = len(self.turns.unchecked_prompt(outline.before(at))) - start
+            frames[transition] = _Frame(opening, context.count(opening), marks[-1], marks.count(marks[-1]), overhang)
         return True, frames
 
     def _scan(self, chat: Chat, frames: Sequence[_Frame | None]) -> Row | None:
@@ -117,22 +128,34 @@ class RowWriter:
             return None
         for before, at, frame in zip([-1, *chat.learned], chat.learned, frames, strict=False):
             assert frame is not None
-            for message in chat.messages[before + 1 : at]:
-                for _, trace in traces(message):
-                    if frame.opening in trace or (found := find_end(text, trace, place)) is None:
-                        return None
-                    place = found if message.role != "assistant" else place  # whose parts come in any order
-            if (place := text.find(frame.opening, place)) < 0:
+            start = _end_of(text, frame.opening, frame.openings, place)
+            if start is None or (end := _end_of(text, frame.end_mark, frame.end_marks, start)) is None:
                 return None
-            start = place = place + len(frame.opening)
-            for _ in range(frame.end_marks):
-                if (place := text.find(frame.end_mark, place)) < 0:
-                    return None
-                place += len(frame.end_mark)
-            if any(find_end(text[start:place], trace) is None for _, trace in traces(chat.messages[at])):
+            given = [trace for message in chat.messages[before + 1 : at] for _, trace in traces(message)]
+            written = [trace for _, trace in traces(chat.messages[at])]
+            is_framed = _has_all(text[place:start], given) and _has_all(text[start:end], written)
+            if not is_framed or any(frame.opening in trace for trace in given):
                 return None
-            learned.append(Learned(at, start, place))
-        return Row(text, learned)
+            learned.append(Learned(at, start, place := end))
+            prompt_length = start + frame.overhang
+        last = learned[-1]
+        prompt = self.turns.unchecked_prompt(chat.before(last.message))
+        return Row(text, learned) if len(prompt) == prompt_length and text.startswith(prompt[: last.start]) else None
+
+
+def _end_of(text: str, part: str, count: int, place: int) -> int | None:
+    """Where a part has stood so many times in a text, from a place on."""
+    for _ in range(count):
+        if (place := text.find(part, place)) < 0:
+            return None
+        place += len(part)
+    return place
+
+
+def _has_all(text: str, parts: Sequence[str]) -> bool:
+    """In linear time, where the parts come in their order."""
+    place: int | None = 0
+    return all(place := find_end(text, part, place or 0) or find_end(text, part) for part in parts)
 
 
 def _goes_on(row: Row, text: str) -> bool:

@@ -44,7 +44,10 @@ def read_template(given: Any) -> str | None:
         if isinstance(given, str) and given.isidentifier():
             return given
         raise ValueError(f"chat_template is neither a Jinja template nor a file: {os.fspath(given)!r:.200}")
-    if not is_jinja(text := path.read_text(encoding="utf-8-sig")):
+    text: Any = path.read_text(encoding="utf-8-sig")
+    with suppress(json.JSONDecodeError):  # as chat_template.json and tokenizer_config.json hold it
+        text = saved.get("chat_template") if isinstance(saved := json.loads(text), dict) else None
+    if not (isinstance(text, str) and is_jinja(text)):
         raise ValueError(f"{path} is given as chat_template, but holds no Jinja template")
     return text
 

@@ -67,12 +67,18 @@ class TurnFinder:
 
     def prompt(self, chat: Chat) -> str:
         """The text after which the assistant answers a chat. It is an error if the template drops a part of that."""
-        text, chat = self._prompt(chat), chat.having(*map(Message.muted, chat.messages), Message("assistant"))
+        text = self.unchecked_prompt(chat)
+        chat = chat.having(*map(Message.muted, chat.messages), Message("assistant"))
         if _first_lacking(chat, text, len(text), lambda text, trace: find_end(text, trace) is not None):
-            text_with_tags = self._prompt((probe := tagged(chat)).before(-1))
+            text_with_tags = self.unchecked_prompt((probe := tagged(chat)).before(-1))
             if lacking := _first_lacking(probe, text_with_tags, len(text_with_tags), has_tags):
                 raise ValueError(f"the chat template does not write {lacking}")
         return text
+
+    def unchecked_prompt(self, chat: Chat) -> str:
+        if chat.messages:
+            return self.template.render(chat, prompt=True)
+        return self.template.render(chat.having(ANSWER)).rpartition(ANSWER.content)[0]  # few take an empty chat
 
     @cached_property
     def end_marks(self) -> list[str]:
@@ -90,11 +96,6 @@ class TurnFinder:
         if "think>" in self.template.source and (message.reasoning or "</think>" in message.content):
             yield _reasoning_in_content
 
-    def _prompt(self, chat: Chat) -> str:
-        if chat.messages:
-            return self.template.render(chat, prompt=True)
-        return self.template.render(chat.having(ANSWER)).rpartition(ANSWER.content)[0]  # few take an empty chat
-
     def _render(self, chat: Chat) -> tuple[str, list[Span]]:
         text, spans = self.template.render_tagged(chat)
         text, hidden_tags = _ESCAPED_THINK_TAG.subn(r"<\1", text)
@@ -103,7 +104,7 @@ class TurnFinder:
     def _write(self, chat: Chat, form: Callable[[Message], Message]) -> tuple[Row, int]:
         """The row of a chat's last message, and where its context ends."""
         *context, message = chat.messages
-        prompt = self._prompt(chat.having(*context))
+        prompt = self.unchecked_prompt(chat.having(*context))
         text, spans = self._render(chat.having(*context, form(message)))
         start = len(prompt)
         if not text.startswith(prompt):
@@ -130,7 +131,7 @@ class TurnFinder:
         if context.messages:
             *earlier, last = context.messages
             probe = context.having(*earlier, replace(last, content=last.content + _PROBE))
-            probed = self._prompt(probe), self._render(probe.having(*probe.messages, message))[0]
+            probed = self.unchecked_prompt(probe), self._render(probe.having(*probe.messages, message))[0]
             if all(_PROBE in each for each in probed):
                 tails = probed[0].rpartition(_PROBE)[2], probed[1].rpartition(_PROBE)[2]
         shared = len(_OPEN_TAG.sub("", commonprefix(tails)))  # noqa: RUF071 - these are no paths

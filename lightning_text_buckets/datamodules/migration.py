@@ -59,7 +59,7 @@ def _tokenizer(saved: Mapping[str, Any]) -> dict[str, Any]:
 def _rules(state: Mapping[str, Any]) -> dict[str, Any]:
     """The first release, whose classifiers saved no ``reading``, knew no class names and nothing beside the ids."""
     is_first_release = "task" in state and "reading" not in state
-    beside_text = ["tools", "system"] if state.get("chat") else _MASKS * ("task" not in state)
+    beside_text = ["tools", "functions", "system"] if state.get("chat") else _MASKS * ("task" not in state)
     return {
         "refuse_ambiguous": False,
         "group_equal_inputs": False,

@@ -13,6 +13,7 @@ CALL = {"tool_calls": [{"name": "f", "arguments": {"k": 1}}]}
 RESULT = {"role": "tool", "content": "r"}
 U, A = "<turn>user:", "<turn>assistant:"
 STRIPS_REASONING = "{{ m.content.split('</think>')[-1] }}"
+NO_THINKING = "{{ '<think></think>' if '/no_think' in messages[0].content%s }}"
 ROLE_MARKS = (
     "{% for m in messages %}{{ {'user': '<user>', 'assistant': '<bot>', 'tool': '<tool>'}[m.role] }}{{ m.content }}"
     + CALLS
@@ -83,6 +84,16 @@ CASES = {
         ),
         turns("a", {"content": "b", "weight": 0}, "c", "d"),
         [f"{U}a<end>{A}> b<end>{U}c<end>{A}> «d<end>»"],
+    ),
+    "a muted turn has the words of the next": (
+        None,
+        turns("a", {"content": "b or c", "weight": 0}, {"role": "assistant", "content": "b"}),
+        [f"{U}a<end>{A}b or c<end>{A}«b<end>»"],
+    ),
+    "a word of the chat changes the prompt": (
+        template(NO_THINKING % " and m.role == 'assistant'" + "{{ m.content }}", prefill=NO_THINKING % ""),
+        turns("/no_think", "b"),
+        [f"{U}/no_think<end>{A}<think></think>«b<end>»"],
     ),
     "a template changes words": (
         template("{{ m.content | replace('cat', 'dog') }}"),
@@ -179,11 +190,11 @@ def test_each_turn_is_what_transformers_adds_to_its_prompt(exchanges, source):
     assert found == [(text(at, add_generation_prompt=True), text(at + 1)) for at in chat.learned]
 
 
-def test_a_long_chat_is_rendered_once_where_history_is_kept(monkeypatch):
+def test_a_long_chat_is_rendered_twice_where_history_is_kept(monkeypatch):
     rendered, run = [], ChatTemplate.run
     monkeypatch.setattr(
         ChatTemplate, "run", lambda *given, **named: rendered.append(len(given[1])) or run(*given, **named)
     )
-    (row,) = encoder_of(None).rows([Chat(read_messages(turns(*["a", CALL, RESULT, "b"] * 300)))])
-    assert len(row.tokens.spans) == 600
-    assert sum(rendered) < 1200 + 100
+    (row,) = encoder_of(None).rows([Chat(read_messages([*turns("a", CALL, RESULT, "b"), turns("", "c")[1]] * 300))])
+    assert len(row.tokens.spans) == 900
+    assert sum(rendered) < 2 * 1500 + 200

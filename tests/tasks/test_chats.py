@@ -61,6 +61,24 @@ LAYOUTS = {
         {"messages": "conversations"},
         WITH_A_CALL,
     ),
+    "OpenAI's older": (
+        {
+            "messages": turns("a", {"function_call": CALL}, {"role": "function", "content": "r"}, {"refusal": "b"}),
+            "system": "S",
+            "functions": [TOOL],
+        },
+        {},
+        WITH_A_CALL,
+    ),
+    "roles of calls": (
+        {
+            "messages": sharegpt(("human", "a"), ("act", json.dumps(CALL)), ("tool_response", "r"), ("gpt", "b")),
+            "system": "S",
+            "tools": [TOOL],
+        },
+        {"roles": {"act": "function_call"}},
+        WITH_A_CALL,
+    ),
     "other columns": (
         {"m": openai(CALL), "s": "S", "t": [TOOL]},
         {"messages": "m", "system": "s", "tools": "t"},
@@ -113,7 +131,7 @@ def test_any_row_may_lack_a_further_column():
 
 def test_a_dataset_gives_no_call_the_arguments_of_another_and_json_keeps_its_nulls():
     datasets = pytest.importorskip("datasets")
-    rows = [{"messages": openai({"name": "f", "arguments": each})} for each in ({"on": True}, {"minutes": 5})]
+    rows = [{"messages": openai({"name": "f", "arguments": each})} for each in ({"on": True}, {"content": 5})]
     expected = shown(chat_data(jsonl("a.jsonl", rows)).train_dataloader())
     loaded = datasets.Dataset.from_json("a.jsonl", cache_dir="datasets")
     loaded.to_parquet("a.parquet")
@@ -134,6 +152,7 @@ def test_a_dataset_gives_no_call_the_arguments_of_another_and_json_keeps_its_nul
         ({"messages": turns({"content": [{"type": "image"}]}, "b")}, {}, "only text can be read"),
         ({"messages": turns("a", {"content": "b", "weight": 0.5})}, {}, "'weight' must be 0 or 1"),
         ({"messages": openai({"name": "f", "arguments": "{k"})}, {}, "'{k' is not JSON"),
+        ({"messages": turns("a", {"content": "b", "function_calls": "f(k=1)"})}, {}, "is not JSON"),
         ({"messages": [{"speaker": "a"}]}, {}, "a message needs 'role' and 'content'"),
         ({"messages": repr(turns("a", "b"))}, {}, "is not JSON"),
         ({"messages": turns("a")}, {}, "1 dropped for having nothing to learn"),
@@ -149,6 +168,12 @@ def test_a_dataset_gives_no_call_the_arguments_of_another_and_json_keeps_its_nul
 def test_refusals(row, options, message):
     with pytest.raises(ValueError, match=message):
         chat_data(jsonl("a.jsonl", [row]), messages="messages", **options).setup("fit")
+
+
+def test_a_template_is_read_from_the_json_in_which_transformers_saves_it():
+    Path("chat_template.json").write_text(json.dumps({"chat_template": template(before="\n")}))
+    data = chat_data([{"messages": turns("a", "b")}], chat_template="chat_template.json")
+    assert shown(data.train_dataloader()) == ["\n" + PLAIN]
 
 
 def reasoned(count):

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lightning_text_buckets.chats.encoder import NO_ROOM, ChatEncoder, ChatRow
 from lightning_text_buckets.chats.ids import EncodedRow, joined
-from lightning_text_buckets.chats.messages import Chat
+from lightning_text_buckets.chats.messages import Chat, Message
 from lightning_text_buckets.chats.template import ChatTemplate, is_jinja, read_template
 from lightning_text_buckets.core.context import Context, SplitName, Tokenizers
 from lightning_text_buckets.core.field import as_columns, as_text_columns, columns_in
@@ -29,7 +29,7 @@ from lightning_text_buckets.tasks.causal_lm.whole_chats import WholeChats
 from lightning_text_buckets.tokens import BadRow, Text, whole
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
-_CELLS = (*layouts.USUAL_COLUMNS, "prompt", "completion", "system", "tools")
+_CELLS = (*layouts.USUAL_COLUMNS, "prompt", "completion", "system", "tools", "functions")
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class ChatTask(DecoderTask):
         wanted = {
             name: layouts.sparse(name if each is None else each) for name, each in given.items() if each is not False
         }
+        wanted |= {"functions": layouts.sparse("functions")} if self.tools is None else {}  # OpenAI's older name
         prompt, completion = self.prompt or ("prompt",), "completion" if self.completion is None else self.completion
         if self.text is not None and split != "predict":
             wanted |= layouts.numbered("messages", self.messages or ["messages"])
@@ -213,9 +214,7 @@ class ChatTask(DecoderTask):
             try:
                 yield layouts.chat_in(cells, self.roles, is_question=not cells["completion"])
             except ValueError:
-                yield layouts.chat_in(
-                    cells | {"messages": [f"a row of {cells}"], "tools": [], "system": []}, None, is_question=True
-                )
+                yield Chat([Message("user", f"a row of {cells}")])
 
 
 def _column(rows: Sequence[EncodedRow], full_lengths: Array, context: Context) -> TokenColumn:

@@ -93,7 +93,7 @@ def chat_in(cells: Cells, roles: Mapping[str, str] | None, *, is_question: bool 
     else:
         raise ValueError("a chat must be a list of messages, but is missing")
     messages = [*(message.muted() for part in parts[:-1] for message in part), *parts[-1]]
-    (system, *_), (tools, *_) = (cells[name] or [None] for name in ("system", "tools"))
+    (system, *_), (tools, *_) = cells["system"] or [None], cells["tools"] or cells["functions"] or [None]
     return Chat(with_system(messages, system), read_tools(tools))
 
 
