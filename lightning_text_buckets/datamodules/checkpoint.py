@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
-from typing import Any
+from typing import Any, get_args
 
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.field import describe_field
 from lightning_text_buckets.core.options import options_of, templates_of
-from lightning_text_buckets.core.task import Task
+from lightning_text_buckets.core.task import SplitName, Task
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.datamodules.lightning_state import Progress
 from lightning_text_buckets.loading.feed import Position
@@ -76,7 +76,7 @@ def refuse_changes(state: Mapping[str, Any], pipeline: Pipeline, *, training: bo
         changes += _changed(saved["options"], now["options"])
     elif state["fields"].keys() != task.token_fields.keys():
         changes.append(f"the fields (they were {list(state['fields'])})")
-    if not training and (split := next(filter(pipeline.has, ("train", "val", "test", "predict")), None)):
+    if not training and (split := next(filter(pipeline.has, get_args(SplitName)), None)):
         changes += changed_templates(state["templates"], task, split)
     train = pipeline.splits["train"][0] if training and pipeline.has("train") else None
     changes += pipeline.tokenizers.changes(state["tokenizers"], train)

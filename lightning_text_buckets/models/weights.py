@@ -59,7 +59,7 @@ class NetWeights:
         self.options = storable(loader.options)
         self._own_dtype = str(saved.get("own_dtype", own_dtype)).removeprefix("torch.")
         self._export_dtype = self._own_dtype if loader.dtype in (None, "auto") else loader.dtype
-        brought = set(self._folder.weights if self._folder else ())
+        brought: set[str] = set(self._folder.weights if self._folder else ())
         self.untrained = sorted(self._not_of_base - brought) if self._is_new else []
 
     def _load(self, loader: NetLoader, name: str, saved: Mapping[str, Any]) -> Any:

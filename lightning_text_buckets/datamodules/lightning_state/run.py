@@ -15,6 +15,7 @@ from lightning_text_buckets.datamodules.lightning_state.progress import (
     settle_restart,
     write_progress,
 )
+from lightning_text_buckets.datamodules.lightning_state.running import requested_checkpoint
 from lightning_text_buckets.loading.feed import Position, Run
 from lightning_text_buckets.loading.loader import TextLoader
 
@@ -91,7 +92,8 @@ class TrainerRun(Run):
         feeds = [each.sampler for each in train_loaders(self.trainer) if isinstance(each, TextLoader)]
         if not feeds or loader.sampler is not feeds[0]:
             return
-        if loaded_checkpoint(self.trainer):
+        is_unread = requested_checkpoint(self.trainer) and not loop.is_resuming  # a strategy that shards reads it late
+        if is_unread or loaded_checkpoint(self.trainer):
             # Lightning restores loaders only as it sets them up, and `estimated_stepping_batches` does that before
             # the loop is restored. No hook lies between that and the loop's decision whether any epoch is left.
             write(loop, run=self._run_with_restored_loaders)
