@@ -17,6 +17,7 @@ _ROLES = {
     **dict.fromkeys([_CALLER, "tool_call"], _CALLER),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
+_USUAL_ROLES = f"'system', 'user', 'assistant', {_CALLER!r} or 'tool'"
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
 _CONTENT_KEYS = {"content", "value"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -77,6 +78,15 @@ class Chat:
         return self.before(max(answers, default=None))
 
 
+def check_roles(roles: Any) -> None:
+    """A name that stands for itself is a role of the template's own, and is never learned."""
+    if not isinstance(roles, Mapping) or not all(isinstance(each, str) for pair in roles.items() for each in pair):
+        raise ValueError(f"roles maps names to roles, as in {{'agent': 'assistant'}}, got {roles!r}")
+    for name, role in roles.items():
+        if role.lower() not in _ROLES and role != name:
+            raise ValueError(f"roles must map {name!r} to {_USUAL_ROLES}, or else to itself, got {role!r}")
+
+
 def read_messages(value: Any, roles: Mapping[str, str] | None = None) -> list[Message]:
     """From a list of messages, or its JSON. ``roles`` gives the meaning of further names for roles."""
     value = _parsed(value)
@@ -88,12 +98,12 @@ def read_messages(value: Any, roles: Mapping[str, str] | None = None) -> list[Me
         if not isinstance(record.get("role"), str) or not says:
             raise ValueError(f"a message needs 'role' and 'content', or 'from' and 'value', but is {given!r:.80}")
         record["role"] = record["role"].strip().lower()
-    known = _ROLES | {name.strip().lower(): _ROLES.get(role, role) for name, role in (roles or {}).items()}
+    known = _ROLES | {name.strip().lower(): _ROLES.get(role.lower(), role) for name, role in (roles or {}).items()}
     found = list(dict.fromkeys(record["role"] for record in records))
     if unknown := [role for role in found if role not in known]:
         raise ValueError(
-            f"the roles are {found!r:.200}, of which {unknown!r:.200} are not known. Say what each stands for, of "
-            f"'system', 'user', 'assistant', {_CALLER!r} and 'tool', as in roles={{{unknown[-1]!r:.40}: 'assistant'}}"
+            f"the roles are {found!r:.200}, of which {unknown!r:.200} are not known. Say whether each stands for "
+            f"{_USUAL_ROLES}, as in roles={{{unknown[-1]!r:.40}: 'assistant'}}"
         )
     return [_message(record, known[record["role"]]) for record in records]
 

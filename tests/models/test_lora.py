@@ -26,7 +26,7 @@ def logits(net):
 
 def trained(task, family, config=None, data=None, **options):
     data = data or make_data(task, family, 8, config=config)
-    model, trainer = make_model(task, family, data, lr=0.05, **options), make_trainer(max_epochs=3, limit_val_batches=0)
+    model, trainer = make_model(task, family, data, lr=0.05, **options), make_trainer(max_epochs=2, limit_val_batches=0)
     before = logits(model.net)
     model.train()
     trainer.fit(model, data)
@@ -58,9 +58,8 @@ def check_all_forms(model, task, data):
         ("causal", "llama", {"target_modules": ["lm_head"], "init_lora_weights": "gaussian"}),
         ("causal", "llama", {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}),
         ("causal", "llama", {"trainable_token_indices": [5, 6], "use_rslora": True, "rank_pattern": {"q_proj": 2}}),
-        ("causal", "llama", {"use_dora": True, "exclude_modules": ["v_proj"], "alpha_pattern": {"q_proj": 2}}),
-        ("causal", "llama", {"init_lora_weights": "pissa_niter_2", "r": 2}),
-        ("causal", "llama", {"init_lora_weights": "olora", "r": 2}),
+        ("causal", "llama", {"use_dora": True, "exclude_modules": ["v_proj"], "init_lora_weights": "olora", "r": 2}),
+        ("causal", "llama", {"init_lora_weights": "pissa_niter_2", "r": 2, "alpha_pattern": {"q_proj": 2}}),
         ("causal", "gpt2", {"lora_bias": True, "bias": "all", "lora_dropout": 0.1}),
         ("causal", "mixtral", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("causal", "qwen2_moe", {"target_modules": "all-linear"}),

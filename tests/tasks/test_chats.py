@@ -100,7 +100,7 @@ LAYOUTS = {
     "parts": ({"messages": turns(*({"content": [{"type": "text", "text": each}]} for each in "ab"))}, {}, PLAIN),
     "roles": (
         {"messages": sharegpt(("Customer", "a"), ("agent", "b"))},
-        {"roles": {"customer": "user", "agent": "assistant"}},
+        {"roles": {"customer": "user", "agent": "Assistant"}},
         PLAIN,
     ),
     "TRL's": ({"prompt": turns("x", "y", "a"), "completion": turns("", "b")[1:]}, {}, SECOND_TURN),
@@ -149,6 +149,7 @@ def test_a_dataset_gives_no_call_the_arguments_of_another_and_json_keeps_its_nul
             {},
             r"line 1: .*\['human', 'agent'\].* roles=\{'agent'",
         ),
+        ({"messages": turns("a", "b")}, {"roles": {"agent": "asistant"}}, "must map 'agent' to 'system'"),
         ({"messages": turns({"content": [{"type": "image"}]}, "b")}, {}, "only text can be read"),
         ({"messages": turns("a", {"content": "b", "weight": 0.5})}, {}, "'weight' must be 0 or 1"),
         ({"messages": openai({"name": "f", "arguments": "{k"})}, {}, "'{k' is not JSON"),

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lightning_text_buckets.chats.encoder import NO_ROOM, ChatEncoder, ChatRow
 from lightning_text_buckets.chats.ids import EncodedRow, joined
-from lightning_text_buckets.chats.messages import Chat, Message
+from lightning_text_buckets.chats.messages import Chat, Message, check_roles
 from lightning_text_buckets.chats.template import ChatTemplate, is_jinja, read_template
 from lightning_text_buckets.core.context import Context, SplitName, Tokenizers
 from lightning_text_buckets.core.field import as_columns, as_text_columns, columns_in
@@ -51,9 +51,7 @@ class ChatTask(DecoderTask):
     chat: Literal[True] = True  # so that the DataModule that is made of these options has this task
 
     def __post_init__(self) -> None:
-        roles = self.roles or {}
-        if not isinstance(roles, Mapping) or not all(isinstance(each, str) for pair in roles.items() for each in pair):
-            raise ValueError(f"roles maps names to roles, as in {{'agent': 'assistant'}}, got {self.roles!r}")
+        check_roles(roles := self.roles or {})
         for name in "text", "tools", "system":
             if (column := getattr(self, name)) is not None and column is not False:
                 self._set(**{name: as_columns(name, [column])[0]})

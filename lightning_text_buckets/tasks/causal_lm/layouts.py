@@ -91,7 +91,10 @@ def chat_in(cells: Cells, roles: Mapping[str, str] | None, *, is_question: bool 
         parts = [_side(cells["prompt"], "user", roles)]
         parts += [] if is_question else [_side(cells["completion"], "assistant", roles)]
     else:
-        raise ValueError("a chat must be a list of messages, but is missing")
+        raise ValueError(
+            "a chat must be a list of messages, but is missing, and so is a prompt. If the corpus has them in other "
+            "columns, name those as messages=, or as prompt= and completion="
+        )
     messages = [*(message.muted() for part in parts[:-1] for message in part), *parts[-1]]
     (system, *_), (tools, *_) = cells["system"] or [None], cells["tools"] or cells["functions"] or [None]
     return Chat(with_system(messages, system), read_tools(tools))
