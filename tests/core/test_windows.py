@@ -59,6 +59,7 @@ def test_windows_begin_at_breaks_and_a_word_that_cannot_fit_goes_on_in_the_next(
     assert [row[1:-1] for row in by_window(windows, windows.column.ids)] == [[4, 4, 5, 5, 4], [5] * 5, [5, 5, 4, 4]]
 
 
+@pytest.mark.network
 @needs_transformers
 def test_the_windows_of_a_question_and_its_passage_are_those_of_transformers():
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(BERT)

@@ -32,6 +32,12 @@ PRINTS = {
     "tagging": r"B-PER I-PER O B-PER O B-LOC I-LOC",
     "translation": r"BLEU (100|[6-9]\d)\.",
 }
+MARKS = {
+    "finetune_huggingface.py": pytest.mark.network,
+    "models.md": pytest.mark.network,
+    "question_answering.md": pytest.mark.network,
+    "streaming_ddp.py": pytest.mark.ranks,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +50,11 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)
+def marked(files):
+    return [pytest.param(file, id=file.name, marks=MARKS.get(file.name, ())) for file in files]
+
+
+@pytest.mark.parametrize("script", marked(sorted(ROOT.glob("examples/*.py"))))
 def test_example(script, capfd):
     if "ddp" in script.stem:
         subprocess.run([sys.executable, script], check=True, timeout=300)
@@ -55,7 +65,7 @@ def test_example(script, capfd):
     assert re.search(PRINTS[script.stem], capfd.readouterr().out)
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", marked(filter(python_blocks, PAGES)))
 def test_python_blocks(page):
     """Blocks share a namespace, and check themselves with `assert`."""
     namespace = {"__name__": "__main__"}

@@ -54,7 +54,7 @@ def test_a_move_takes_the_inputs_and_the_mask_and_leaves_the_original(batch):
 
 def test_a_transform_cannot_replace_what_the_loss_relies_on():
     (batch,) = Seq2SeqDataModule(pairs(3)).train_dataloader()
-    for name in "weights", "prompts", "word_ids", "segment_ids", "total_weight", "packed":
+    for name in "weights", "word_ids", "segment_ids", "total_weight", "packed":
         with pytest.raises(AttributeError):
             setattr(batch, name, torch.ones(7))
 
@@ -93,6 +93,7 @@ def train_with_attributes():
         assert torch.equal(batch.first_ids, batch["input_ids"][:, 0])
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_attributes_that_a_transform_sets_reach_the_step(world_size):
     on_ranks(world_size, train_with_attributes)

@@ -93,7 +93,7 @@ def test_a_state_with_only_a_sample_of_the_text_names_an_edit_as_a_cause():
     state = state_after_two_batches(loader_of(write_csv("a.csv", rows), **options))
     state.pop("text_digest", None)
     Path("a.csv").write_text(Path("a.csv").read_text().replace(rows[1]["text"], "w1 " * 40))
-    with pytest.warns(UserWarning, match="text was edited.*NumPy"):
+    with pytest.raises(ValueError, match=r"text was edited.*NumPy"):
         resumed(state, "a.csv", **options)
 
 

@@ -23,6 +23,7 @@ def batches_in_a_group():
     return own
 
 
+@pytest.mark.ranks
 def test_a_sampler_takes_its_rank_from_the_process_group():
     first, second = on_ranks(2, batches_in_a_group)
     assert rows_in(first + second) == list(range(29))

@@ -57,6 +57,7 @@ def test_the_export_predicts_as_the_model_does(task, family, lora):
     assert through_transformers(task, data.given_splits()["predict"]) == gatherer.predictions
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("by_name", [True, False])
 def test_a_taggers_exported_tokenizer_gives_the_first_word_its_space(by_name):
     tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
@@ -69,6 +70,7 @@ def test_a_taggers_exported_tokenizer_gives_the_first_word_its_space(by_name):
     assert [transformers.AutoTokenizer.from_pretrained("model")("Paris is").input_ids] == batch["input_ids"].tolist()
 
 
+@pytest.mark.network
 def test_added_tokens_are_trained_under_lora_and_exported():
     make_data("classes", "bert")
     tokenizer = tiny_tokenizer()

@@ -36,6 +36,7 @@ def evaluate():
     return results
 
 
+@pytest.mark.ranks
 def test_metrics_and_predictions_agree_on_1_2_and_3_ranks():
     torch.manual_seed(0)
     for kind, options in (TransformerClassifier, {}), (TransformerSeq2Seq, {"max_new_tokens": 12}):

@@ -28,6 +28,7 @@ def resume_twice(name):
     return {"steps": first["steps"] + second["steps"], "val": second["val"]}
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("name", cases.CHECKPOINTS)
 def test_a_checkpoint_resumes(name):
     world_size = cases.CHECKPOINTS[name][1]

@@ -37,6 +37,7 @@ def no_warning():
         yield
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_every_batch_is_that_of_the_release(stored, world_size):
     recorded = expected(stored, str(world_size), "batches.json")
@@ -55,6 +56,7 @@ def resume(name, checkpoint):
         return cases.train(name, checkpoint)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("name", cases.CHECKPOINTS)
 def test_a_checkpoint_resumes_at_the_very_next_batch(stored, name):
     steps = expected(stored, name, "resumed.json")

@@ -69,6 +69,7 @@ def verified_entry():
     return path
 
 
+@pytest.mark.ranks
 def test_two_machines_build_one_entry_and_download_one_file(server):  # noqa: F811
     def once_both_have_asked(handler):
         both.wait()
@@ -94,6 +95,7 @@ def test_a_build_on_another_machine_is_removed_only_after_a_long_silence(monkeyp
     assert not unfinished()
 
 
+@pytest.mark.ranks
 def test_ranks_that_start_together_verify_once():
     for receipt in open_entry().path.glob("*.verified"):
         receipt.unlink()

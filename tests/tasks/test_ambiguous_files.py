@@ -125,6 +125,7 @@ def fit_on_two_spellings():
     return data.classes
 
 
+@pytest.mark.ranks
 def test_ranks_refuse_a_file_before_the_first_step_unless_an_older_checkpoint_has_its_classes():
     assert on_ranks(2, fit_on_two_spellings) == [["a", "A"]] * 2
 

@@ -37,6 +37,7 @@ def learned(data, labels):
     return data.tokenizers["text"].spell([label for label in labels if label != -100])
 
 
+@pytest.mark.network
 def test_gsm8k_has_the_ids_of_the_joined_text_and_learns_the_answer_and_its_end(corpora, smol):
     rows = [json.loads(line) for line in next((corpora / "gsm8k").glob("*.jsonl")).read_text().splitlines()[:60]]
     data = CausalLMDataModule(
@@ -49,6 +50,7 @@ def test_gsm8k_has_the_ids_of_the_joined_text_and_learns_the_answer_and_its_end(
         assert labels == [-100] * len(prompt) + ids[len(prompt) :]
 
 
+@pytest.mark.network
 def test_a_token_of_both_sides_is_learned_and_counted(caplog):
     data = CausalLMDataModule([{"prompt": "Answer: ", "completion": "yes<|endoftext|>"}], tokenizer=GPT2)
     ((_, labels),) = rows_of(data.train_dataloader())
@@ -132,6 +134,7 @@ def test_a_last_message_of_the_user_is_answered_in_prediction_and_left_out_in_ev
         assert prompts["input_ids"][0].tolist() == smol.apply_chat_template(chat, add_generation_prompt=True).input_ids
 
 
+@pytest.mark.network
 def test_evaluation_has_the_prompts_of_prediction_padded_on_the_left(smol):
     rows = [{"messages": CHAT}, {"messages": CHAT[:3]}]
     data = CausalLMDataModule(None, rows, None, rows, messages="messages", tokenizer=SMOL, batching=FixedSize(2))
@@ -219,6 +222,7 @@ def test_a_preview_marks_the_prompt(capsys):
     assert "input_ids  ⟦<bos> a b⟧ c <eos>" in capsys.readouterr().out
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -23,6 +23,7 @@ def check(data, encode, collate, model):
     assert 0 < (model.get_input_embeddings().weight - before).abs().sum() < torch.inf
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("as_object", [False, True])
 @pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
 def test_bert(columns, as_object):
@@ -37,6 +38,7 @@ def test_bert(columns, as_object):
     check(data, encode, hf.DataCollatorWithPadding(tokenizer), hf.BertForSequenceClassification(config))
 
 
+@pytest.mark.network
 def test_a_tokenizer_that_pads_on_the_left():
     tokenizer = hf.AutoTokenizer.from_pretrained("openai-community/gpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
@@ -60,6 +62,7 @@ def tiny_bart():
     return hf.BartForConditionalGeneration(hf.BartConfig(d_model=8, **sides))
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("start_given", [False, True])
 @pytest.mark.parametrize(
     ("name", "make_model"), [("google-t5/t5-small", tiny_t5), ("facebook/bart-large-cnn", tiny_bart)]

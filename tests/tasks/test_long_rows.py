@@ -219,6 +219,7 @@ def test_ids_with_a_prompt_are_not_parted_from_it():
     assert rows_of(batch) == [list(range(12, 24))]
 
 
+@pytest.mark.network
 def test_wikitext2_gives_every_token_as_a_target(corpora):
     articles = re.split(r"(?m)^(?= = [^=].* = $)", (corpora / "wikitext2/valid.txt").read_text())[1:]
     data = CausalLMDataModule([{"text": text} for text in articles], text="text", tokenizer="openai-community/gpt2")

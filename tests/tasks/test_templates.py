@@ -45,6 +45,7 @@ def test_a_row_is_the_template_of_its_shortened_columns(first, second, limit, si
         assert whole.endswith(kept) if side == "left" else whole.startswith(kept)
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2"])
 def test_the_ids_are_those_of_the_joined_text(name):
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)

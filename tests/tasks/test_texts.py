@@ -49,6 +49,7 @@ def test_targets_that_are_not_trained_on_are_counted(streaming, caplog):
     assert "1 with several items in the target, of which only the first is used" in caplog.text
 
 
+@pytest.mark.network
 @both_modes
 def test_unknown_tokens_are_pointed_out(streaming):
     Path("code.tsv").write_text("source\ttarget\nguard\tif (a < b) { go(); }\nloop\twhile (i < n) { i++; }\n")
@@ -56,6 +57,7 @@ def test_unknown_tokens_are_pointed_out(streaming):
         batches(Seq2SeqDataModule, "code.tsv", streaming, tokenizer=T5)
 
 
+@pytest.mark.network
 @both_modes
 @pytest.mark.parametrize("tokenizer", [T5, BERT, "a vocabulary"])
 def test_a_training_split_of_mostly_unknown_tokens_is_refused(tokenizer, streaming):
@@ -81,6 +83,7 @@ def test_the_default_vocabulary_knows_every_word_of_a_tagger():
     assert data.tokenizers["text"].unk_id not in batch["input_ids"]
 
 
+@pytest.mark.network
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_few_unknown_tokens_are_not(corpora):
     Seq2SeqDataModule(corpora / "scitldr/dev.jsonl", tokenizer=T5, max_length=512).setup()
@@ -88,6 +91,7 @@ def test_a_few_unknown_tokens_are_not(corpora):
     assert data.report().fields["text"].unknown["val"] > 0.5
 
 
+@pytest.mark.network
 @both_modes
 @pytest.mark.parametrize("padding", [False, "max_length"])
 @pytest.mark.parametrize("tokenizer", [BERT, TokenIds(30522, bos_id=101, eos_id=102)], ids=["name", "TokenIds"])

@@ -133,6 +133,7 @@ def test_a_long_sentence_is_cut_between_words_and_each_is_a_target_once(sentence
     assert all(batch["input_ids"].shape[1] <= limit and batch.extras["id"].equal(batch.indices) for batch in batches)
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base"])
 def test_wnut17_has_its_counts_and_the_labels_of_transformers(corpora, name):
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name, add_prefix_space=True)
@@ -153,6 +154,7 @@ def test_wnut17_has_its_counts_and_the_labels_of_transformers(corpora, name):
         ]
 
 
+@pytest.mark.network
 def test_a_word_with_no_token_keeps_its_tag(capsys):
     rows = [{"words": ["Paris", "\u200b", "unheard"], "tags": ["B-LOC", "O", "O"]}]
     TokenClassificationDataModule(rows, tokenizer="google-bert/bert-base-cased").preview()

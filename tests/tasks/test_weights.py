@@ -43,6 +43,7 @@ def sms_totals(path):
     return [weight_by_class(ClassificationDataModule(path, batching=each, **options)).tolist() for each in POLICIES]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_each_class_of_the_sms_corpus_has_half_of_the_loss(corpora, world_size):
     path = corpora / "sms_spam/SMSSpamCollection"

@@ -64,6 +64,7 @@ def folder(tmp_path):
     return tmp_path / "tiny"
 
 
+@pytest.mark.network
 @needs_transformers
 @pytest.mark.parametrize("name", [BERT, T5, BART, *OTHERS])
 def test_a_hub_name_equals_auto_tokenizer(name):
@@ -160,6 +161,7 @@ pieces = st.sampled_from([" ", " ", " ", "a", "the", "'s", ".", "1", "é", "я",
 pieces |= st.sampled_from(["\t", "\n", "\u00a0", "\u200d", "\0", "▁", "</s>", "<mask>", "[SEP]", "<extra_id_0>"])
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("name", [BERT, T5, BART])
 @given(st.lists(st.lists(pieces | any_character).map("".join), min_size=8))
 def test_remembering_words_changes_no_id(name, texts):
@@ -197,6 +199,7 @@ def test_the_fingerprint_of_a_file_is_the_same_on_every_version_of_tokenizers(tm
     )
 
 
+@pytest.mark.network
 def test_state_and_pickle_keep_ids_and_fingerprint():
     tokenizer = hub_file(BERT)
     stored = json.dumps(tokenizer.state())
@@ -212,6 +215,7 @@ def test_objects_of_the_tokenizers_library():
         assert (tokenizer.encode("as z"), tokenizer.pad_id, tokenizer.unk_id) == ([2, 4, 7, 1, 3], 0, 1)
 
 
+@pytest.mark.network
 @needs_transformers
 def test_a_hub_name_that_was_loaded_once_needs_neither_transformers_nor_an_http_client():
     expected = resolve_tokenizer(T5, Cache()).encode("a b")
