@@ -7,6 +7,7 @@ least of three runs. Memory is the peak of Python, NumPy and Arrow in a further 
 
 import argparse
 import logging
+import re
 import tempfile
 import time
 import tracemalloc
@@ -31,6 +32,10 @@ TASKS = {
     "Tagging": (
         ltb.TokenClassificationDataModule,
         lambda text, count: {"words": text, "tags": "B-X O " * (count // 2)},
+    ),
+    "Spans": (
+        partial(ltb.TokenClassificationDataModule, spans="spans"),
+        lambda text, count: {"text": text, "spans": [[*word.span(), "X"] for word in re.finditer(r"w\d*0\b", text)]},
     ),
     "Question answering": (
         ltb.QuestionAnsweringDataModule,

@@ -100,7 +100,7 @@ class Limits:
 
     def may_cut(self, field: str) -> bool:
         """Whether the user chose that a field may lose tokens."""
-        return self.overlong != "error" and (self.overlong is not None or field not in self.unset)
+        return self.overlong in ("truncate", "drop") or (self.overlong != "error" and field not in self.unset)
 
     def settings(self) -> dict[str, object]:
         """What decides the rows of training, in one spelling."""

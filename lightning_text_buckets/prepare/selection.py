@@ -17,8 +17,11 @@ from lightning_text_buckets.store.table import ExampleTable, Selection
 def select(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -> Selection:
     """Choose among the rows of the mask ``kept``. A row that is dropped counts once, under its first reason."""
     dropped, truncated, lost = Counter[str](), Counter[str](), Counter[str]()
+    is_cut = np.any([column.truncated for column in table.fields.values()], axis=0)
     for reason, unfit in _reasons_to_drop(table, split, limits):
         dropped[f"dropped for {reason}"] = table.count_input_rows(kept & unfit)
+        if reason in table.dropped:  # where a cut has left nothing to learn, it has cost the whole row
+            lost.update({each: whole_tokens(table, each, kept & unfit & is_cut) for each in table.fields})
         kept = kept & ~unfit
     if split == "train" and limits.overlong == "drop":
         for name in table.fields:
@@ -27,16 +30,18 @@ def select(table: ExampleTable, split: SplitName, kept: Array, limits: Limits) -
             lost.update({each: whole_tokens(table, each, unfit) for each in table.fields})
             kept = kept & ~unfit
     for name, column in table.fields.items():
-        limit, is_cut = limits.max_length[name], kept & column.truncated
+        limit = limits.max_length[name]
         fate = f"truncated to {limit} tokens" if limits.may_cut(name) else f"over max_length={limit}, which is an error"
-        truncated[f"with the {name} {fate}"] = table.count_input_rows(is_cut)
+        truncated[f"with the {name} {fate}"] = table.count_input_rows(kept & column.truncated)
         if f"whole {name}" in table.columns and limits.splits:
             is_split = kept & is_overlong(table, name)
             truncated[f"with the {name} split into windows of {limit} tokens"] = table.count_input_rows(is_split)
         lost[name] += lost_tokens(table, name, kept) * limits.may_cut(name)
     notes = {f"an empty {name}": column.empty for name, column in table.fields.items()} | dict(table.noted)
     noted = Counter({f"with {what}": table.count_input_rows(kept & rows) for what, rows in notes.items()})
-    return Selection(table, np.flatnonzero(kept), +dropped, +truncated, +noted, +lost)
+    rows = np.flatnonzero(kept)
+    noted.update({what: int(numbers[table.first_pieces(rows)].sum()) for what, numbers in table.counted.items()})
+    return Selection(table, rows, +dropped, +truncated, +noted, +lost)
 
 
 def merge_equal_inputs(table: ExampleTable, identities: Array) -> tuple[ExampleTable, Array]:

@@ -16,7 +16,7 @@ from lightning_text_buckets.store.ragged import Array, Ragged
 from lightning_text_buckets.store.values import Values
 
 _COLUMN_TYPES = {kind.__name__: kind for kind in (Ragged, Strings, Values)}
-_MASKS = ("untrainable", "dropped", "noted")
+_BY_REASON = {"untrainable": bool, "dropped": bool, "noted": bool, "counted": np.int32}
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class ExampleTable:
         locate: Gives the place that a row was read from, such as ``train.csv, line 17``.
         untrainable, dropped, noted: Masks of rows by their reason, which the log counts: those to leave out of
             training, those to leave out of any split, and those that are used but that the user should hear of.
+        counted: By what they count, numbers for the log to add up. Each row has that of its whole input row.
     """
 
     fields: Mapping[str, TokenColumn]
@@ -42,6 +43,7 @@ class ExampleTable:
     untrainable: Mapping[str, Array] = field(default_factory=dict)
     dropped: Mapping[str, Array] = field(default_factory=dict)
     noted: Mapping[str, Array] = field(default_factory=dict)
+    counted: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array], locate: Callable[[int], str]) -> "ExampleTable":
@@ -50,7 +52,7 @@ class ExampleTable:
         for key, array in arrays.items():
             kind, attribute, name = key.split("/", 2)
             parts[kind, name][attribute] = array
-        tokens, columns, masks = dict[str, Any](), dict[str, Any](), {kind: dict[str, Array]() for kind in _MASKS}
+        tokens, columns, masks = dict[str, Any](), dict[str, Any](), {kind: dict[str, Array]() for kind in _BY_REASON}
         for (kind, name), found in parts.items():
             if kind == "TokenColumn":
                 values = {key[1:]: found.pop(key) for key in list(found) if key.startswith(".")}
@@ -115,6 +117,7 @@ class Selection:
 
     Attributes:
         dropped, truncated, noted: By reason, how many input rows were left out, were cut or split, or are merely odd.
+            ``noted`` also has the sums of the table's ``counted``.
         lost: By field, the tokens that were cut off, or dropped with a row over the limit.
     """
 
@@ -207,9 +210,9 @@ def _arrays_of(table: ExampleTable) -> Iterator[tuple[str, Array]]:
                 values = arrays.pop("values").items()
                 arrays |= {f".{key}": _one_each(each, len(column.ids), key, "token") for key, each in values}
             yield from ((f"{type(column).__name__}/{key}/{name}", array) for key, array in arrays.items())
-    for kind in _MASKS:
+    for kind, dtype in _BY_REASON.items():
         for reason, mask in getattr(table, kind).items():
-            yield f"{kind}/values/{reason}", _one_each(mask, len(table), reason, "row").astype(bool)
+            yield f"{kind}/values/{reason}", _one_each(mask, len(table), reason, "row").astype(dtype)
 
 
 def _one_each(values: Array, count: int, name: str, unit: str) -> Array:

@@ -219,6 +219,12 @@ def test_ids_with_a_prompt_are_not_parted_from_it():
     assert rows_of(batch) == [list(range(12, 24))]
 
 
+def test_asking_for_windows_allows_no_cut_in_a_prompt():
+    options = {"text": "text", "tokenizer": tiny_tokenizer(model_max_length=10), "overlong": "split"}
+    with pytest.raises(CorpusError, match=r"over max_length=10.*pass overlong='truncate'"):
+        CausalLMDataModule(predict=of_words(29), **options).predict_dataloader()
+
+
 @pytest.mark.network
 def test_wikitext2_gives_every_token_as_a_target(corpora):
     articles = re.split(r"(?m)^(?= = [^=].* = $)", (corpora / "wikitext2/valid.txt").read_text())[1:]

@@ -3,12 +3,12 @@
 import json
 import logging
 import random
-from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pytest
+import pytorch_lightning as pl
 import tokenizers
 import torch
 from hypothesis import given, settings, strategies as st
@@ -164,25 +164,30 @@ def test_a_row_that_cannot_be_learned_is_refused_by_its_line(change, message):
         QuestionAnsweringDataModule("a.jsonl", tokenizer=pair_tokenizer(), max_length=12).train_dataloader()
 
 
-def test_windows_are_those_of_transformers_and_share_their_questions_weight():
+def test_windows_are_those_of_transformers_and_each_has_its_questions_weight():
     rows, tokenizer = questions(12), pair_tokenizer()
     options = {"max_length": 16, "overlap": 3, "weight": "weight", "batching": MaxTokens(64)}
     data = QuestionAnsweringDataModule([row | {"weight": 2} for row in rows], tokenizer=tokenizer, **options)
-    windows, weights = [[] for _ in rows], Counter()
+    windows, weights = [[] for _ in rows], set()
     for batch in data.train_dataloader():
         for at, row in enumerate(batch.indices.tolist()):
             windows[row].append(batch["input_ids"][at][batch["attention_mask"][at] == 1].tolist())
-            weights[row] += batch.weights[at].item()
+            weights.add(batch.weights[at].item())
     options = {"max_length": 16, "stride": 3, "truncation": "only_second", "return_overflowing_tokens": True}
     expected = [tokenizer(row["question"], row["context"], **options)["input_ids"] for row in rows]
     assert list(map(sorted, windows)) == list(map(sorted, expected))
-    assert list(weights.values()) == pytest.approx([2] * len(rows))
+    assert weights == {2}
 
 
 def test_a_row_whose_answer_the_user_chose_to_cut_off_is_not_trained_on():
     rows = [row_of("w1", "w7 " + "w3 " * 9, "w7"), row_of("w1", "w3 " * 9 + "w7", "w7")]
     data = QuestionAnsweringDataModule(rows, tokenizer=pair_tokenizer(), max_length=8, overlong="truncate")
     assert labelled_spans(data, data.train_dataloader()) == [{"w7"}]
+    assert data.tokens_lost() == {"train": 6 + 14}
+    with pytest.raises(CorpusError, match="row 1: the text has 14 tokens, over max_length=8"):
+        QuestionAnsweringDataModule(
+            [ROWS[2], rows[1]], tokenizer=pair_tokenizer(), max_length=8, overlong="error"
+        ).setup()
 
 
 def test_questions_on_one_context_stay_on_one_side_of_a_validation_split():
@@ -225,7 +230,7 @@ def test_an_answer_in_any_script_comes_back_from_its_bytes(words, at, packed):
 
 
 def naive_reading(net, tokenizer, row):
-    """The loss of a question and its best span, from transformers' own windows and loss."""
+    """The losses of a question and its best span, from transformers' own windows and loss."""
     options = {"max_length": 16, "stride": 4, "truncation": "only_second", "return_overflowing_tokens": True}
     windows, losses, spans = tokenizer(row["question"], row["context"], **options).encodings, [], []
     for window in windows:
@@ -233,7 +238,7 @@ def naive_reading(net, tokenizer, row):
         start = next((at for at in range(len(ids)) if ids[at : at + 2] == [11, 12]), 0)
         labels = {"start_positions": torch.tensor([start]), "end_positions": torch.tensor([start + (start > 0)])}
         output = net(input_ids=torch.tensor([ids]), **labels)
-        losses.append(output.loss.item())
+        losses.append(output.loss)
         inside = [at for at, text in enumerate(window.sequence_ids) if text == 1]
         spans += [
             ((output.start_logits[0, a] + output.end_logits[0, b]).item(), window.offsets[a][0], window.offsets[b][1])
@@ -241,7 +246,11 @@ def naive_reading(net, tokenizer, row):
             for b in inside
             if a <= b
         ]
-    return sum(losses) / len(losses), max(spans)[1:]
+    return losses, max(spans)[1:]
+
+
+def mean_of(losses):
+    return torch.stack([each for row in losses for each in row]).mean()
 
 
 def evaluate(name, batching):
@@ -277,10 +286,35 @@ def test_loss_and_answers_are_those_of_each_window_alone(family, side, batching,
     losses, spans = zip(*(naive_reading(net, pair_tokenizer(), row) for row in rows), strict=True)
     texts = [row["context"][start:end] for row, (start, end) in zip(rows, spans, strict=True)]
     metrics, scored, predictions = on_ranks(world_size, evaluate, name, batching)[0]
-    assert metrics["test/loss"] == pytest.approx(sum(losses) / len(rows), rel=1e-4)
+    assert metrics["test/loss"] == pytest.approx(mean_of(losses).item(), rel=1e-4)
     assert [(each["start"], each["end"]) for each in predictions] == list(spans)
     assert [each["text"] for each in predictions] == scored == texts
     assert metrics["test/f1"] == pytest.approx(answer_metrics(texts, [[ANSWER]] * 11, [True] * 11)["f1"])
+
+
+class OrdinaryReader(pl.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        return self.net(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+@pytest.mark.filterwarnings("ignore:Found .* in eval mode")
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_ordinary_step_follows_the_mean_loss_of_all_windows(streaming):
+    name, net = save_reader()
+    rows = [row_of("w1", "w3 " * at + ANSWER + " w4" * (18 - at), ANSWER) for at in (0, 5, 16)]  # two full windows
+    rows.append(row_of("w1", "w3 " * 10 + ANSWER, ANSWER))
+    mean_of(naive_reading(net, pair_tokenizer(), row)[0] for row in rows).backward()
+    expected = (net.qa_outputs.weight - net.qa_outputs.weight.grad).detach()
+    data = QuestionAnsweringDataModule(rows, tokenizer=name, max_length=16, batching=MaxTokens(80), streaming=streaming)
+    make_trainer(max_epochs=1, accumulate_grad_batches=2).fit(OrdinaryReader(net), data)
+    torch.testing.assert_close(net.qa_outputs.weight, expected)
 
 
 @pytest.mark.parametrize(("unanswerable", "streaming"), [(False, False), (True, True)])

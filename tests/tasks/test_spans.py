@@ -18,6 +18,7 @@ from lightning_text_buckets import (
 )
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.models import TextModel, TransformerTagger
+from lightning_text_buckets.tokens import resolve_tokenizer
 from tests.cli.running import QUICK, ltb, metrics_in
 from tests.models.pretrained import save_tiny
 from tests.ranks import make_trainer, on_ranks
@@ -93,6 +94,13 @@ EXPORTS = {
     ),
     "pandas.csv": (two_rows(list(map(tuple, SPANS))), {"text": "text"}),
     "types.jsonl": (two_rows([{"span": span[:2], "type": span[2]} for span in SPANS]), {"text": "text"}),
+    "datasets.jsonl": (
+        [
+            {"text": OTHER, "spans": {"start": [], "end": [], "label": []}},
+            {"text": TEXT, "spans": {"start": [2, 12], "end": [5, 20], "label": ["PER", "LOC"]}},
+        ],
+        {"text": "text"},
+    ),
     "untidy.jsonl": (two_rows([[12.0, "20", "LOC "], [1, 6, "PER"], [2, 5, "PER"]]), {"text": "text"}),
 }
 
@@ -125,6 +133,7 @@ def test_every_export_gives_the_same_spans(name):
         ([[2.5, 5, "PER"]], "is no span"),
         (["O", "B-PER"], "is no span"),
         ("PER", "must be a list"),
+        ({"start": [2, 12], "end": [5], "label": ["PER", "LOC"]}, "must be a list"),
         ([{"result": RESULT}, {"result": []}], "2 annotations, which differ"),
         ([[2, 5, "PER"], [12, 20, "per"]], "per"),
     ],
@@ -165,11 +174,11 @@ def test_the_classes_may_follow_another_scheme():
 
 def test_the_log_counts_what_was_changed(caplog):
     rows = [{"text": "Adas", "spans": [[0, 2, "PER"], [2, 4, "LOC"]]}, {"text": TEXT, "spans": REGIONS}, *PRODIGY]
-    data = TokenClassificationDataModule(rows, test=rows, text="text")
+    data = TokenClassificationDataModule(rows, test=rows, text="text", max_length=4)
     assert tagged_spans(data)[0] == [[0, 4, "PER"]]
-    for count in "2 dropped for being rejected", "1 with a span that was moved", "1 with a span that was widened":
+    for count in "2 dropped for being rejected", "2 of the spans moved", "2 of the spans widened":
         assert count in caplog.text
-    assert "1 with a span with no token of its own" in caplog.text
+    assert "1 of the spans left with no token" in caplog.text
 
 
 SCRIPTS = [
@@ -193,7 +202,6 @@ def marked(line):
 
 
 @pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
-@pytest.mark.parametrize("unit", ["token", "word"])
 @pytest.mark.parametrize(
     "tokenizer",
     [
@@ -206,11 +214,13 @@ def marked(line):
         ),
     ],
 )
-def test_tags_give_the_spans_back_in_any_script(tokenizer, unit):
+def test_tags_give_the_spans_back_in_any_script(tokenizer):
     rows = list(map(marked, SCRIPTS))
-    options = {"tokenizer": tokenizer, "unit": unit, "max_length": 12, "batching": Packed(64)}
-    data = TokenClassificationDataModule(rows, test=rows, text="text", **options)
-    assert list(tagged_spans(data).values()) == [row["spans"] for row in rows]
+    tokenizer = resolve_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer  # loaded once for both units
+    for unit in "token", "word":
+        options = {"tokenizer": tokenizer, "unit": unit, "max_length": 12, "batching": Packed(64)}
+        data = TokenClassificationDataModule(rows, test=rows, text="text", **options)
+        assert list(tagged_spans(data).values()) == [row["spans"] for row in rows], unit
 
 
 @settings(max_examples=30)

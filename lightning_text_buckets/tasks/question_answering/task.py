@@ -32,7 +32,7 @@ _SQUAD_LISTS = ("data", "paragraphs", "qas")
 
 @dataclass(frozen=True)
 class QuestionAnsweringTask(Task):
-    """Each window adds one term to the loss, and a question's windows share its weight. See its DataModule."""
+    """Each window has labels of its own, and adds one term to the loss. Its DataModule describes the options."""
 
     question: Any = "question"
     context: Any = "context"
@@ -79,14 +79,14 @@ class QuestionAnsweringTask(Task):
                 raise CorpusError(f"{block.locate(int(is_empty.argmax()))}: the {name} is empty. Delete the row")
         whole = question_and_context(block, context)
         windows, noted = context.windows(whole, block), {"an empty context": is_blank(contexts)}
-        columns, untrainable = dict[str, Any](), {}
+        columns, dropped = dict[str, Any](), {}
         if split != "predict":
             annotations = read_annotations(block)
             targets = Targets.of(annotations, contexts.to_pylist(), whole, block)
             if split == "train":  # in evaluation, the answers must have no say in what the model sees
                 self._check_is_answered(annotations, block, context)
                 windows = targets.windows_that_hold(windows, block, context) if context.limits.splits else windows
-                untrainable["an answer that is cut off"] = windows.take(targets.left_out(windows))
+                dropped["an answer that is cut off"] = windows.take(targets.left_out(windows))
             else:
                 references = Strings.from_lists(list(dict.fromkeys(each.text for each in row)) for row in annotations)
                 columns = {"references": windows.take(references), "is_latin": windows.take(in_latin_script(contexts))}
@@ -96,7 +96,7 @@ class QuestionAnsweringTask(Task):
             columns["passage"], columns["passage_start"] = passages_of(windows, contexts.to_pylist())
         noted = {reason: windows.take(rows) for reason, rows in noted.items()}
         ones = np.ones(len(windows.rows), np.int8)
-        return windows.table("text", block, ones, columns, share_weight=True, noted=noted, untrainable=untrainable)
+        return windows.table("text", block, ones, columns, noted=noted, dropped=dropped)
 
     def inputs(self, context: Context) -> Inputs:
         inputs: dict[str, Any] = dict(context.text_inputs())

@@ -33,13 +33,13 @@ class Annotation(NamedTuple):
     Attributes:
         spans: In the order of the text, and without white space at their ends.
         is_accepted: False for a text that its annotator rejected or passed over.
-        is_moved: Whether any span had to move to the text that it quotes.
+        moved: How many spans had to move to the text that they quote.
         is_implied: Whether the row has no list of spans, which is how tools write an empty one.
     """
 
     spans: list[Span]
     is_accepted: bool = True
-    is_moved: bool = False
+    moved: int = 0
     is_implied: bool = False
 
 
@@ -104,9 +104,15 @@ def _as_list(cell: Any) -> list[Any]:
                 value = cell
     if isinstance(value, dict) and "entities" in value:  # spaCy's
         value = value["entities"]
+    if isinstance(value, dict) and _are_columns(list(value.values())):  # as datasets has a sequence of records
+        value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
     if not isinstance(value, list | tuple | None):
         raise ValueError(f"spans must be a list, but is {reprlib.repr(cell)}. {_FORMS}")
     return list(value or ())
+
+
+def _are_columns(values: list[Any]) -> bool:
+    return all(isinstance(each, list) and len(each) == len(values[0]) for each in values)
 
 
 def _agreed(text: str, annotations: list[Any]) -> Annotation:
@@ -125,14 +131,14 @@ def _agreed(text: str, annotations: list[Any]) -> Annotation:
 
 
 def _placed(text: str, items: list[Any]) -> Annotation:
-    found, is_moved = set[Span](), False
+    found, moved = set[Span](), 0
     for span, quote in (each for item in items for each in _spans_in(item)):
         start, end, _ = span
         is_inside = 0 <= start < end <= len(text)
         quoted = text[start:end] if is_inside else ""
         # Label Studio quotes a line break as a backslash and an n.
         if quote.strip() not in ("", quoted.strip(), re.sub("[\r\n]", r"\\n", quoted).strip()):
-            start, end, is_moved = *_place_of(quote.strip(), text, start), True
+            start, end, moved = *_place_of(quote.strip(), text, start), moved + 1
         elif not is_inside:
             raise ValueError(
                 f"the span {list(span)} is no part of the text, which has {len(text)} characters. Offsets count "
@@ -145,7 +151,7 @@ def _placed(text: str, items: list[Any]) -> Annotation:
         if second.start < first.end:
             shown = (f"{list(each)} ({reprlib.repr(text[each.start : each.end])})" for each in (first, second))
             raise ValueError(f"the spans {' and '.join(shown)} overlap, but a token has one tag. Keep one of them")
-    return Annotation(in_order, is_moved=is_moved)
+    return Annotation(in_order, moved=moved)
 
 
 def _place_of(quote: str, text: str, start: int) -> tuple[int, int]:

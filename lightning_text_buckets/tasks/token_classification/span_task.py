@@ -97,12 +97,12 @@ class SpanTask(TaggingTask):
         if context.split == "predict":
             return self._table(words, None, block, context, {"raw text": texts})
         rows = read_annotations(block, self.labelling.columns[0])
-        tags, noted = self._tags(rows, placed, places_when_joined(texts), block, context.learned.classes or [])
-        noted["a span that was moved to the text that it quotes"] = np.array([row.is_moved for row in rows])
-        noted["no list of spans, and so no entity"] = np.array([row.is_implied for row in rows])
+        tags, counted = self._tags(rows, placed, places_when_joined(texts), block, context.learned.classes or [])
+        counted["of the spans moved to the text that they quote"] = np.array([row.moved for row in rows])
+        noted = {"no list of spans, and so no entity": np.array([row.is_implied for row in rows])}
         dropped = {"being rejected or passed over by its annotator": np.array([not row.is_accepted for row in rows])}
         strings = {"spans": [json.dumps(row.spans) for row in rows]}
-        return self._table(words, tags, block, context, strings, dropped=dropped, noted=noted)
+        return self._table(words, tags, block, context, strings, dropped=dropped, noted=noted, counted=counted)
 
     def inputs(self, context: Context) -> Inputs:
         if context.split == "train":
@@ -129,7 +129,7 @@ class SpanTask(TaggingTask):
     def _tags(
         self, rows: list[Annotation], placed: PlacedWords, bases: Array, block: Block, classes: Sequence[str]
     ) -> tuple[Array, dict[str, Array]]:
-        """The class number of each word, and masks of the rows whose tags do not say just what their spans do."""
+        """The class number of each word, and for each row, counts of the spans that its tags do not say exactly."""
         outside, by_label = tags_by_role(classes)
         found = [(row, *span) for row, each in enumerate(rows) for span in each.spans]
         for row, _, _, label in found:
@@ -151,5 +151,7 @@ class SpanTask(TaggingTask):
         tags[stops[sizes > 1] - 1] = last[sizes > 1]
         tags[firsts[sizes > 0]] = np.where(sizes > 1, first, lone)[sizes > 0]
         unit = self.unit or "token"
-        noted = {f"a span that was widened to whole {unit}s": widened, f"a span with no {unit} of its own": sizes == 0}
-        return tags, {what: np.isin(np.arange(len(rows)), span_rows[mask]) for what, mask in noted.items()}
+        changed = {f"widened to whole {unit}s": widened, f"left with no {unit} of their own": sizes == 0}
+        return tags, {
+            f"of the spans {how}": np.bincount(span_rows[mask], minlength=len(rows)) for how, mask in changed.items()
+        }
