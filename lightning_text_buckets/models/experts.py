@@ -33,29 +33,32 @@ def balancing_losses(net: Any) -> Iterator[list[Tensor]]:
         return args, inputs | {"output_router_logits": net.training and torch.is_grad_enabled()}
 
     def keep(net: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
-        if not inputs["output_router_logits"] or not (real := _real_tokens(inputs)).any():
+        ids = args[0] if args else inputs["input_ids"]
+        if not inputs["output_router_logits"] or not (real := _real_tokens(ids, inputs)).any():
             return
         found = dict(output)
-        if "aux_loss" in found and (chosen := getattr(config, "num_experts_per_tok", None)):
+        is_balanced = "aux_loss" in found or ("router_logits" in found and not net.can_generate())
+        if is_balanced and (chosen := getattr(config, "num_experts_per_tok", None)):
             found["aux_loss"] = _imbalance(output.router_logits, real.flatten(), chosen)
         parts = [weight * each for key, each in found.items() for loss, weight in weights.items() if key.endswith(loss)]
         if parts:
             losses.append(sum(parts[1:], parts[0]))
 
     with ExitStack() as hooks:
-        if any(weights.values()) and net.can_generate():  # no other head reports its routers
-            hooks.enter_context(net.register_forward_pre_hook(ask, with_kwargs=True))
-            hooks.enter_context(net.register_forward_hook(keep, with_kwargs=True))
+        if any(weights.values()):
+            part = net if net.can_generate() else net.base_model  # no other head reports its routers
+            hooks.enter_context(part.register_forward_pre_hook(ask, with_kwargs=True))
+            hooks.enter_context(part.register_forward_hook(keep, with_kwargs=True))
         yield losses
 
 
-def _real_tokens(inputs: dict[str, Any]) -> Tensor:
+def _real_tokens(ids: Tensor, inputs: dict[str, Any]) -> Tensor:
     """Filler and the padding of packed rows look like rows of one token, from which a decoder learns nothing."""
     mask = inputs.get("attention_mask")
     if mask is not None and mask.ndim == 2:
         return mask.bool() & (mask.sum(1, keepdim=True) > 1)
     if (positions := inputs.get("position_ids")) is None:
-        return torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        return torch.ones_like(ids, dtype=torch.bool)
     goes_on = positions.diff() == 1
     return F.pad(goes_on, (1, 0)) | F.pad(goes_on, (0, 1))
 

@@ -148,6 +148,17 @@ def test_experts_get_the_loss_of_transformers_with_its_balancing_part_however_ro
         torch.testing.assert_close(gradients(model, batch), (expected.loss.detach(), theirs))
 
 
+@pytest.mark.parametrize("policy", [MaxTokens(4096), Packed(1024, width=128)])
+def test_a_classifier_balances_its_experts_too(policy):
+    padded = make_data("classes", "mixtral", 8)
+    model, (batch,) = make_model("classes", "mixtral", padded), padded.train_dataloader()
+    routers = model.net.base_model(batch["input_ids"], batch["attention_mask"], output_router_logits=True).router_logits
+    balancing = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func
+    expected = model.net(**batch).loss + 0.5 * balancing(routers, 4, 2, batch["attention_mask"])
+    (batch,) = make_data("classes", "mixtral", 8, batching=policy).train_dataloader()
+    torch.testing.assert_close(gradients(model, batch)[0], expected.detach())
+
+
 UNUSED = [
     ("causal", "gemma3", None),
     ("seq2seq", "m2m_100", None),
