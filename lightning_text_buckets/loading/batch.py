@@ -38,6 +38,7 @@ class RowFacts:
         extras: The real rows' values exactly as they were read, where a tensor would round them.
         causal: Whether each label is predicted from the place before it.
         rows_are_targets: Whether each real row adds one term to the loss, however many labels it has.
+        shared: The tokens that rows take from other rows, and that are not computed again.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class RowFacts:
         self.numbers, self.lengths, self.places, self.extras = numbers, lengths, places, extras
         self.causal, self.weight, self.rows_are_targets = causal, weight, rows_are_targets
         self.divisor = np.array(weight or 1, np.float32)
-        self.usage = Usage()
+        self.usage, self.shared = Usage(), 0
 
 
 class SideTensors:
@@ -317,10 +318,14 @@ class Batch:
 
 
 def attention_bias(queries: Tensor, keys: Tensor, causal: bool, dtype: torch.dtype) -> Tensor:
-    """0 where the segment ids agree, and the lowest number elsewhere. Eager attention would misread truth values."""
+    """0 where the segment ids agree, and the lowest number elsewhere."""
     allowed = queries[:, None, :, None] == keys[:, None, None, :]
-    bias = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
-    return bias.masked_fill_(~(allowed.tril() if causal else allowed), torch.finfo(dtype).min)
+    return as_bias(allowed.tril() if causal else allowed, dtype)
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask as what is added to attention scores. Eager attention would misread truth values."""
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
 
 
 def widened(losses: Tensor) -> Tensor:
@@ -348,9 +353,9 @@ def has_weights(batch: Batch) -> bool:
 
 
 def count_tokens(batch: Batch) -> tuple[int, int]:
-    """The real tokens of a batch and all its tokens, found without waiting for its device."""
+    """The real tokens that a batch computes and all its tokens, found without waiting for its device."""
     real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch._facts.lengths.values())
-    return real, batch._facts.places
+    return real - batch._facts.shared, batch._facts.places
 
 
 def exact_extras(batch: Batch) -> dict[Any, list[Any]]:

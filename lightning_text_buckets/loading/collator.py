@@ -15,6 +15,7 @@ from lightning_text_buckets.loading.augmentation import Augmentation
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, LossScale, RowFacts, SideTensors
 from lightning_text_buckets.loading.inputs import Derived, Inputs, PerRow, PerToken, Tokens
 from lightning_text_buckets.loading.packing import FieldKeys, PackedBatch, Packing, Placement
+from lightning_text_buckets.loading.shared import SharedBatch, subtree_ends
 from lightning_text_buckets.loading.token_inputs import TokenInputs
 from lightning_text_buckets.store.columns import Strings
 from lightning_text_buckets.store.ragged import Array
@@ -59,6 +60,13 @@ class Collator:
         for each in self.inputs.values():
             if isinstance(each, Tokens | PerToken) and fields[each.field] != 1:
                 raise ValueError(f"A task's inputs need one Tokens for the field {each.field!r}")
+        if self._shares and (len(tokens) > 1 or not self._causal_labels or tokens[0].mask is None):
+            raise ValueError(
+                "share_prefixes needs a task in which a decoder predicts each next token of one field, as in "
+                "CausalLMDataModule. Elsewhere a token sees what follows it, so leave the option out."
+            )
+        if self._shares and self.augmentation is not None:
+            raise ValueError("share_prefixes cannot serve a task with augment, which changes each row in its own way")
 
     def collate(self, table: ExampleTable, planned: PlannedBatch, mean_weight: float, epoch: int | Array = 0) -> Batch:
         """Gather one batch, with filler up to its planned size.
@@ -92,8 +100,9 @@ class Collator:
         exact = {name: values.take(table.input_rows(real)) for name, values in extras.items()}
         places = planned.size * sum(planned.widths)
         causal, rows_are_targets = bool(self._causal_labels), num_targets == len(real) and bool(targets.all())
-        make: Any = Batch if self.packing is None else partial(PackedBatch, _keys=self._field_keys)
-        return make(
+        packed = SharedBatch if self._shares else PackedBatch
+        make: Any = Batch if self.packing is None else partial(packed, _keys=self._field_keys)
+        batch = make(
             _scale=LossScale(weight / mean_weight if weight else 0.0),
             split=self.split,
             num_rows=len(real),
@@ -105,6 +114,10 @@ class Collator:
             _facts=RowFacts(table.row_numbers(real), lengths, places, weight, exact, causal, rows_are_targets),
             _side=SideTensors(tensors, side),
         )
+        if self._shares:
+            (keys,) = self._field_keys.values()
+            batch[keys.mask], batch._facts.shared = batch.block_mask(causal=True), int(tensors["shared"].sum())
+        return batch
 
     def _pad(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:
         arrays: dict[str, Any] = {}
@@ -120,14 +133,20 @@ class Collator:
         assert planned.sequence_bounds is not None
         placed = rows[: max(len(planned.rows), 1)]
         bounds = planned.sequence_bounds if len(planned.rows) else np.arange(2)
+        shared = planned.shared if self._shares and len(planned.rows) else np.zeros(len(placed), np.int64)
         arrays, lengths, tensors = dict[str, Any](), {}, dict[str, Any](segments={}, starts={})
         for (name, column), width in zip(table.fields.items(), planned.widths, strict=True):
-            placement = Placement(np.minimum(column.lengths.take(placed), width), bounds, (planned.size, width))
+            whole = np.minimum(column.lengths.take(placed), width)
+            placement = Placement(whole, bounds, (planned.size, width), shared if self._shares else None)
             arrays |= self._fields[name].packed(column, placed, placement)
-            lengths[name], starts = (_zero_extended(each, len(rows)) for each in (placement.lengths, placement.starts))
+            lengths[name], starts = (_zero_extended(each, len(rows)) for each in (whole, placement.starts))
             tensors["starts"][name] = torch.from_numpy(starts)
             tensors["segments"][name] = torch.from_numpy(placement.segment_ids())
-            if self.packing.flat and len(table.fields) == 1:
+            if self._shares:
+                assert shared is not None
+                tensors["shared"] = torch.from_numpy(_zero_extended(shared, len(rows)).astype(np.int64))
+                tensors["subtree_ends"] = subtree_ends(torch.from_numpy(arrays[self._fields[name].tokens.positions]))
+            elif self.packing.flat and len(table.fields) == 1:
                 arrays |= placement.variable_length_inputs(len(rows), static=bool(self.packing.static_rows))
         if self._causal_labels:  # with a cache, transformers does not look for rows in position_ids
             arrays["use_cache"] = False
@@ -169,6 +188,10 @@ class Collator:
                 arrays[key][real:] = each.pad
         for key in self._token_labels if has_filler and self.packing is None else ():
             arrays[key][real:] = IGNORED_LABEL
+
+    @property
+    def _shares(self) -> bool:
+        return self.packing is not None and self.packing.shares_prefixes
 
     @cached_property
     def _fields(self) -> dict[str, TokenInputs]:

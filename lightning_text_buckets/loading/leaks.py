@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.loading.packing import PackedBatch
+from lightning_text_buckets.loading.shared import SharedBatch
+from lightning_text_buckets.loading.windows import DroppedWindow, attention_windows, refuse_dropped_window
 
 _LEAST_TOLERANCE = 2e-4  # of the largest output; rounding in float32 stays far below it
 _ROUNDINGS = 16  # between two shapes of batch, whose sums are taken in other orders
 _ROUNDINGS_AT_ONE_SHAPE = 4
 _REMEDY = "Use a policy that pads, such as MaxTokens."
 _passed: WeakSet[nn.Module] = WeakSet()
+_passed_with_sharing: WeakSet[nn.Module] = WeakSet()
 
 
 def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | None = None) -> float:
@@ -48,7 +51,10 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
     share = _compare(model, batch, run or (lambda batch: model(**batch)))
     if math.isnan(share):
         raise ValueError("The model's output is not finite even for a row alone, so check_packing cannot tell")
-    _passed.update(model.modules())
+    if not isinstance(batch, SharedBatch):
+        _passed.update(model.modules())
+    elif not any(map(attention_windows, _networks(model))):  # a later row may outgrow a window
+        _passed_with_sharing.update(model.modules())
     return share
 
 
@@ -70,20 +76,34 @@ class PackingGuard:
             self._reach = np.maximum(self._reach, _reach_of(batch))
 
 
-def unchecked_networks(module: nn.Module) -> Iterator[nn.Module]:
+def unchecked_networks(module: nn.Module, batch: Batch) -> Iterator[nn.Module]:
     """The models of transformers in a module, outermost first, that have neither passed the check nor have a guard."""
-    if module in _passed or any(isinstance(each, PackingGuard) for each in vars(module).values()):
+    passed = _passed_with_sharing if isinstance(batch, SharedBatch) else _passed
+    if module in passed or any(isinstance(each, PackingGuard) for each in vars(module).values()):
         return
-    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+    if _is_of_transformers(module):
         yield module
     for child in module.children():
-        yield from unchecked_networks(child)
+        yield from unchecked_networks(child, batch)
+
+
+def _is_of_transformers(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _networks(model: nn.Module) -> Iterator[nn.Module]:
+    return filter(_is_of_transformers, model.modules())
+
+
+def sharing_reach(batch: Batch) -> int:
+    """Whether rows share a single token, or more. A model may lose a branch's beginning, and be right without any."""
+    return min(batch._facts.shared, 1) + (batch._facts.shared > batch.num_rows)
 
 
 def _reach_of(batch: PackedBatch) -> Any:
-    """Each field's longest row and its width, and whether any sequence holds two rows."""
+    """Each field's longest row and its width, whether any sequence holds two rows, and whether rows share."""
     sizes = [(lengths.max(), batch.segment_ids_of(name).shape[1]) for name, lengths in batch._facts.lengths.items()]
-    return np.append(sizes, _has_neighbours(batch))
+    return np.append(sizes, (_has_neighbours(batch), sharing_reach(batch)))
 
 
 def _has_neighbours(batch: PackedBatch) -> bool:
@@ -98,8 +118,16 @@ def telling_segments(segments: Tensor) -> list[int]:
     return [max(int(segment), 1) for segment in (first[crowded], last[crowded], last[fullest], longest)]
 
 
-def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> float:
+def telling_rows(batch: PackedBatch) -> list[int]:
+    """The rows of ``telling_segments``, with the longest by its whole length, and the row that shares most."""
     rows = [segment - 1 for segment in telling_segments(batch.segment_ids)]
+    if isinstance(batch, SharedBatch):
+        rows[0], rows[-1] = int(batch.shared_lengths.argmax()), int(next(iter(batch.lengths.values())).argmax())
+    return rows
+
+
+def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> float:
+    rows = telling_rows(batch)
     rows += [int(lengths.argmax()) for lengths in list(batch._facts.lengths.values())[1:]]
     outputs: list[Tensor] = []
 
@@ -116,28 +144,38 @@ def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) 
         return [_part_of(packed, batch, row, each) for row, each in zip(rows, outputs, strict=True)]
 
     def among_others() -> list[Tensor]:
-        passes = [together(_with_other_tokens(batch, parity)) for parity in (0, 1)]
+        passes = [together(_with_other_tokens(batch, rows, parity)) for parity in (0, 1)]
         return [passes[(row + 1) % 2][place] for place, row in enumerate(rows)]
 
-    return compare_rows(
-        model, batch.row_mask.device, alone, together, among_others, subject="The model", remedy=_REMEDY
-    )
+    with ExitStack() as hooks:
+        for net in _networks(model) if isinstance(batch, SharedBatch) else ():
+            hooks.enter_context(net.register_forward_pre_hook(refuse_dropped_window, with_kwargs=True))
+        return compare_rows(
+            model, batch.row_mask.device, alone, together, among_others, subject="The model", remedy=_REMEDY
+        )
 
 
-def other_tokens(values: Tensor, segments: Tensor, kept_parity: int) -> Tensor:
-    """Ids or embeddings, with every second row's mirrored within their range. So each kept row has new neighbours."""
+def other_tokens(values: Tensor, segments: Tensor, kept_parity: int, kept_rows: Iterable[Tensor]) -> Tensor:
+    """Ids or embeddings, with every second row's mirrored within their range. So each kept row has new neighbours.
+
+    ``kept_rows`` has the places of those that are compared, which keep the beginnings that they share too.
+    """
     is_real = segments > 0 if values.is_floating_point() else (segments > 0) & (values != IGNORED_LABEL)
     if not is_real.any():
         return values
     real, is_changed, changed = values[is_real], is_real & (segments % 2 != kept_parity), values.clone()
+    for places in kept_rows:
+        is_changed &= ~places
     changed[is_changed] = real.max() + real.min() - values[is_changed]
     return changed
 
 
-def _with_other_tokens(batch: PackedBatch, kept_parity: int) -> PackedBatch:
-    changed = copy.copy(batch)
+def _with_other_tokens(batch: PackedBatch, rows: list[int], kept_parity: int) -> PackedBatch:
+    changed, kept = copy.copy(batch), [row for row in rows if (row + 1) % 2 == kept_parity]
     changed.inputs = batch.inputs | {
-        keys.ids: other_tokens(batch[keys.ids], batch.segment_ids_of(field), kept_parity)
+        keys.ids: other_tokens(
+            batch[keys.ids], batch.segment_ids_of(field), kept_parity, [batch.places_of(row, field) for row in kept]
+        )
         for field, keys in batch._keys.items()
         if keys.ids in batch
     }
@@ -169,6 +207,8 @@ def compare_rows(
             difference = _largest_difference(packed, expected)
             is_coarse = _ROUNDINGS * rounding > _LEAST_TOLERANCE
             leak = _largest_difference(among_others(), packed) if among_others and is_coarse else 0
+        except DroppedWindow:
+            raise
         except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):
                 raise
@@ -205,10 +245,10 @@ def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Ten
     """A row's part of the output. Where there are several fields, a value for each token is one for each label."""
     if alone.ndim < 2 and output.shape == (len(batch.row_mask), *alone.shape):
         return output[row]
-    segments = batch.segment_ids_of(next((name for name, keys in batch._keys.items() if keys.ids == "labels"), None))
-    if output.shape[:2] != segments.shape:
+    places = batch.places_of(row, next((name for name, keys in batch._keys.items() if keys.ids == "labels"), None))
+    if output.shape[:2] != places.shape:
         raise ValueError(f"its output has the shape {list(output.shape)}, which fits neither the rows nor the tokens")
-    own = output[segments == row + 1]  # unpacking every row's logits would take many times the batch's memory
+    own = output[places]  # unpacking every row's logits would take many times the batch's memory
     return own if len(own) else alone
 
 

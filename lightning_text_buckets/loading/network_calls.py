@@ -11,12 +11,25 @@ from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.generators import kept_generators
-from lightning_text_buckets.loading.leaks import compare_rows, other_tokens, telling_segments, unchecked_networks
+from lightning_text_buckets.loading.leaks import (
+    compare_rows,
+    other_tokens,
+    sharing_reach,
+    telling_rows,
+    telling_segments,
+    unchecked_networks,
+)
 from lightning_text_buckets.loading.packing import PackedBatch
+from lightning_text_buckets.loading.shared import SharedBatch
+from lightning_text_buckets.loading.windows import refuse_dropped_window
 
 _REMEDY = (
     "A decoder needs position_ids, use_cache=False and no attention_mask, and an encoder needs position_ids and a mask "
     "such as batch.block_mask(). Or use HuggingFaceModel, or a policy that pads, such as MaxTokens."
+)
+_REMEDY_FOR_SHARING = (
+    "A decoder needs the batch's own position_ids and attention_mask, under SDPA or eager attention. Or use "
+    "HuggingFaceModel, or leave out share_prefixes."
 )
 _NOT_FOR_A_ROW = ("attention_mask", "position_ids")
 
@@ -37,7 +50,7 @@ class CallGuard:
         reach = _reach_of(batch)
         if not on_any_rank(bool((reach > self._reach).any())):
             return []
-        networks = list(unchecked_networks(module))
+        networks = list(unchecked_networks(module, batch))
         self._reach, self._has_networks = np.maximum(self._reach, reach), bool(networks)
         return networks
 
@@ -63,7 +76,8 @@ def _reach_of(batch: Batch) -> Any:
     """Widths count by their powers of two, since flat batches of a dataset all differ a little."""
     lines, width = next((each.shape[:2] for each in batch.values() if getattr(each, "ndim", 0) > 1), (0, 0))
     longest = max(int(lengths.max()) for lengths in batch.lengths.values())
-    return np.array([longest, width if isinstance(batch, PackedBatch) else width.bit_length(), batch.num_rows > lines])
+    width = width if isinstance(batch, PackedBatch) else width.bit_length()
+    return np.array([longest, width, batch.num_rows > lines, sharing_reach(batch)])
 
 
 def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
@@ -89,23 +103,30 @@ def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
         return net(**given)[0]
 
     def alone(segment: int) -> Tensor:
-        own = segments == segment
+        own = places[segment]
         return output_for({key: each[own][None] for key, each in by_token.items() if key not in _NOT_FOR_A_ROW})[0]
 
     def together(given: dict[str, Any] = inputs) -> list[Tensor]:
         output = output_for(given)
         if output.shape[:2] != segments.shape or output.ndim < 3:
             raise ValueError(f"its output has the shape {list(output.shape)}, and not a value for each token")
-        return [output[segments == segment] for segment in rows]
+        return [output[places[segment]] for segment in rows]
 
     def among_others() -> list[Tensor]:
         key = next(key for key, value in inputs.items() if value is main)
-        passes = [together(inputs | {key: other_tokens(main, segments, parity)}) for parity in (0, 1)]
+        kept = [[own for segment, own in places.items() if segment % 2 == parity] for parity in (0, 1)]
+        passes = [together(inputs | {key: other_tokens(main, segments, parity, kept[parity])}) for parity in (0, 1)]
         return [passes[segment % 2][place] for place, segment in enumerate(rows)]
 
-    rows = telling_segments(segments)
+    if isinstance(batch, SharedBatch):
+        refuse_dropped_window(net, (), inputs)
+        rows, remedy = [row + 1 for row in telling_rows(batch)], _REMEDY_FOR_SHARING
+        places = {segment: batch.places_of(segment - 1).to(main.device) for segment in rows}
+    else:
+        rows, remedy = telling_segments(segments), _REMEDY
+        places = {segment: segments == segment for segment in rows}
     compare_rows(
-        net, main.device, lambda: list(map(alone, rows)), together, among_others, subject=subject, remedy=_REMEDY
+        net, main.device, lambda: list(map(alone, rows)), together, among_others, subject=subject, remedy=remedy
     )
 
 

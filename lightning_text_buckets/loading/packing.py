@@ -74,8 +74,14 @@ class PackedBatch(Batch):
         field = field or next(iter(self._facts.lengths))
         lengths, steps = self.lengths[field], torch.arange(max(self._facts.lengths[field].max(), 1))
         is_real = (steps < lengths[:, None]).to(values.device)
-        places = (self._side.tensors["starts"][field][:, None] + steps.to(values.device)) * is_real
+        places = self._places(field, steps.to(values.device)) * is_real
         return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
+
+    def places_of(self, row: int, field: str | None = None) -> Tensor:
+        """A mask of one row's tokens. Unlike ``unpack``, it copies no values of other rows."""
+        segments, field = self.segment_ids_of(field), field or next(iter(self._facts.lengths))
+        places = self._places(field, torch.arange(self._facts.lengths[field][row], device=segments.device))[row]
+        return torch.zeros_like(segments, dtype=torch.bool).flatten().index_fill_(0, places, True).view_as(segments)
 
     def side_by_row(self) -> dict[str, Any]:
         field_of = {key: name for name, keys in self._keys.items() for key in keys.per_token}
@@ -94,7 +100,8 @@ class PackedBatch(Batch):
             fill = IGNORED_LABEL if values is self.get("labels") else 0
             return self.unpack(values, field, fill=fill)[row : row + 1, : max(self._facts.lengths[field][row], 1)]
 
-        for key in self.keys() - {keys.positions for keys in self._keys.values()} - set(_FOR_KERNELS):
+        of_layout = {key for keys in self._keys.values() for key in (keys.positions, keys.mask)} | set(_FOR_KERNELS)
+        for key in self.keys() - of_layout:
             value, shape = self[key], getattr(self[key], "shape", ())
             if key in field_of or (shape[:2] == self.segment_ids.shape and not _is_label_by_class(key, value)):
                 value = tokens(value, field_of.get(key, main))
@@ -119,6 +126,10 @@ class PackedBatch(Batch):
             _side=SideTensors({}),
         )
 
+    def _places(self, field: str, steps: Tensor) -> Tensor:
+        """The place of each row's token at each of these positions, with the sequences one after another."""
+        return self._side.tensors["starts"][field][:, None] + steps
+
     def _at_each_label(self, by_row: Tensor, key: str) -> Tensor:
         field = next((name for name, keys in self._keys.items() if key in keys.per_token), None)
         return F.pad(by_row, (1, 0))[self.segment_ids_of(field)]
@@ -136,13 +147,16 @@ class Placement:
         lengths: The lengths of the rows, in order.
         bounds: Sequence ``i`` holds the rows from ``bounds[i]`` up to ``bounds[i + 1]``.
         shape: The number of sequences, and their width.
+        shared: How many of its first tokens each row takes from the row before, if rows share prefixes.
 
     Attributes:
-        starts: Each row's first place, with the sequences one after another.
+        lengths: How many places each row adds.
+        starts: The first of those places, with the sequences one after another.
         positions: Each token's position in its row.
     """
 
-    def __init__(self, lengths: Array, bounds: Array, shape: tuple[int, int]) -> None:
+    def __init__(self, lengths: Array, bounds: Array, shape: tuple[int, int], shared: Array | None = None) -> None:
+        lengths = lengths if shared is None else lengths - shared
         self.lengths, self.shape = lengths, shape
         self._ends = lengths.cumsum()
         self.starts = before = self._ends - lengths
@@ -153,6 +167,8 @@ class Placement:
             gaps = np.arange(len(bounds) - 1) * shape[1] - before[bounds[:-1]]
             self.starts = before + gaps.repeat(bounds[1:] - bounds[:-1])
             self._places = self.from_each(self.starts)
+        if shared is not None:
+            self.positions += shared.repeat(lengths)
 
     def from_each(self, starts: Array) -> Array:
         """Where each token is, if the rows begin at ``starts``."""
@@ -185,7 +201,9 @@ class Packing:
     Attributes:
         flat: Whether a batch is one sequence.
         static_rows: Under ``static_shapes``, the number of rows that every batch is filled up to.
+        shares_prefixes: Whether the rows of a sequence hold their common beginning once.
     """
 
     flat: bool
     static_rows: int | None
+    shares_prefixes: bool = False

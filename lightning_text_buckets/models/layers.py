@@ -27,7 +27,9 @@ class Embedding(nn.Module):
 
 
 def positions_and_mask(attention_mask: Tensor | None, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
-    """From the mask of a padded batch, or else the positions of a packed one."""
+    """From the mask of a padded batch, the positions of a packed one, or both where rows share prefixes."""
+    if attention_mask is not None and attention_mask.ndim == 4 and position_ids is not None:
+        return position_ids, attention_mask == 0
     if attention_mask is not None:
         return attention_mask.cumsum(1) - 1, attention_mask  # so padding on either side changes nothing
     if position_ids is None:

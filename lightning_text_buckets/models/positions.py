@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.loading.shared import is_shared
 from lightning_text_buckets.models.token_ids import count_embeddings
 
 _SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask", "at")
@@ -57,7 +58,7 @@ def positions_by_field(net: Any, has_two_sides: bool) -> dict[str, Positions]:
 
 
 def is_packed(inputs: Any) -> bool:
-    return "position_ids" in inputs and "attention_mask" not in inputs
+    return "position_ids" in inputs and ("attention_mask" not in inputs or is_shared(inputs))
 
 
 def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[int] = ()) -> None:

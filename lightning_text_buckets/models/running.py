@@ -10,9 +10,11 @@ from torch.nn import functional as F
 
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.loading.shared import is_shared
 from lightning_text_buckets.models import packed_inputs, positions
 from lightning_text_buckets.models.first_token import only_first_token
 from lightning_text_buckets.models.precision import cast_inputs
+from lightning_text_buckets.models.shared_inputs import with_tree_masks
 from lightning_text_buckets.models.token_ids import count_embeddings, decoder_inputs
 
 _PROBE_TOKENS, _PROBE_PADDING = 11, 5
@@ -84,7 +86,10 @@ class Runner:
             return packed_inputs.translate(net, inputs)
         first = self.limits["text"].first if self.limits else 0
         causal = logits_per == "next token" or packed_inputs.is_decoder(net)
-        inputs = packed_inputs.for_each_token(net, inputs, first, causal=causal)
+        if is_shared(inputs):
+            inputs = with_tree_masks(net, inputs, first)
+        else:
+            inputs = packed_inputs.for_each_token(net, inputs, first, causal=causal)
         if logits_per != "row":
             return self._objective.logits(net(**inputs)) if at is None else packed_inputs.logits_at(net, inputs, at)
         if at is None:
