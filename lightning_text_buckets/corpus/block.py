@@ -1,6 +1,6 @@
 """The unit in which every reader hands over its rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,17 +15,22 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Places:
-    """Where some rows came from: lines count from 1, as in an editor, and rows from 0, as in Python."""
+    """Where some rows came from: lines count from 1, as in an editor, and rows from 0, as in Python.
+
+    Attributes:
+        offset: Gives what to add to the numbers. For a span of a large text it reads all before, so it is for errors.
+    """
 
     name: str
     unit: str
     numbers: Sequence[int] | Indices
+    offset: Callable[[], int] = int
 
     def __call__(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.numbers[row]}"
+        return f"{self.name}, {self.unit} {self.numbers[row] + self.offset()}"
 
     def __getitem__(self, rows: slice | Indices) -> "Places":
-        return Places(self.name, self.unit, np.asarray(self.numbers)[rows])
+        return replace(self, numbers=np.asarray(self.numbers)[rows])
 
 
 def locate_row(blocks: Iterable[Places], row: int) -> str:

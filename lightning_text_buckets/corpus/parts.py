@@ -1,22 +1,25 @@
 """Choosing the reader for a file."""
 
+import codecs
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_text_buckets.corpus.block import Block
-from lightning_text_buckets.corpus.formats.columnar import read_arrow, read_parquet
+from lightning_text_buckets.corpus.formats.columnar import read_arrow, read_parquet, row_group_spans
 from lightning_text_buckets.corpus.formats.conll import read_conll
 from lightning_text_buckets.corpus.formats.decoding import read_utf8
 from lightning_text_buckets.corpus.formats.delimited import read_delimited
 from lightning_text_buckets.corpus.formats.detection import text_format
-from lightning_text_buckets.corpus.formats.json_files import read_json
+from lightning_text_buckets.corpus.formats.json_files import has_record_a_line, read_json, read_json_lines
+from lightning_text_buckets.corpus.formats.line_spans import line_spans, read_span
 from lightning_text_buckets.corpus.formats.lines import read_fasttext, read_label_text, read_lines
 from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.formats.workbooks import read_workbook
 from lightning_text_buckets.corpus.row_filter import RowFilter
 from lightning_text_buckets.corpus.sources.files import StoredFile
-from lightning_text_buckets.corpus.spec import CorpusError, Request, text_identity
+from lightning_text_buckets.corpus.spec import CorpusError, Request, changed_in_use, text_identity
 
 _BY_EXTENSION = {
     ".csv": "csv",
@@ -32,7 +35,8 @@ _BY_EXTENSION = {
     ".xlsx": "xlsx",
     ".xlsm": "xlsx",
 }
-_TEXT_READERS: dict[str, Callable[[Iterator[bytes], StoredFile, Request], Iterator[Block]]] = {
+_TextReader = Callable[[Iterator[bytes], StoredFile, Request], Iterator[Block]]
+_TEXT_READERS: dict[str, _TextReader] = {
     "csv": partial(read_delimited, usual=","),
     "tsv": partial(read_delimited, usual="\t"),
     "table": read_delimited,
@@ -97,13 +101,36 @@ class FilePart:
         return self.file.identity(), self._format, self.request.header, *used, *text_identity(options)
 
     def blocks(self) -> Iterator[Block]:
-        if self._filter:
-            return self._filter.apply(self._unfiltered_blocks(self._filter), self.request)
-        return self._read(self.request)
+        return self._filtered(self._read(self._unfiltered_request))
+
+    def spans(self, count: int) -> list[range]:
+        """Up to `count` spans that `blocks_in` reads apart, or none if the file cannot be split."""
+        file = self.file
+        if not file.can_seek or self._format in ("arrow", "xlsx"):
+            return []
+        if self._format == "parquet":
+            return row_group_spans(file, count)
+        is_utf8 = codecs.lookup(file.options.encoding).name in ("utf-8", "utf-8-sig")
+        return line_spans(file, count) if is_utf8 and self._line_reader() else []
+
+    def blocks_in(self, span: range) -> Iterator[Block]:
+        """The rows of one of the `spans`."""
+        file, request = self.file, self._unfiltered_request
+        if self._format == "parquet":
+            yield from self._filtered(read_parquet(file, request.wanted, span))
+            return
+        if (reader := self._line_reader()) is None:
+            raise changed_in_use(self.name)
+        try:
+            blocks = read_span(file, span, lambda chunks: reader(read_utf8(file, request, chunks), file, request))
+            yield from self._filtered(blocks)
+        except CorpusError:
+            deque(self.blocks(), 0)  # which raises it again, with its line in the whole file
+            raise
 
     def describe_lack_of_rows(self) -> str:
         """Why the file gives no row, if that is not plain."""
-        if self._filter and (block := next(self._unfiltered_blocks(self._filter), None)):
+        if self._filter and (block := next(self._read(self._unfiltered_request), None)):
             return self._filter.describe_miss(block)
         return ""
 
@@ -111,8 +138,22 @@ class FilePart:
     def _filter(self) -> RowFilter | None:
         return RowFilter.of(self.file.options.where) if self.file.options.where else None
 
-    def _unfiltered_blocks(self, row_filter: RowFilter) -> Iterator[Block]:
-        return self._read(replace(self.request, wanted=row_filter.wanted(self.request.wanted)))
+    @property
+    def _unfiltered_request(self) -> Request:
+        return replace(self.request, wanted=self._filter.wanted(self.request.wanted)) if self._filter else self.request
+
+    def _filtered(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        return self._filter.apply(blocks, self.request) if self._filter else blocks
+
+    def _line_reader(self) -> _TextReader | None:
+        """The reader of a text in which every line break ends a row. Quotes in a table may enclose one."""
+        file, request = self.file, self._unfiltered_request
+        head = next(read_utf8(file, request), b"")
+        name = head and text_format(head, file, self._format, request)
+        if name in ("json", "jsonl"):
+            return read_json_lines if has_record_a_line(head, file, request, lines_expected=name == "jsonl") else None
+        is_plain_table = name in ("csv", "tsv", "table") and file.options.quoting is False
+        return _TEXT_READERS[str(name)] if is_plain_table or name in ("lines", "label_text", "fasttext") else None
 
     def _read(self, request: Request) -> Iterator[Block]:
         file = self.file

@@ -20,6 +20,7 @@ from lightning_text_buckets.corpus.parts import FilePart
 from lightning_text_buckets.corpus.sources.downloads import Downloads
 from lightning_text_buckets.corpus.sources.files import StoredFile, find_files
 from lightning_text_buckets.corpus.spec import CorpusError, CorpusFile, Request, WantedColumns
+from lightning_text_buckets.corpus.units import Unit, units_of
 
 # Raise this whenever the same bytes and options come to be read differently. It retires cache entries only.
 READER_VERSION = 4
@@ -76,18 +77,29 @@ class Corpus:
 
     def blocks_of(self, index: int) -> Iterator[Block]:
         """The rows of one part, which must have the same fields as the parts that were read before it."""
-        part = self.parts[index]
-        with naming_copies([part]):
-            for block in part.blocks():
-                sparse = {field for field, want in self.wanted.items() if want.sparse and not want.required}
-                self._fields_seen.setdefault(tuple(sorted(block.fields.keys() - sparse)), part.name)
-                if len(self._fields_seen) > 1 and self.strict:
-                    gives = (f"{name} gives {listing(fields)}" for fields, name in self._fields_seen.items())
-                    raise CorpusError(
-                        f"The files of a split must have the same columns, but {' and '.join(gives)}. "
-                        "Give the column to every file, or to none."
-                    )
+        return self.blocks_of_unit(Unit(self.parts[index], 0))
+
+    def units_of(self, index: int, size: int | None = None) -> list[Unit]:
+        """The units of one part, of about `size` bytes each. Together, they have its rows in order."""
+        return units_of(self.parts[index], size)
+
+    def blocks_of_unit(self, unit: Unit) -> Iterator[Block]:
+        """The rows of one unit, which must have the same fields as those that were read before it."""
+        with naming_copies([unit.part]):
+            for block in unit.blocks():
+                self.check_fields(block.fields, unit.part.name)
                 yield block
+
+    def check_fields(self, fields: Iterable[str], part_name: str) -> None:
+        """Raise unless a part gives the same fields as those that were checked before it."""
+        sparse = {field for field, want in self.wanted.items() if want.sparse and not want.required}
+        self._fields_seen.setdefault(tuple(sorted(set(fields) - sparse)), part_name)
+        if len(self._fields_seen) > 1 and self.strict:
+            gives = (f"{name} gives {listing(fields)}" for fields, name in self._fields_seen.items())
+            raise CorpusError(
+                f"The files of a split must have the same columns, but {' and '.join(gives)}. "
+                "Give the column to every file, or to none."
+            )
 
     @cached_property
     def _fields_seen(self) -> dict[tuple[str, ...], str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,8 +20,8 @@ BATCH_ROWS = 16_384
 _ARROW_FILE_MAGIC = b"ARROW1"
 
 
-def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
-    """The wanted columns of a Parquet file; the others are not read."""
+def read_parquet(file: StoredFile, wanted: WantedColumns, span: range | None = None) -> Iterator[Block]:
+    """The wanted columns of a Parquet file, or of a span of its row groups. The others are not read."""
     import pyarrow.parquet as pq  # it loads every cloud file system, which other formats need not wait for
 
     with file.seekable() as stored:
@@ -31,9 +32,20 @@ def read_parquet(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
         batches = parquet.iter_batches(
             batch_size=min(BATCH_ROWS, 1 + 2 * BLOCK_BYTES // (1 + row_bytes)),
             columns=sorted({path[0] for group in paths.values() for path in group}),
+            row_groups=span and list(span),
             use_threads=False,
         )
-        yield from _file_blocks(batches, parquet.schema_arrow, file, wanted)
+        first_row = sum(group.num_rows for group in groups[: span.start if span else 0])
+        yield from _file_blocks(batches, parquet.schema_arrow, file, wanted, first_row)
+
+
+def row_group_spans(file: StoredFile, count: int) -> list[range]:
+    """Up to `count` ranges of the row groups of a Parquet file."""
+    import pyarrow.parquet as pq
+
+    with file.seekable() as stored:
+        groups = pq.read_metadata(stored).num_row_groups
+    return [range(*bounds) for bounds in pairwise(sorted({groups * number // count for number in range(count + 1)}))]
 
 
 def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
@@ -47,10 +59,10 @@ def read_arrow(file: StoredFile, wanted: WantedColumns) -> Iterator[Block]:
 
 
 def _file_blocks(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: StoredFile, wanted: WantedColumns
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: StoredFile, wanted: WantedColumns, first_row: int = 0
 ) -> Iterator[Block]:
     names, options = class_names(schema, wanted, file.name), file.options
-    for block in read_batches(batches, schema, wanted, file.name, options.max_record_bytes, options.errors):
+    for block in read_batches(batches, schema, wanted, file.name, options.max_record_bytes, options.errors, first_row):
         yield replace(block, class_names=names)
 
 
@@ -91,9 +103,10 @@ def read_batches(
     name: str,
     limit: int = LARGEST_LIMIT,
     errors: str = "strict",
+    first_row: int = 0,
 ) -> Iterator[Block]:
     """Blocks from record batches of any size."""
-    paths, done = select_paths(schema, wanted, name), 0
+    paths, done = select_paths(schema, wanted, name), first_row
     for batch in batches:
         for start in range(0, len(batch), BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS)

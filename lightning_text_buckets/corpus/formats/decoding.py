@@ -19,14 +19,14 @@ _ENCODING_ADVICE = (
 _TWO_BYTE_CHARACTERS = re.compile("\0(?:[^\0]\0){3}|\n\0")
 
 
-def read_utf8(file: StoredFile, request: Request) -> Iterator[bytes]:
-    """The text of a file in UTF-8, cut between characters, and without byte-order marks."""
+def read_utf8(file: StoredFile, request: Request, chunks: Iterator[bytes] | None = None) -> Iterator[bytes]:
+    """The text of a file, or of some `chunks` of it, in UTF-8, cut between characters and without byte-order marks."""
     limit = max(MAX_BLANK_BYTES, file.options.max_record_bytes)
     filler = (_FILLER + (file.options.delimiter or "")).encode()
     # Blank chunks wait for the text after them, so that no time is spent on those of a file that will be refused.
     waiting: list[bytes] = []
     blank_bytes, empty, last = 0, True, b""
-    for line, chunk in _decode(file):
+    for line, chunk in _decode(file, chunks or file.chunks()):
         if request.strict and codecs.BOM_UTF8 in chunk:  # each of the files that `cat` joined may have one
             chunk = (last + chunk).replace(b"\n" + codecs.BOM_UTF8, b"\n")[len(last) :]
         waiting.append(chunk)
@@ -46,11 +46,11 @@ def read_utf8(file: StoredFile, request: Request) -> Iterator[bytes]:
     yield from waiting
 
 
-def _decode(file: StoredFile) -> Iterator[tuple[int, bytes]]:
+def _decode(file: StoredFile, chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each chunk, with the line on which it begins."""
     encoding, line = file.options.encoding, 1
     try:
-        for number, text in enumerate(codecs.iterdecode(file.chunks(), encoding, file.options.errors)):
+        for number, text in enumerate(codecs.iterdecode(chunks, encoding, file.options.errors)):
             nuls = "\0" in text and text.count("\0")
             if nuls > 1 and (20 * nuls > len(text) or _TWO_BYTE_CHARACTERS.search(text)):
                 line += text.count("\n", 0, text.index("\0"))

@@ -29,12 +29,17 @@ _COLUMNS_ADVICE = "If each key holds a column, pass pandas.read_json(path, dtype
 def read_json(text: Iterator[bytes], file: StoredFile, request: Request, *, lines_expected: bool) -> Iterator[Block]:
     """The records of a JSON file. Its extension does not say which kind it is, so its start does."""
     head, text = peek(text)
-    first, _, others = (head or b"").strip().partition(b"\n")
+    if has_record_a_line(head or b"", file, request, lines_expected=lines_expected):
+        return read_json_lines(text, file, request)
+    return _read_document(text, _Records(file, request), file.options.records or _usual_nesting(head or b"", request))
+
+
+def has_record_a_line(head: bytes, file: StoredFile, request: Request, *, lines_expected: bool) -> bool:
+    """Whether a JSON file that begins with `head` is read as JSON Lines."""
+    first, _, others = head.strip().partition(b"\n")
     one_a_line = first.rstrip().endswith((b"}", b"]")) and others and not others.lstrip().startswith((b",", b"]"))
-    key = file.options.records or _usual_nesting(head or b"", request)
-    if not key and (one_a_line or (lines_expected and not _DOCUMENT.match(first))):
-        return _read_lines(text, _Records(file, request))
-    return _read_document(text, _Records(file, request), key)
+    is_lines = bool(one_a_line) or (lines_expected and not _DOCUMENT.match(first))
+    return is_lines and not (file.options.records or _usual_nesting(head, request))
 
 
 def _usual_nesting(head: bytes, request: Request) -> str | None:
@@ -127,8 +132,10 @@ def _read_document(text: Iterator[bytes], records: _Records, key: str | None) ->
         yield from records.blocks(reader or records.start(rows, numbers, is_lone=is_lone), rows, numbers)
 
 
-def _read_lines(text: Iterator[bytes], records: _Records) -> Iterator[Block]:
-    name, reader, schema, runs = records.file.name, None, None, split_lines(text, records.file)
+def read_json_lines(text: Iterator[bytes], file: StoredFile, request: Request) -> Iterator[Block]:
+    """The records of a file that has one on each line."""
+    records = _Records(file, request)
+    name, reader, schema, runs = file.name, None, None, split_lines(text, file)
     while lines := next(runs, None):
         if reader is None:
             if not (top := list(islice(_parse_lines(lines, name), SAMPLE_ROWS))):

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import io
 import lzma
+import math
 import os
 import re
 import shutil
@@ -91,14 +92,28 @@ class StoredFile:
         encoding = codecs.lookup(options.encoding).name
         return self._digest, self.compression, encoding, options.delimiter, options.quoting, options.header
 
-    def chunks(self) -> Iterator[bytes]:
-        """The decompressed content, in pieces of a fixed size."""
+    def size(self) -> int:
+        """The bytes that are stored. It is 0 for a streamed URL and for a file in an archive, which are not opened."""
+        with self._reporting():
+            return 0 if self._members or (self.stream and is_url(self.source)) else self._path.stat().st_size
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether reading can begin in the middle. A stream checks `sha256` as it reads the whole."""
+        return not (self.compression or self._members or (self.stream and (is_url(self.source) or self.options.sha256)))
+
+    def chunks(self, span: range | None = None) -> Iterator[bytes]:
+        """The decompressed content, or a span of its bytes, in pieces of a fixed size."""
         with self._reporting(), ExitStack() as stack:
-            from_start = self.stream and not self._members
+            from_start = self.stream and not self._members and span is None
             content = stack.enter_context(self._open_checked({}) if from_start else self._open_seekable())
             if self.compression:
                 content = stack.enter_context(DECOMPRESSORS[self.compression](content))
-            while chunk := content.read(BLOCK_BYTES):
+            if span:
+                content.seek(span.start)
+            left = math.inf if span is None else len(span)
+            while chunk := content.read(int(min(BLOCK_BYTES, left))):
+                left -= len(chunk)
                 yield chunk
 
     @contextmanager
@@ -196,6 +211,14 @@ class StoredFile:
         copy = self._local.open("rb")
         locks.hold(copy)
         return copy
+
+    @property
+    def _path(self) -> Path:
+        """Where the file or its archive lies on this machine. A local file is not read for that."""
+        if not is_url(self.source):
+            return Path(self.source)
+        with self._open_local():
+            return self._local
 
     @cached_property
     def _local(self) -> Path:
