@@ -1,7 +1,7 @@
 """From what ``predict_step`` returns for each batch to one prediction for each input row, in the user's terms."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning_text_buckets.common.plain import plain
@@ -47,21 +47,22 @@ def row_parts(batch: Batch, outputs: Any, data: TextDataModule | None) -> list[R
 
 
 def joined_rows(
-    parts: Iterable[RowPart], count: int, data: TextDataModule | None, *, scores: bool
-) -> list[PredictedRow]:
-    """At least ``count`` rows, in order. A row without a part has the prediction None."""
+    parts: Iterable[RowPart], rows: range, data: TextDataModule | None, *, scores: bool
+) -> Iterator[PredictedRow]:
+    """The prediction of each of ``rows``, and of any later row that has a part. A row without a part has None."""
     by_row = defaultdict[int, list[RowPart]](list)
     for part in parts:
         by_row[part.row].append(part)
-    rows = [PredictedRow(None, {}, {})] * max(count, max(by_row, default=-1) + 1)
-    for row, own in by_row.items():
+    for row in range(rows.start, max(rows.stop, max(by_row, default=-1) + 1)):
+        if (own := by_row.pop(row, None)) is None:
+            yield PredictedRow(None, {}, {})
+            continue
         value, by_class = own[0].value, dict[str, Any]()
         if data is not None:
             value = data.join_prediction([part.value for part in own])
             value, by_class = data.read_scores(value) if scores else (value, {})
             value = data.read_prediction(value)
-        rows[row] = PredictedRow(value, by_class, own[0].extras)
-    return rows
+        yield PredictedRow(value, by_class, own[0].extras)
 
 
 def _rows_of(outputs: Any, real: int, with_filler: int) -> list[Any]:

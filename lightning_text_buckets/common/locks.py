@@ -4,6 +4,7 @@ A lock only saves work, or keeps a file from being pruned. What is written is ri
 has a name of its own, and publishes with one rename.
 """
 
+import errno
 import os
 import platform
 import shutil
@@ -89,6 +90,16 @@ def exclusive(file: BinaryIO, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)  # closing would not release it, had another thread forked meanwhile
+
+
+def try_lock(descriptor: int) -> bool:
+    """Lock a file until it is closed or this process ends. False if another process has it."""
+    if sys.platform != "win32":
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.EACCES, errno.EAGAIN)  # any other means a file system without locks
+    return True
 
 
 def delete(path: Path) -> None:

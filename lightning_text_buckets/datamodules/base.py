@@ -138,6 +138,7 @@ class TextDataModule(FeedDataModule):
         if (option := subsets.holdout_option) and (val is not None or train is None or streaming):
             raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
         cache, columns = Cache(cache_dir), Extras(extras, weight)
+        self._extras = columns
         given, downloads = dict(zip(SPLITS, (train, val, test, predict), strict=True)), cache.directory / "downloads"
         splits = Splits(given, task, columns, header=header, streaming=streaming, downloads=downloads)
         self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets, (batching, eval_batching))
@@ -310,6 +311,11 @@ class TextDataModule(FeedDataModule):
     def join_prediction(self, parts: list[Part]) -> Any:
         """The value for ``read_prediction``, from the parts that share a number in ``batch.indices``."""
         return self.text_task.merge(parts)
+
+    def describe_input(self) -> Any:
+        """In plain values, what decides the rows to predict for and how a prediction is read."""
+        encoding = self.context("predict").cache_key(), self.arguments(), self._extras.key
+        return plain([self._describe_split("predict"), self.known_classes, *encoding])
 
     def count_input_rows(self, name: SplitName) -> int:
         """How many rows an indexed split was read as. The task may have made more of them."""

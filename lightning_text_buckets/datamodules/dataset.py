@@ -1,6 +1,7 @@
 """The DataModule for datasets of one's own."""
 
 from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.hooks import SPLITS, FeedDataModule
 from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.chunked import ChunkedFeed
 from lightning_text_buckets.loading.dataset_source import DatasetSource, takes
 from lightning_text_buckets.loading.example_sizes import ExampleSizes
 from lightning_text_buckets.loading.examples import Examples
@@ -113,7 +115,8 @@ class DatasetDataModule(FeedDataModule):
         static_shapes = getattr(policy, "static_shapes", False)
         source = DatasetSource(sizes, self._collate, workers=self._num_workers, static_shapes=static_shapes)
         rows = EpochRows(np.arange(len(sizes.lengths)), sizes.lengths.__getitem__, sizes.fields)
-        feed = IndexedFeed(source, rows, policy, self._run, seed=self._options.seed, training=name == "train")
+        make: Any = ChunkedFeed if name == "predict" else partial(IndexedFeed, training=name == "train")
+        feed = make(source, rows, policy, self._run, seed=self._options.seed)
         try:
             len(feed)
         except RowTooLong as error:

@@ -15,6 +15,7 @@ from lightning_text_buckets.core.field import Field
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.loading.buffers import Stream
+from lightning_text_buckets.loading.chunked import ChunkedFeed
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.packing import Packing
@@ -71,7 +72,10 @@ def indexed_feeds(
             policy = _without_targets(policy, pipeline.task.token_fields)
         collator = replace(pipeline.collator(name, split, options.seed), packing=_packing(policy, epoch_rows))
         source = TableSource(table, collator)
-        feeds.append(IndexedFeed(source, epoch_rows, policy, run, seed=options.seed, training=name == "train"))
+        if name == "predict":
+            feeds.append(ChunkedFeed(source, epoch_rows, policy, run, seed=options.seed, input_rows=table.input_rows))
+        else:
+            feeds.append(IndexedFeed(source, epoch_rows, policy, run, seed=options.seed, training=name == "train"))
         try:
             len(feeds[-1])
         except RowTooLong as error:

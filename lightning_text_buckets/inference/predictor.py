@@ -101,7 +101,7 @@ class Predictor:
             return []
         with self._lock, torch.inference_mode():
             parts = self._run(records, scores)
-        found = joined_rows(parts, len(records), self.data, scores=scores)
+        found = joined_rows(parts, range(len(records)), self.data, scores=scores)
         return [{"prediction": row.prediction, "scores": row.scores} if scores else row.prediction for row in found]
 
     def _run(self, records: Any, scores: bool) -> list[RowPart]:

@@ -67,7 +67,7 @@ class Run:
         return values
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def failing_together(self, task: str = "read its data") -> Iterator[None]:
         """Raise in every process if the block raises on any, so that none is left waiting for it."""
         try:
             yield
@@ -76,7 +76,7 @@ class Run:
             raise
         for rank, failure in enumerate(self.gather_from_processes("")):
             if failure:
-                raise OtherRankFailed(f"rank {rank} could not read its data: {failure}")
+                raise OtherRankFailed(f"rank {rank} could not {task}: {failure}")
 
     def start(self) -> Position | None:
         """Where the next pass over the training data begins, or None to let the loader count."""

@@ -22,7 +22,9 @@ class HubHandler(Handler):
         is_api, repo, action, revision, path = re.fullmatch(route, url.path).groups("")
         revision, path = unquote(revision) or "main", unquote(path)
         is_known = self.headers["Authorization"] == f"Bearer {TOKEN}"
-        if repo not in self.server.repositories or ("private" in repo and not is_known):
+        if self.is_limited():
+            self.reply(429, {"RateLimit": '"api";r=0;t=200', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'})
+        elif repo not in self.server.repositories or ("private" in repo and not is_known):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
         elif (files := self.server.repositories[repo].get(revision)) is None:
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -42,6 +44,11 @@ class HubHandler(Handler):
 
     def do_HEAD(self):
         self.do_GET()
+
+    def is_limited(self):
+        self.server.served += 1
+        self.server.limited |= self.server.served == self.server.limit
+        return self.server.limited
 
     def tree(self, files, folder, recursive):
         found = {path: {"type": "file", "size": len(content)} for path, content in files.items()}
@@ -64,5 +71,6 @@ def mock_hub(repositories):
     """Serve `{repository: {revision: {path: content}}}`. A name with "private" or "gated" in it needs `TOKEN`."""
     with Server(HubHandler) as hub, Server() as storage:
         hub.repositories, hub.storage = repositories, storage
+        hub.served, hub.limit, hub.limited = 0, None, False  # from request number `limit` on, until `limited` is reset
         storage.ranges, storage.version_header = True, "ETag"
         yield hub

@@ -1,17 +1,37 @@
 """The job of ``ltb-predict``."""
 
-from omegaconf import DictConfig
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
 
 from lightning_text_buckets.callbacks.ordered_predictions import OrderedPredictions
 from lightning_text_buckets.cli.commands.evaluation import restored_data, trainer_to_evaluate
 from lightning_text_buckets.cli.commands.inputs import checked_output
 from lightning_text_buckets.cli.config.build import build_model, flag, prepare
+from lightning_text_buckets.cli.config.overrides import typed_values, was_typed
 from lightning_text_buckets.cli.namespaces import is_overridden
+from lightning_text_buckets.datamodules.base import TextDataModule
+
+
+class _Writer(OrderedPredictions):
+    """An interrupted file is taken up only with the same options of the model, and the same seed."""
+
+    def __init__(self, config: DictConfig, data: TextDataModule) -> None:
+        super().__init__(checked_output(config, data), scores=flag(config, "scores"), keep=False)
+        self._typed = {key: str(value) for key, value in typed_values().items() if key.startswith("model")}
+        self._seed = config.seed
+
+    def job_options(self) -> Any:
+        return super().job_options() | self._typed | {"seed": self._seed}
 
 
 def run(config: DictConfig) -> None:
+    if OmegaConf.select(config, "batching.static_shapes") and not was_typed("batching.static_shapes"):
+        config.batching.static_shapes = (
+            False  # nothing is compiled here, and they would be planned for all rows at once
+        )
     data = restored_data(config, "predict")
-    writer = OrderedPredictions(checked_output(config, data), scores=flag(config, "scores"))
+    writer = _Writer(config, data)
     trainer, model = trainer_to_evaluate(config, writer), build_model(config, data)
     prepare(data, "predict")
     try:

@@ -1,6 +1,5 @@
 """Keeps a command out of a folder that another run has used, or is using. This imports no torch."""
 
-import errno
 import json
 import os
 import sys
@@ -20,9 +19,7 @@ from lightning_text_buckets.cli.config.interpolations import escaped
 from lightning_text_buckets.cli.config.redaction import CONFIG_HEADER
 from lightning_text_buckets.cli.config.saved_config import read_checkpoint
 from lightning_text_buckets.common.atomic import atomic_write, remove_unfinished
-
-if sys.platform != "win32":
-    import fcntl
+from lightning_text_buckets.common.locks import try_lock
 
 _CHECKPOINTS = ("last.ckpt", "last.ckpt.old", "best/*.ckpt", "checkpoints/*.ckpt")
 _RESULTS = (*_CHECKPOINTS, "metrics.json", "model")
@@ -190,19 +187,10 @@ def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / ".lock"
     with path.open("a") as file:
-        if not (_try_lock(file.fileno()) and path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
+        if not (try_lock(file.fileno()) and path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
             raise BlockingIOError(f"Another run is using {folder} now. Wait for it, or choose another folder.")
         try:
             yield
         finally:
             with suppress(OSError):
                 path.unlink()
-
-
-def _try_lock(descriptor: int) -> bool:
-    if sys.platform != "win32":
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in (errno.EACCES, errno.EAGAIN)  # any other means a file system without locks
-    return True

@@ -1,8 +1,10 @@
 """Reading one version of a file over HTTP, through dropped connections and a busy server."""
 
+import logging
 import math
 import re
 import ssl
+import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
@@ -18,10 +20,13 @@ from lightning_text_buckets.corpus.block import BLOCK_BYTES
 from lightning_text_buckets.corpus.sources.pieces import PIECE_BYTES, Pieces
 from lightning_text_buckets.corpus.spec import changed_in_use
 
-# The waits double, and add up to two minutes unless the server sends Retry-After.
+log = logging.getLogger(__name__)
+
+# The waits double, and add up to two minutes unless the server sends Retry-After or RateLimit.
 RETRY = Retry(total=8, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504))
 _FIRST_CONTACT_RETRIES = 3  # a server that has never answered is more likely mistyped than down
 _STALL_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 300  # the window of the Hub's limits
 _ASKING_SECONDS = 10  # a copy is at hand, so a run without a network should not wait long
 
 
@@ -126,8 +131,23 @@ class HttpFile:
             retry = retry.increment("GET", response=refusal)
         except MaxRetryError:
             raise OSError(f"{reason}, after {len(retry.history)} retries") from None
-        retry.sleep(refusal)
+        if not (refusal and wait_out_rate_limit(refusal.status, refusal.headers)):
+            retry.sleep(refusal)
         return retry
+
+
+def wait_out_rate_limit(status: int, headers: Mapping[str, str]) -> bool:
+    """Sleep for as long as the Hub's ``RateLimit`` header says. False if the response states no such wait."""
+    if status != 429:
+        return False
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    if (limit := parse_ratelimit_headers(headers)) is None or limit.remaining:
+        return False
+    seconds = min(limit.reset_in_seconds, _LONGEST_WAIT_SECONDS) + 1  # the header rounds down
+    log.warning("The server's rate limit is reached, so reading waits for %s s.", seconds)
+    time.sleep(seconds)
+    return True
 
 
 class _Parts(AbstractBufferedFile):

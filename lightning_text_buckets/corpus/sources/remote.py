@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _HEAD_BYTES = 1 << 13
 _GZIP_MAGIC = b"\x1f\x8b"
+_RATE_LIMIT_WAITS = 5
 
 # What a server says of a file's version, such as its ETag. Empty if it says nothing that a change would alter.
 Validators = dict[str, str]
@@ -85,7 +86,8 @@ def expand_url(pattern: str) -> list[str]:
         return [pattern]
     with _file_system(pattern) as (system, path):
         system.invalidate_cache()
-        matches = [match for match, info in system.glob(path, detail=True).items() if info["type"] == "file"]
+        listing = _within_rate_limit(lambda: system.glob(path, detail=True))
+        matches = [match for match, info in listing.items() if info["type"] == "file"]
     before, found, after = pattern.partition(path)  # a match lacks the host and the login
     return [before + match + after if found else system.unstrip_protocol(match) for match in matches]
 
@@ -129,6 +131,20 @@ def _listed_validators(url: str) -> Validators:
     return {} if is_local or found.keys() <= {"size"} else found
 
 
+def _within_rate_limit(ask: Callable[[], Any]) -> Any:
+    """The Hub's library waits by itself to list a folder, but not to find a repository or a file."""
+    for _ in range(_RATE_LIMIT_WAITS):
+        try:
+            return ask()
+        except OSError as error:
+            from lightning_text_buckets.corpus.sources.http_file import wait_out_rate_limit
+
+            response = getattr(error, "response", None)
+            if not wait_out_rate_limit(getattr(response, "status_code", 0), getattr(response, "headers", {})):
+                raise
+    return ask()
+
+
 def _refuse_redacted(url: str) -> None:
     if is_redacted(url):
         raise CorpusError(
@@ -164,6 +180,6 @@ def _http_file(url: str) -> "HttpFile":
 
     # The Hub's own file objects do not notice a commit between two of their requests.
     with _file_system(url) as (hub, path):
-        if hub.info(path)["type"] != "file":
+        if _within_rate_limit(lambda: hub.info(path))["type"] != "file":
             raise CorpusError(f"{url} is a folder. Name its files with a glob, such as '{url.rstrip('/')}/*.parquet'.")
         return HttpFile(hub.url(path), headers | build_hf_headers(token=hub.token), url)

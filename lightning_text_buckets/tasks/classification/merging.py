@@ -24,7 +24,12 @@ def merge_windows(values: Sequence[Any], kind: str) -> Any:
     if found.dtype.kind != "f":
         votes = Counter(map(repr, values))
         return min(values, key=lambda value: (-votes[repr(value)], repr(value)))
-    return (_mean_of_logits(found) if kind == "multiclass" and _are_probabilities(found) else found.mean(0)).tolist()
+    return (_mean_of_logits(found) if kind == "multiclass" and _are_probabilities(found) else _mean(found)).tolist()
+
+
+def _mean(values: Array) -> Array:
+    """Sorted first, so that its rounding does not depend on the batches and ranks that the windows were in."""
+    return np.sort(values, axis=0).mean(0)
 
 
 def _are_probabilities(values: Array) -> bool:
@@ -33,5 +38,5 @@ def _are_probabilities(values: Array) -> bool:
 
 def _mean_of_logits(probabilities: Array) -> Array:
     """As probabilities. One window that is sure outweighs many that are not, as it would not in their plain mean."""
-    logits = np.log(probabilities.clip(np.finfo(np.float32).tiny)).mean(0)
+    logits = _mean(np.log(probabilities.clip(np.finfo(np.float32).tiny)))
     return (odds := np.exp(logits - logits.max())) / odds.sum()

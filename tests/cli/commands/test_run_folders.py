@@ -12,7 +12,7 @@ import pytest
 import pytorch_lightning as pl
 from hydra.core.global_hydra import GlobalHydra
 
-from lightning_text_buckets.callbacks.prediction_files import write_predictions
+from lightning_text_buckets.callbacks.prediction_files import PredictionFile
 from lightning_text_buckets.models import TransformerClassifier
 from tests.cli.cluster import WATCH, in_job, steps_taken
 from tests.cli.running import QUICK, TRUSTED, checkpoint_in, classification, ltb, metrics_in
@@ -176,13 +176,23 @@ def full_disk(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def write_predictions(path, predictions):
+    path.parent.mkdir(exist_ok=True)
+    file = PredictionFile(path)
+    try:
+        file.append(predictions, {}, {})
+        file.finish()
+    finally:
+        file.abandon()
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "txt"])
 def test_predictions_that_do_not_fit_leave_the_earlier_ones(suffix):
     path = Path(f"out/predictions.{suffix}")
-    write_predictions(path, ["earlier"], {}, {})
+    write_predictions(path, ["earlier"])
     before = contents("out")
     with pytest.raises(OSError, match="too large"), full_disk(2000):
-        write_predictions(path, [f"row {number}" for number in range(5000)], {}, {})
+        write_predictions(path, [f"row {number}" for number in range(5000)])
     assert contents("out") == before
 
 

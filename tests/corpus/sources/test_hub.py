@@ -1,12 +1,14 @@
 """Datasets on a mock of the Hugging Face Hub."""
 
 import io
+import itertools
+import time
 import traceback
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import HfFileSystem, constants, hf_hub_url
 
 from lightning_text_buckets import ClassificationDataModule
 from lightning_text_buckets.corpus import CorpusError
@@ -90,6 +92,23 @@ def test_a_stream_reconnects_and_notices_a_commit(hub):
     assert read(url, stream=True) == ROWS
     hub.storage.faults = [drop(12, then=lambda: files.update({"a.csv": CONTENT.replace(b"two", b"owt")}))]
     assert f"{url} has changed" in refusal(url, stream=True)
+
+
+@pytest.mark.parametrize("path", ["a.csv", "*.csv"])
+def test_the_rate_limit_is_waited_out_at_any_request(hub, monkeypatch, path):
+    def sleep(seconds):
+        waits.append(seconds)
+        hub.limited &= seconds < 200
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    for request in itertools.count(1):
+        HfFileSystem.clear_instance_cache()
+        waits, hub.served, hub.limit = [], 0, request
+        assert read(f"hf://datasets/acme/open/{path}", stream=True) == ROWS
+        if hub.served < request:
+            break
+        assert waits == [201]
+    assert request > 3
 
 
 def test_a_glob_needs_no_hub_once_its_files_are_cached(hub, caplog):
