@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,8 @@ from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, widened
 _PACKAGE = "lightning_text_buckets."
 _BUILT_IN = _PACKAGE + "tasks"
 _BY_NAME: dict[str, type["Objective"]] = {}
+
+ReadJson = Callable[[str], Any]  # gives a pretrained model's file of that name, or None if it has none
 
 
 class Network(Protocol):
@@ -75,6 +77,8 @@ class Objective:
         label_keys: The keys of a batch that the loss reads, and that a pretrained network is not given.
         learned: The fields that say what the model was trained on, and are None while that is unknown. The model
             takes them from its export, then from a checkpoint, and last from the data of each run.
+        own_files: What ``export`` writes beside the files of transformers, so that a later export replaces them.
+        can_be_sharded: False where ranks differ in their number of passes through the network, which FSDP forbids.
     """
 
     name: ClassVar[str]
@@ -83,6 +87,8 @@ class Objective:
     head: ClassVar[Literal["class", "classes", "score"] | None] = None
     label_keys: ClassVar[tuple[str, ...]] = ("labels",)
     learned: ClassVar[tuple[str, ...]] = ()
+    own_files: ClassVar[tuple[str, ...]] = ()
+    can_be_sharded: ClassVar[bool] = True
 
     def logits(self, output: Any) -> Tensor:
         """The tensor to use of what a network of transformers returns."""
@@ -117,6 +123,10 @@ class Objective:
     def check(self, classes: Sequence[str] | None) -> None:
         """As a run starts, raise for what would make ``metrics`` fail at its end."""
 
+    def for_pretrained(self, read: ReadJson, config: Any) -> "Objective":
+        """A copy with those of its ``learned`` fields that a pretrained model's own files tell."""
+        return self
+
     def export(self, net: Any, tokenizer: Any, folder: Path) -> None:
         """Write a network of transformers and its tokenizer, which may be None. Both are copies, free to change."""
         net.save_pretrained(folder)
@@ -127,6 +137,11 @@ class Objective:
     def fits_config(cls, config: Any) -> bool:
         """Whether a model of ``auto_class`` with this config was trained for it, where objectives share that class."""
         return True
+
+    @classmethod
+    def fits_files(cls, read: ReadJson) -> bool:
+        """Whether a model's files show that it was trained for it, whatever the class in its config."""
+        return False
 
     # For the models and the checkpoints.
 

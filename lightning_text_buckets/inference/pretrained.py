@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 
 from lightning_text_buckets.common.states import check_version
 from lightning_text_buckets.core.labels.classes import NUMBER
+from lightning_text_buckets.core.options import options_of
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus import CorpusError
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -107,7 +108,9 @@ class Pretrained:
         saved, now = self._description.get("arguments") or {}, data.arguments()
         kept = [name for name in LIMITS if name not in given]
         if (kind := named_datamodules().get(self._description.get("data", ""))) is not None:
-            refuse_other_texts(kind(**task_arguments(kind, saved), tokenizer=self.name), data, split)
+            free = now.keys() - options_of(data.text_task, "compared").keys() - set(LIMITS)  # no part of training
+            arguments = task_arguments(kind, saved | {name: now[name] for name in free})
+            refuse_other_texts(kind(**arguments, tokenizer=self.name), data, split)
         else:  # a task of the user's, which cannot be built here
             kept += [name for name in saved if "'template':" in repr(saved[name])]
         if changed := [f"{name}={saved[name]!r}" for name in kept if name in saved and saved[name] != now.get(name)]:

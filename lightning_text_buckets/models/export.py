@@ -2,11 +2,14 @@
 
 import copy
 import json
+import math
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +53,8 @@ class Encoding(NamedTuple):
 def replacing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files then replace any export in ``folder``. Half an export never loads."""
     held = list(folder.iterdir()) if folder.exists() else []
-    exported = [file for file in held if _EXPORTED_FILE.fullmatch(file.name)]
+    further = {name for kind in known_objectives().values() for name in kind.own_files}
+    exported = [file for file in held if _EXPORTED_FILE.fullmatch(file.name) or file.name in further]
     if held == exported and folder.resolve() != Path.cwd() and not folder.is_mount():
         with atomic_write(folder) as new:
             new.mkdir()
@@ -60,7 +64,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(".partial", ".ltb-", folder) as scratch:
         yield Path(scratch)
         for file in sorted(exported, key=lambda file: file.name not in _CONFIGS):
-            file.unlink()
+            (shutil.rmtree if file.is_dir() and not file.is_symlink() else os.unlink)(file)
         for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name in _CONFIGS):
             file.replace(folder / file.name)
 
@@ -73,6 +77,12 @@ def whole_weights(net: Any) -> dict[str, Any]:
     distinct = dict.fromkeys(weights.values())  # so that tied weights stay one
     gathered = {each: getattr(each, "full_tensor", each.detach)().detach().cpu() for each in distinct}
     return {name: gathered[each] for name, each in weights.items()}
+
+
+def field_with_most_room(encoders: Mapping[str, FieldEncoder]) -> str:
+    """An exported tokenizer has one limit for all the texts that the network takes, and must cut none of them."""
+    inputs = [name for name, encoder in encoders.items() if not encoder._target] or list(encoders)
+    return max(inputs, key=lambda name: encoders[name]._max_length or math.inf)
 
 
 def tokenizer_options(encoder: FieldEncoder, chat_template: str | None) -> dict[str, Any]:
@@ -98,20 +108,22 @@ def set_options(tokenizer: Any, options: dict[str, Any], *, keeps_limit: bool) -
 
 def description_of(name: str | os.PathLike[str], **access: Any) -> dict[str, Any]:
     """What an export says of its training. Any other model says nothing."""
-    return _read_json(name, DESCRIPTION, access)
+    return read_json(name, DESCRIPTION, lists=False, **access) or {}
 
 
 def adapter_config_of(name: str | os.PathLike[str], **access: Any) -> dict[str, Any]:
     """peft's description of the adapters in a folder or on the Hub. It is empty for a whole model."""
-    return _read_json(name, ADAPTER_CONFIG, access)
+    return read_json(name, ADAPTER_CONFIG, lists=False, **access) or {}
 
 
-def _read_json(name: str | os.PathLike[str], file_name: str, access: dict[str, Any]) -> dict[str, Any]:
+def read_json(name: str | os.PathLike[str], file_name: str, *, lists: bool = True, **access: Any) -> Any:
+    """An object or a list from one of a model's files, or None if it has no such file."""
     quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     if (file := cached_file(name, file_name, **quiet, **access)) is None:
-        return {}
+        return None
     try:
-        return {**json.loads(Path(file).read_bytes())}
+        content = json.loads(Path(file).read_bytes())
+        return content if lists and isinstance(content, list) else {**content}
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged: {error}") from error
 
@@ -120,6 +132,9 @@ def objective_of(name: str | os.PathLike[str]) -> Objective:
     """What a model on the Hub or in a folder was trained for. It loads no weights."""
     if described := description_of(name).get("objective"):
         return Objective.of(described)
+    for kind in known_objectives().values():
+        if kind.fits_files(partial(read_json, name)):
+            return kind()
     if adapters := adapter_config_of(name):
         auto_class = PEFT_TASKS.get(adapters.get("task_type", ""))
         found = next((kind for kind in known_objectives().values() if kind.auto_class == auto_class), None)

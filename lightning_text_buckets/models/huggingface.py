@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -152,10 +153,10 @@ class HuggingFaceModel(TextModel):
                 self._own_end_ids: list[int] | None = generating.all_end_ids(self.net.generation_config.eos_token_id)
             self._vocabulary = self._weights.own_vocabulary(loader)
             if objective.learned:
-                unknown = [field for field in objective.learned if objective.options[field] is None]
-                usual = {field: getattr(type(objective), field) for field in unknown}
-                described = export.description_of(name, **loader.access) if name else {}
-                self._take_learned(usual | described.get("objective", {}))
+                self.objective = self.objective.for_pretrained(partial(self._weights.own_file, loader), self.net.config)
+                unknown = [field for field in objective.learned if self.objective.options[field] is None]
+                described = export.description_of(name, **loader.access).get("objective", {}) if name else {}
+                self._take_learned({field: described.get(field, getattr(type(objective), field)) for field in unknown})
         if flag("gradient_checkpointing", gradient_checkpointing):
             self._weights.checkpoint_activations()
         self.describe_architecture()
@@ -525,8 +526,9 @@ class HuggingFaceModel(TextModel):
             self._has_new_tokens |= token_ids.add_embeddings(self.net, data.tokenizers[field], is_own=is_own)
         if self._has_new_tokens:
             self._weights.train_new_tokens()
-        encoder = data.encoder(fields[0])
-        self._encoding = export.Encoding(data.given_tokenizer(fields[0]), encoder)
+        exported = fields[0] if self._has_two_sides else export.field_with_most_room(data.context().encoders)
+        encoder = data.encoder(exported)
+        self._encoding = export.Encoding(data.given_tokenizer(exported), encoder)
         self._tokenizer_options = export.tokenizer_options(encoder, getattr(data, "chat_template", None))
         self._end_ids = getattr(data, "end_ids", None)
         if data.has_split("train"):

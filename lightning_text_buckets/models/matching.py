@@ -12,6 +12,7 @@ from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.migration import migrate
 from lightning_text_buckets.models.heads import Head
 from lightning_text_buckets.models.namespaces import LightningModule
+from lightning_text_buckets.models.sharding import is_sharded
 from lightning_text_buckets.tokens.vocabulary import Vocabulary
 
 _CHECKPOINT_KEY = "ltb_model"
@@ -155,6 +156,10 @@ class MatchingModule(LightningModule):
                 self._longest_scored_target = max(self._longest_scored_target, data.longest_target(split) or 0)
 
     def _start(self, data: TextDataModule, split: SplitName) -> None:
+        if not self.objective.can_be_sharded and is_sharded(self):
+            raise ValueError(
+                f"A model for the objective {self.objective.name!r} cannot be sharded. Use strategy='ddp'."
+            )
         self._check_vocabularies(data)
         self._learn_from(data)
         classes = data.known_classes if self.objective.has_classes else None

@@ -98,6 +98,13 @@ class NetWeights:
         found = token_ids.own_vocabulary(self._name, **loader.access) if self._name != self._base else {}
         return found or (token_ids.own_vocabulary(self._base, **loader.files_of(self._revision)) if self._base else {})
 
+    def own_file(self, loader: NetLoader, file_name: str) -> Any:
+        """One of the model's JSON files, or None. A folder of adapters has those of its base, unless it has its own."""
+        found = export.read_json(self._name, file_name, **loader.access) if self._name != self._base else None
+        if found is None and self._base:
+            return export.read_json(self._base, file_name, **loader.files_of(self._revision))
+        return found
+
     def describe(self) -> dict[str, Any]:
         """What a checkpoint's ``architecture`` holds of the weights."""
         has_base = self._lora is not None and self._can_load_base
