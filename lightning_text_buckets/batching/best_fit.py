@@ -12,7 +12,9 @@ import numpy as np
 from lightning_text_buckets.common.spans import spans
 
 from .arrays import Ints, chunks, map_lengths, sort_rows
+from .balance import share_evenly
 
+SMALL_CORPUS = 200_000  # rows
 _MOST_CLASSES = 2048
 
 
@@ -35,8 +37,11 @@ class Slots:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def fill(self, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    def fill(self, columns: Ints, widths: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
         """The rows of all sequences, one after another, and their bounds."""
+        # A small corpus has few equal rows to take each other's slots. Sharing evenly mixes it more, if it fits.
+        if columns.shape[1] <= SMALL_CORPUS and (even := share_evenly(columns, len(self), widths, rng)):
+            return even
         rows = sort_rows(len(self.order), lambda chunk: self.class_of_row[chunk], _MOST_CLASSES, rng)
         return rows[self.order], self.bounds
 

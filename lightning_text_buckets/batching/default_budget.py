@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .policy import BuiltInPolicy
+from .policy import BuiltInPolicy, RowKeys
+from .prefixes import Prefixes
 
 USUAL_BUDGET = 4096
 _SMALLEST_BUDGET = 256
@@ -22,10 +23,15 @@ def lacks_budget(policy: object) -> bool:
     return is_unset and isinstance(policy, BuiltInPolicy)
 
 
-def budget_for_training(lengths: ArrayLike, world_size: int) -> int:
-    """The usual budget, halved until an epoch over rows of these lengths has enough steps."""
-    tokens_a_step = int(np.sum(lengths, axis=0, dtype=np.int64).max()) / (_WANTED_STEPS * world_size)
-    return min(2 ** int(math.log2(max(tokens_a_step, _SMALLEST_BUDGET))), USUAL_BUDGET)
+def budget_for_training(lengths: ArrayLike, world_size: int, keys: RowKeys | None = None) -> int:
+    """The usual budget, halved until an epoch over rows of these lengths has enough steps.
+
+    Tokens that rows share count once, and the budget keeps as much room again beside what a row shares.
+    """
+    shared = keys.take(keys.order()).shared() if isinstance(keys, Prefixes) else np.zeros(1, int)
+    tokens = int(np.sum(lengths, axis=0, dtype=np.int64).max() - shared.sum())
+    wanted = max(tokens / (_WANTED_STEPS * world_size), 4 * shared.mean(), _SMALLEST_BUDGET)
+    return min(2 ** int(math.log2(wanted)), USUAL_BUDGET)
 
 
 def with_budget(policy: Policy, lengths: ArrayLike, budget: int = USUAL_BUDGET) -> Policy:

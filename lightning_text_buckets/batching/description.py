@@ -29,7 +29,8 @@ def describe_policy(policy: BatchingPolicy) -> dict[str, Any]:
     """
     options = None
     if dataclasses.is_dataclass(policy):
-        given = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy) if field.init}
+        described = (field.name for field in dataclasses.fields(policy) if _is_described(policy, field))
+        given = {name: getattr(policy, name) for name in described}
         options = {name: plain(value) for name, value in given.items() if _is_plain_option(value)}
     return {"version": _VERSION, "name": _name_of(type(policy)), "options": options}
 
@@ -53,6 +54,11 @@ def restore_policy(description: Mapping[str, Any], like: BatchingPolicy | None =
     except (TypeError, ValueError):  # the class no longer takes these options
         pass
     return None
+
+
+def _is_described(policy: object, field: dataclasses.Field[Any]) -> bool:
+    """An option that is left out while it is off leaves a policy equal to what was saved without that option."""
+    return field.init and not (field.metadata.get("described_if_set") and getattr(policy, field.name) == field.default)
 
 
 def _name_of(policy: type) -> str:

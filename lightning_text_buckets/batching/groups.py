@@ -18,6 +18,7 @@ class Groups:
     bounds: Ints
     static_shapes: Ints | None = None  # [batches, 1 + fields]: rows with filler, then widths
     sequence_bounds: Ints | None = None  # of packed batches: like `bounds`, all of which are among them
+    shared: Ints | None = None  # the tokens that each row takes from the one before it in its sequence
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -30,6 +31,12 @@ class Groups:
         """The longest row of each batch, `[batches, fields]`."""
         return np.maximum.reduceat(self.lengths, self.bounds[:-1], axis=1).T.astype(np.int64)
 
+    def sequence_tokens(self) -> Ints:
+        """The tokens that each packed sequence holds, `[fields, sequences]`."""
+        assert self.sequence_bounds is not None
+        added = self.lengths if self.shared is None else self.lengths - self.shared
+        return np.add.reduceat(added, self.sequence_bounds[:-1], axis=1, dtype=np.int64)
+
     def select(self, keep: NDArray[np.bool_]) -> "Groups":
         kept_rows = np.repeat(keep, self.counts)
         sequence_bounds = self.sequence_bounds
@@ -41,6 +48,7 @@ class Groups:
             np.append(0, self.counts[keep].cumsum()),
             None if self.static_shapes is None else self.static_shapes[keep],
             sequence_bounds,
+            None if self.shared is None else self.shared[kept_rows],
         )
 
     def rows_longest_first(self, field: int) -> Ints:
@@ -66,11 +74,15 @@ class Groups:
         parent = np.repeat(np.arange(len(self)), parts)
         part = np.arange(count) - (parts.cumsum() - parts)[parent]
         starts = self.bounds[parent] + part * units[parent] // parts[parent] * row_multiple
+        if (shared := self.shared) is not None:
+            shared = shared.copy()
+            shared[starts] = 0
         return replace(
             self,
             bounds=np.append(starts, len(self.rows)),
             static_shapes=None if self.static_shapes is None else self.static_shapes[parent],
             sequence_bounds=None if self.sequence_bounds is None else _merged(self.sequence_bounds, starts),
+            shared=shared,
         )
 
 

@@ -11,12 +11,12 @@ def step_efficiency(plan: Plan, lengths: ArrayLike) -> float:
     """The share of real tokens among all that the ranks compute on or wait for.
 
     A step lasts as long as its largest padded batch, all fields added, so this counts padding, filler and
-    idle ranks alike. It is 1 for a plan with no steps.
+    idle ranks alike. A token that rows share counts once. It is 1 for a plan with no steps.
     """
     if not plan.steps:
         return 1.0
     lengths = np.asarray(lengths)
-    real = (lengths[plan.rows_from(0)] if plan.dropped else lengths).sum(dtype=np.int64)
+    real = (lengths[plan.rows_from(0)] if plan.dropped else lengths).sum(dtype=np.int64) - plan.shared_tokens
     areas = plan.sizes * plan.widths.sum(axis=2)
     return float(real / (plan.world_size * areas.max(axis=1).sum()))
 

@@ -1,10 +1,12 @@
 """Which rows make up an epoch: all that passed the filters, or a mix of corpora in given shares."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from .arrays import Ints, stable_generator
+from .policy import RowKeys
 
 LengthsOf = Callable[[Ints], Ints]
 
@@ -15,6 +17,7 @@ class EpochRows:
     Attributes:
         lengths_of: Gives the lengths of some rows, as `[rows, fields]`.
         fields: The names of the fields.
+        find_keys: Gives the keys of a name for the whole table, or is None where rows have only lengths.
         longest: `[slots, fields]`, the greatest lengths that each slot ever holds. Counting the steps from these
             keeps their number constant when the rows change.
         cycle_starts: The slots at which rows begin to repeat.
@@ -22,6 +25,7 @@ class EpochRows:
 
     varies = False
     cycle_starts: Sequence[int] = ()
+    find_keys: Callable[[str], RowKeys] | None = None
 
     def __init__(self, rows: Ints, lengths_of: LengthsOf, fields: Sequence[str]) -> None:
         self._rows, self.lengths_of, self.fields = rows, lengths_of, fields
@@ -33,6 +37,18 @@ class EpochRows:
     def of_epoch(self, epoch: int, seed: int) -> Ints:
         """The row in each slot."""
         return self._rows
+
+    def keys_of(self, name: str | None, rows: Ints) -> RowKeys | None:
+        """The keys that a policy asks for, of some rows."""
+        if name is None or self.find_keys is None:
+            return None
+        if name not in self._keys:
+            self._keys[name] = self.find_keys(name)
+        return self._keys[name].take(rows)
+
+    @cached_property
+    def _keys(self) -> dict[str, RowKeys]:
+        return {}
 
 
 class MixedRows(EpochRows):

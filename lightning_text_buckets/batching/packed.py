@@ -1,7 +1,7 @@
 """Batches whose rows lie end to end."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -17,7 +17,9 @@ from .default_budget import with_budget
 from .fields import length_columns
 from .max_tokens import MaxTokens
 from .packers import FixedWidthPacker, FlatPacker
-from .policy import BuiltInPolicy, Fitting, Grouper
+from .policy import BuiltInPolicy, Fitting, Grouper, RowKeys
+from .prefix_packer import PrefixPacker, cheapest_width
+from .prefixes import PREFIXES, Prefixes
 
 _AUTO_MULTIPLE = 64
 
@@ -59,6 +61,8 @@ class Packed(BuiltInPolicy):
         max_tokens: Most sequences × width, for each field. The default is that of `MaxTokens`.
         width: Most tokens in a sequence: one number, or one for each field. `"auto"` is the longest row, rounded
             up to a multiple of 64. `None` makes each batch one flat sequence with no padding.
+        share_prefixes: For a decoder, bring rows that begin alike into one sequence, which holds their common
+            beginning once. The budget counts what is computed, and `"auto"` is the width at which that costs least.
         static_shapes: Pad every batch to one shape.
         shuffle: If false, every epoch has the same batches in the same order.
         sort_by: The field by which the rows of each sequence are sorted, longest first.
@@ -69,14 +73,21 @@ class Packed(BuiltInPolicy):
     _: KW_ONLY
     width: int | Sequence[int] | Literal["auto"] | None = "auto"
     static_shapes: bool = False
+    share_prefixes: bool = field(default=False, metadata={"described_if_set": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._allow(whole_number, "max_tokens")
-        self._require(flag, "static_shapes")
+        self._require(flag, "static_shapes", "share_prefixes")
         self._allow(self._checked_width, "width")
         if type(self).group is not BuiltInPolicy.group:
             raise TypeError(f"{type(self).__name__} may not override Packed.group, as its batches would be padded")
+        if self.share_prefixes and self.sort_by is not None:
+            raise ValueError("Packed's sort_by does not go with share_prefixes, which orders rows by how they begin")
+
+    @property
+    def key_column(self) -> str | None:
+        return PREFIXES if self.share_prefixes else None
 
     def padded(self) -> MaxTokens:
         """The policy that pads within the same budget, for evaluation that generates."""
@@ -86,17 +97,19 @@ class Packed(BuiltInPolicy):
         """The room in each batch of a corpus with these lengths, `[rows]` or `[rows, fields]`."""
         return self._layout(length_columns(lengths))
 
-    def _with_width_for(self, lengths: ArrayLike) -> "Packed":
+    def _with_width_for(self, lengths: ArrayLike, keys: RowKeys | None) -> "Packed":
         """This policy with `"auto"` worked out, so that every part of a corpus gets the width of the whole."""
-        return replace(self, width=self.layout(lengths).widths) if self.width == "auto" else self
+        return replace(self, width=self._layout(length_columns(lengths), keys).widths) if self.width == "auto" else self
 
-    def _layout(self, columns: Ints) -> PackedLayout:
+    def _layout(self, columns: Ints, keys: RowKeys | None = None) -> PackedLayout:
         budget = with_budget(self, columns.T).max_tokens
         assert budget is not None
         if isinstance(self.width, tuple):
             widths = self.width
         elif self.width == "auto":
             widths = tuple(min(width, budget) for width in _auto_widths(columns))
+            if isinstance(keys, Prefixes) and len(widths) == 1 and widths[0] < budget:
+                widths = (cheapest_width(columns[0], keys, _wider(widths[0], budget)),)
         else:
             widths = (self.width or budget,) * len(columns)
         if len(widths) != len(columns):
@@ -104,10 +117,15 @@ class Packed(BuiltInPolicy):
         return PackedLayout(widths, budget // max(widths))
 
     def _fit(self, fitting: Fitting) -> Grouper:
-        layout = self._layout(fitting.columns)
+        if self.share_prefixes and not (isinstance(fitting.keys, Prefixes) and len(fitting.columns) == 1):
+            raise ValueError(
+                "share_prefixes needs the token ids of a decoder's rows, as CausalLMDataModule has them. For several "
+                "fields, a DatasetDataModule or a LengthBatchSampler, use Packed without it."
+            )
+        layout = self._layout(fitting.columns, fitting.keys)
         Budget([self.max_tokens] * len(layout.widths)).require_fit(fitting.columns, fitting.fields)
         Budget(layout.widths).require_fit(fitting.columns, fitting.fields, option="width")
-        packer = FlatPacker if self.width is None else FixedWidthPacker
+        packer = PrefixPacker if self.share_prefixes else FlatPacker if self.width is None else FixedWidthPacker
         return packer(fitting, np.array(layout.widths), layout.max_sequences, self.static_shapes)
 
     def _cost_alone(self, length: int) -> int:
@@ -124,6 +142,13 @@ class Packed(BuiltInPolicy):
         if self.max_tokens is not None and max(widths) > self.max_tokens:
             raise ValueError(f"{name} must be at most max_tokens, which is {self.max_tokens}, got {value!r}")
         return widths if is_list else widths[0]
+
+
+def _wider(narrowest: int, budget: int) -> list[int]:
+    """The narrowest width, and those above it of which 1, 2, 3, 4, 6, 8, 12, ... sequences fill the budget."""
+    counts = (count << power for power in range(budget.bit_length()) for count in (1, 3))
+    widths = {budget // count // _AUTO_MULTIPLE * _AUTO_MULTIPLE for count in counts}
+    return [narrowest, *sorted(width for width in widths if width > narrowest)]
 
 
 def _auto_widths(columns: Ints) -> list[int]:

@@ -10,7 +10,7 @@ from lightning_text_buckets.common.spans import spans
 
 from .arrays import Ints, gather
 from .balance import share_evenly
-from .best_fit import Slots
+from .best_fit import SMALL_CORPUS, Slots
 from .groups import Groups
 from .policy import Fitting, Grouper
 from .slabs import SlabOrder
@@ -18,7 +18,6 @@ from .slabs import SlabOrder
 _LIKE_COST = 2048  # batches that differ by less than one part in this many count as equal in tokens
 _SAMPLE_BATCHES = 1024
 _SAMPLE_SEQUENCES = 50_000
-_SMALL_CORPUS = 200_000  # rows
 _TRIALS = 3
 _ATTEMPTS = 6
 
@@ -42,7 +41,7 @@ class _Packer(Grouper):
         if self._pads_to_width:
             shapes[:, 1:] = self._widths
         else:
-            tokens = _sums(groups.lengths, groups.sequence_bounds)
+            tokens = groups.sequence_tokens()
             shapes[:, 1:] = np.maximum(np.maximum.reduceat(tokens, firsts[:-1], axis=1), 1).T
         return shapes
 
@@ -110,13 +109,13 @@ class FlatPacker(_Packer):
         columns = self._fitting.columns
         rows, fewest = columns.shape[1], self._lower_bound(columns)
         # A small corpus must fit several times, or the first draw may be a lucky one that no epoch can repeat.
-        trials = _TRIALS if self._fitting.shuffle and rows <= _SMALL_CORPUS else 1
+        trials = _TRIALS if self._fitting.shuffle and rows <= SMALL_CORPUS else 1
 
         def pack(steps: int) -> Groups | None:
             draws = (self._pack(columns, steps * multiple, rng) for _ in range(trials))
             return None if any(next(draws) is None for _ in range(trials - 1)) else next(draws)
 
-        if rows <= _SMALL_CORPUS or (scale := fewest // _SAMPLE_BATCHES) < 2:
+        if rows <= SMALL_CORPUS or (scale := fewest // _SAMPLE_BATCHES) < 2:
             return _least(pack, -(-fewest // multiple))
 
         # A large corpus is packed only once, if possible: with the room that a sample needs to spare, and a margin.
@@ -133,34 +132,8 @@ class FlatPacker(_Packer):
         return groups
 
 
-class FixedWidthPacker(_Packer):
-    """Packs the rows into few sequences, and shares those evenly among the batches."""
-
-    def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
-        super().__init__(fitting, widths, max_sequences, static)
-        self._slots = Slots.fit(fitting.columns, widths)
-
-    @property
-    def _pads_to_width(self) -> bool:
-        return self._static or len(self._widths) == 1
-
-    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
-        rng = self._in_force(rng)
-        rows, bounds = self._sequences(columns, rng)
-        lengths = gather(columns, rows)
-
-        chosen = rng.permutation(len(bounds) - 1)
-        if self._fitting.drop_last:
-            chosen = chosen[: len(self._slots) // self._max_sequences * self._max_sequences]
-        if not self._pads_to_width:  # each field is padded to its fullest sequence, so like sequences go together
-            tokens = _sums(lengths, bounds).take(chosen, axis=1)
-            sample = tokens[:, :: len(chosen) // _SAMPLE_SEQUENCES + 1]
-            chosen = chosen[SlabOrder.fit(sample, len(chosen) / self._max_sequences).sort(tokens, phase, rng)]
-
-        sizes = np.diff(bounds)[chosen]
-        places, bounds = spans(bounds[chosen], sizes), np.append(0, sizes.cumsum())
-        sequences = Groups(rows[places], lengths.take(places, axis=1), bounds, sequence_bounds=bounds)
-        return self.spread(sequences, -(-len(chosen) // self._max_sequences), 1)
+class SequencePacker(_Packer):
+    """Shares sequences evenly among the batches. A subclass packs them."""
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         assert groups.sequence_bounds is not None
@@ -171,17 +144,44 @@ class FixedWidthPacker(_Packer):
         batches = np.arange(count + 1)
         return replace(groups, bounds=groups.sequence_bounds[batches * each + np.minimum(batches, more)])
 
-    def _sequences(self, columns: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
-        slots = self._slots
+    def _shuffled(self, sequences: int, rng: np.random.Generator, most: int | None = None) -> Ints:
+        """The sequences in random order. Under `drop_last`, only as many as fill whole batches."""
+        chosen, most = rng.permutation(sequences), sequences if most is None else most
+        return chosen[: most // self._max_sequences * self._max_sequences] if self._fitting.drop_last else chosen
+
+    def _in_batches(self, sequences: Groups, chosen: Ints) -> Groups:
+        """The `chosen` sequences, in that order, in as few batches as hold them."""
+        sizes = sequences.counts[chosen]
+        places, bounds = spans(sequences.bounds[chosen], sizes), np.append(0, sizes.cumsum())
+        rows, lengths = sequences.rows[places], sequences.lengths.take(places, axis=1)
+        shared = None if sequences.shared is None else sequences.shared[places]
+        in_order = Groups(rows, lengths, bounds, sequence_bounds=bounds, shared=shared)
+        return self.spread(in_order, -(-len(chosen) // self._max_sequences), 1)
+
+
+class FixedWidthPacker(SequencePacker):
+    """Packs the rows into few sequences."""
+
+    def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
+        super().__init__(fitting, widths, max_sequences, static)
+        self._slots = Slots.fit(fitting.columns, widths)
+
+    @property
+    def _pads_to_width(self) -> bool:
+        return self._static or len(self._widths) == 1
+
+    def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
+        slots, rng = self._slots, self._in_force(rng)
         if columns is not self._fitting.columns:  # shorter rows may need fewer
             slots = min(Slots.fit(columns, self._widths), slots, key=len)
-        # A small corpus has few equal rows to take each other's slots. Sharing evenly mixes it more, if it fits.
-        small = columns.shape[1] <= _SMALL_CORPUS
-        return (small and share_evenly(columns, len(slots), self._widths, rng)) or slots.fill(rng)
-
-
-def _sums(lengths: Ints, bounds: Ints) -> Ints:
-    return np.add.reduceat(lengths, bounds[:-1], axis=1, dtype=np.int64)
+        rows, bounds = slots.fill(columns, self._widths, rng)
+        sequences = Groups(rows, gather(columns, rows), bounds, sequence_bounds=bounds)
+        chosen = self._shuffled(len(sequences), rng, len(self._slots))
+        if not self._pads_to_width:  # each field is padded to its fullest sequence, so like sequences go together
+            tokens = sequences.sequence_tokens().take(chosen, axis=1)
+            sample = tokens[:, :: len(chosen) // _SAMPLE_SEQUENCES + 1]
+            chosen = chosen[SlabOrder.fit(sample, len(chosen) / self._max_sequences).sort(tokens, phase, rng)]
+        return self._in_batches(sequences, chosen)
 
 
 def _least(attempt: Callable[[int], Groups | None], start: int) -> Groups:

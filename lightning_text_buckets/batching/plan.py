@@ -25,6 +25,9 @@ class PlannedBatch(NamedTuple):
     sequence_bounds: NDArray[np.int64] | None = None
     """None for a padded batch. In a packed one, sequence `i` holds `rows[bounds[i]:bounds[i + 1]]` end to end, in
     every field. None of these is empty. If they are fewer than `size`, the sequences after them are filler."""
+    shared: NDArray[np.int64] | None = None
+    """None unless prefixes are shared. For each row, how many of its first tokens are those of the row before it in
+    its sequence. The sequence holds only the rest of the row."""
 
 
 class Plan:
@@ -35,18 +38,23 @@ class Plan:
         world_size: The number of ranks.
         dropped: Rows that `drop_last` left out.
         packed: Whether the rows of a batch lie end to end in sequences.
+        shared_tokens: The tokens of rows that are not computed, since another row has them.
         counts: Real rows in each batch, `[steps, world_size]`.
         sizes: Rows in each batch with its filler, or sequences if packed, `[steps, world_size]`.
         widths: Padded widths, `[steps, world_size, fields]`.
     """
 
-    def __init__(self, rows: Ints, batches: Ints, dropped: int, sequence_bounds: Ints | None = None) -> None:
+    def __init__(
+        self, rows: Ints, batches: Ints, dropped: int, sequence_bounds: Ints | None = None, shared: Ints | None = None
+    ) -> None:
         """`batches[step, rank]` is a batch's start in `rows`, its count, its size, and then its widths.
 
-        `sequence_bounds` has each place in `rows` at which a packed sequence starts or ends, ascending.
+        `sequence_bounds` has each place in `rows` at which a packed sequence starts or ends, ascending. `shared`
+        has a number for each of `rows`, as `PlannedBatch` does.
         """
         batches.flags.writeable = False
-        self._rows, self._batches, self._sequence_bounds = rows, batches, sequence_bounds
+        self._rows, self._batches, self._sequence_bounds, self._shared = rows, batches, sequence_bounds, shared
+        self.shared_tokens = 0 if shared is None else int(shared.sum())
         self.packed = sequence_bounds is not None
         self.steps: int = batches.shape[0]
         self.world_size: int = batches.shape[1]
@@ -67,7 +75,9 @@ class Plan:
             for plan, start in zip(plans, starts, strict=True)
             if plan._sequence_bounds is not None
         ]
-        return cls(rows, batches, sum(plan.dropped for plan in plans), np.hstack([0, *bounds]) if bounds else None)
+        dropped, shared = sum(plan.dropped for plan in plans), [plan._shared for plan in plans]
+        assert all(each is None for each in shared), "rows that share prefixes are planned at once"
+        return cls(rows, batches, dropped, np.hstack([0, *bounds]) if bounds else None)
 
     def __repr__(self) -> str:
         return f"<Plan of {self.steps} steps on {self.world_size} ranks>"
@@ -78,7 +88,8 @@ class Plan:
         bounds = self._sequence_bounds
         if bounds is not None:
             bounds = bounds[bounds.searchsorted(start) : bounds.searchsorted(start + count, "right")] - start
-        return PlannedBatch(self._rows[start : start + count].astype(np.int64), size, tuple(widths), bounds)
+        shared = None if self._shared is None else self._shared[start : start + count].astype(np.int64)
+        return PlannedBatch(self._rows[start : start + count].astype(np.int64), size, tuple(widths), bounds, shared)
 
     def rows_from(self, step: int) -> NDArray[np.int64]:
         """The real rows of all ranks from `step` on, in order of step and then rank."""
@@ -87,11 +98,11 @@ class Plan:
 
     def renumber(self, rows: Ints) -> "Plan":
         """A copy with `rows[n]` in the place of each row `n`."""
-        return Plan(rows[self._rows], self._batches, self.dropped, self._sequence_bounds)
+        return Plan(rows[self._rows], self._batches, self.dropped, self._sequence_bounds, self._shared)
 
     def reorder(self, steps: list[int]) -> "Plan":
         """A copy with its steps in another order."""
-        return Plan(self._rows, self._batches[steps], self.dropped, self._sequence_bounds)
+        return Plan(self._rows, self._batches[steps], self.dropped, self._sequence_bounds, self._shared)
 
     def keep(self, wanted: NDArray[np.bool_]) -> "Plan":
         """A copy that keeps its shapes, with filler in the place of each row that is not `wanted`."""
@@ -100,7 +111,10 @@ class Plan:
         starts = self._batches[..., 0]
         batches[..., 0], batches[..., 1] = kept_before[starts], kept_before[starts + self.counts] - kept_before[starts]
         bounds = None if self._sequence_bounds is None else distinct(kept_before[self._sequence_bounds])
-        return Plan(self._rows[kept], batches, self.dropped, bounds)
+        if (shared := self._shared) is not None:  # a row takes the least that any did since the last row that is kept
+            after = np.append(0, np.flatnonzero(kept) + 1)
+            shared = np.minimum.reduceat(shared[: after[-1]], after[:-1])
+        return Plan(self._rows[kept], batches, self.dropped, bounds, shared)
 
     @cached_property
     def digest(self) -> str:

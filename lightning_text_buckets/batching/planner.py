@@ -15,7 +15,7 @@ from .custom import CustomGrouper
 from .fields import FieldNames, field_choice, length_columns
 from .groups import Groups
 from .plan import Plan
-from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper, is_policy
+from .policy import BatchingPolicy, BuiltInPolicy, Fitting, Grouper, NoRoom, RowKeys, is_policy
 
 _PROBES = 4
 _MOST_ROWS_TO_PROBE = 500_000
@@ -44,6 +44,7 @@ class Planner:
         keep_all: Ignore the policy's `drop_last`.
         steps: Take this many steps, at least as many as the rows need. Planners with the same `seed` and
             `steps` put their n-th costliest batches in the same step, whatever their rows.
+        keys: What the policy's `key_column` asks to know of each row.
 
     Raises:
         RowTooLong: If a row exceeds the budget on its own.
@@ -60,6 +61,7 @@ class Planner:
         fields: Sequence[str] | None = None,
         keep_all: bool = False,
         steps: int | None = None,
+        keys: RowKeys | None = None,
     ) -> None:
         if not is_policy(policy):
             raise TypeError(f"policy must be a BatchingPolicy, such as MaxTokens(4096), got {policy!r}")
@@ -76,7 +78,7 @@ class Planner:
         self._grouper: Grouper
         if isinstance(policy, BuiltInPolicy) and type(policy).group is BuiltInPolicy.group:
             rng = self._rng(_Purpose.FIT)
-            fitting = Fitting(self._columns, names, self._shuffle, self._drop_last, rng, self.world_size)
+            fitting = Fitting(self._columns, names, self._shuffle, self._drop_last, rng, self.world_size, keys)
             self._grouper = policy._fit(fitting)
         else:
             self._grouper = CustomGrouper(policy)
@@ -86,27 +88,27 @@ class Planner:
         needed = self._count_steps()
         self.steps = needed if steps is None else whole_number("steps", steps, minimum=needed)
 
-    def plan(self, epoch: int, lengths: ArrayLike | None = None) -> Plan:
-        """Plan one epoch. `lengths`, if given, stand in for the constructor's and may nowhere exceed them."""
+    def plan(self, epoch: int, lengths: ArrayLike | None = None, keys: RowKeys | None = None) -> Plan:
+        """Plan one epoch. `lengths` and `keys`, if given, stand in for the constructor's. No length may be greater."""
         epoch = whole_number("epoch", epoch, minimum=0) if self._shuffle else 0
         columns = self._columns if lengths is None else self._shorter_columns(lengths)
         count = self.steps * self.world_size
-        groups = self._groups_within(count, columns, epoch)
+        groups = self._groups_within(count, columns, keys, epoch)
         groups = self._grouper.spread(groups, count, self.world_size)
         groups = groups.split(count, self._grouper.budget.row_multiple)
 
         batches = self._describe(groups, count, columns)
         rows = groups.rows if self._sort_field is None else groups.rows_longest_first(self._sort_field)
         by_step = batches[self._assign(groups, batches, epoch)]
-        return Plan(rows, by_step, columns.shape[1] - len(rows), groups.sequence_bounds)
+        return Plan(rows, by_step, columns.shape[1] - len(rows), groups.sequence_bounds, groups.shared)
 
     def _rng(self, purpose: _Purpose, epoch: int = 0, attempt: int = 0) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(purpose, epoch, attempt)))
 
-    def _draw(self, columns: Ints, epoch: int, attempt: int = 0) -> Groups:
+    def _draw(self, columns: Ints, epoch: int, attempt: int = 0, grouper: Grouper | None = None) -> Groups:
         # A retry moves the phase a little, in case it was the cause, but never as far as the next epoch's.
         phase = epoch + attempt / (2 * _ATTEMPTS)
-        return self._grouper.draw(columns, phase, self._rng(_Purpose.GROUP, epoch, attempt))
+        return (grouper or self._grouper).draw(columns, phase, self._rng(_Purpose.GROUP, epoch, attempt))
 
     def _count_steps(self) -> int:
         rows, batches = self._columns.shape[1], len(self._first_groups)
@@ -143,17 +145,20 @@ class Planner:
             )
         return columns
 
-    def _groups_within(self, count: int, columns: Ints, epoch: int) -> Groups:
+    def _groups_within(self, count: int, columns: Ints, keys: RowKeys | None, epoch: int) -> Groups:
         """At most `count` batches: a fresh draw if one fits, and otherwise epoch 0's, which always do."""
-        if epoch == 0 and columns is self._columns:
+        grouper = self._grouper if keys is None else self._grouper.for_rows(columns, keys)
+        if epoch == 0 and columns is self._columns and keys is None:
             groups = self._first_groups
         else:
             for attempt in range(_ATTEMPTS if self._shuffle and self._grouper.count_varies else 1):
-                groups = self._draw(columns, epoch, attempt)
+                groups = self._draw(columns, epoch, attempt, grouper)
                 # Under drop_last, too many batches are no fault, but fewer rows than batches are.
                 if len(groups.rows) >= count if self._drop_last else len(groups) <= count:
                     break
             else:
+                if grouper is not self._grouper:
+                    raise NoRoom(f"The rows of epoch {epoch} do not fit its {self.steps} steps under {self.policy!r}")
                 groups = replace(self._first_groups, lengths=gather(columns, self._first_groups.rows))
         if len(groups) <= count:
             return groups

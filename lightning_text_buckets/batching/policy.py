@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,6 +47,22 @@ def is_policy(value: object) -> bool:
     return not isinstance(value, type) and callable(getattr(value, "group", None))
 
 
+class RowKeys(Protocol):
+    """What a policy knows of each row beside its lengths, such as a prefix to share or a text not to repeat."""
+
+    def take(self, rows: Ints, /) -> "RowKeys":
+        """The keys of some rows, in that order."""
+
+
+def key_column_of(policy: object) -> str | None:
+    """The name of the keys that a policy needs, if it needs any."""
+    return policy.key_column if isinstance(policy, BuiltInPolicy) else None
+
+
+class NoRoom(ValueError):
+    """An epoch's rows, with their keys, need more steps than the planner has counted."""
+
+
 class Grouper(ABC):
     """A policy fitted to one corpus: what the planner works with."""
 
@@ -60,6 +76,10 @@ class Grouper(ABC):
 
         `phase` is about the epoch's number. A policy may use it to make each epoch unlike the one before.
         """
+
+    def for_rows(self, columns: Ints, keys: RowKeys) -> "Grouper":
+        """The grouper for an epoch whose rows have other keys than those it was fitted to."""
+        return self
 
     def spread(self, groups: Groups, count: int, world_size: int) -> Groups:
         """Cut the rows anew into at most `count` batches, if that beats splitting some."""
@@ -92,6 +112,7 @@ class Fitting:
     drop_last: bool
     rng: np.random.Generator
     world_size: int = 1
+    keys: RowKeys | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +126,11 @@ class BuiltInPolicy(BatchingPolicy):
     def __post_init__(self) -> None:
         self._require(flag, "shuffle", "drop_last")
         self._allow(field_choice, "sort_by")
+
+    @property
+    def key_column(self) -> str | None:
+        """The name of the keys that `_fit` needs: a column of the task's table, or `PREFIXES`."""
+        return None
 
     def group(self, lengths: ArrayLike, rng: np.random.Generator) -> list[Ints]:
         """Return the row numbers of each batch, dropping none, so that another policy can build on this."""

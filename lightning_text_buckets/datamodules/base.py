@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,6 +12,7 @@ import torch
 
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
+from lightning_text_buckets.batching.policy import key_column_of
 from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.context import Context, SplitName
@@ -429,15 +431,17 @@ class TextDataModule(FeedDataModule):
         if (trainer := self._running_trainer()) and (match := getattr(trainer.lightning_module, "match_classes", None)):
             match(self, name)
         self._pipeline.check_lengths(name)
-        feeds = make_feeds(self._pipeline, name, self._feed_options(name), self._run)
+        generates = getattr(trainer and trainer.lightning_module, "generates_to_score", False)
+        feeds = make_feeds(self._pipeline, name, replace(self._feed_options(name), generates=generates), self._run)
         if self._run.rank == 0 and name not in self._logged:
             self._log_filtered_rows(name)
         return feeds
 
     def _with_default_budget(self, policy: BatchingPolicy, world_size: int, kept: int | None) -> BatchingPolicy:
         if not self._pipeline.splits.streaming:
-            lengths = self._pipeline.prepare("train")[0].epoch_rows.longest
-            return with_budget(policy, lengths, kept or budget_for_training(lengths, world_size))
+            rows = self._pipeline.prepare("train")[0].epoch_rows
+            keys = rows.keys_of(name, rows.of_epoch(0, 0)) if (name := key_column_of(policy)) else None
+            return with_budget(policy, rows.longest, kept or budget_for_training(rows.longest, world_size, keys))
         limits = self._longest_streamed_rows()
         return with_budget(policy, limits, kept or USUAL_BUDGET) if kept or all(limits) else policy
 

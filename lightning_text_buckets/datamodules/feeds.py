@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from lightning_text_buckets.batching import BatchingPolicy, MaxTokens, Packed, R
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, with_budget
 from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import BuiltInPolicy, is_policy
+from lightning_text_buckets.batching.prefixes import Prefixes
 from lightning_text_buckets.common.arguments import flag, store_checked, whole_number
 from lightning_text_buckets.core.field import Field
 from lightning_text_buckets.core.task import SplitName
@@ -33,6 +35,7 @@ class FeedOptions:
     buffer_size: int = 16_384
     steps_per_epoch: int | None = None
     scale_loss: bool | None = None
+    generates: bool = False  # whether the model is known to generate from the prompts of validation and test
 
     def __post_init__(self) -> None:
         for argument, policy in ("batching", self.policy("train")), ("eval_batching", self.policy("val")):
@@ -48,7 +51,7 @@ class FeedOptions:
     def policy(self, name: SplitName) -> BatchingPolicy:
         if name != "train" and self.eval_batching is not None:
             return self.eval_batching
-        if name != "train" and isinstance(self.batching, Packed):
+        if name != "train" and isinstance(self.batching, Packed) and not self.batching.share_prefixes:
             return self.batching.padded()
         return MaxTokens() if self.batching is None else self.batching
 
@@ -63,10 +66,11 @@ def make_feeds(pipeline: Pipeline, name: SplitName, options: FeedOptions, run: R
 def indexed_feeds(
     pipeline: Pipeline, name: SplitName, prepared: Sequence[PreparedSplit], options: FeedOptions, run: Run
 ) -> list[Feed]:
-    policy, feeds = options.policy(name), list[Feed]()
+    feeds = list[Feed]()
     for split, selection, epoch_rows in prepared:
         table, rows = selection.table, selection.rows
-        if isinstance(policy, Packed) and name != "train" and _needs_padding(name, selection):
+        policy = options.policy(name)
+        if isinstance(policy, Packed) and name != "train" and _needs_padding(name, selection, policy, options):
             policy = policy.padded()
         if name == "predict" and isinstance(policy, BuiltInPolicy):
             policy = _without_targets(policy, pipeline.task.token_fields)
@@ -84,23 +88,28 @@ def indexed_feeds(
     return feeds
 
 
-def _needs_padding(name: SplitName, selection: Selection) -> bool:
+def _needs_padding(name: SplitName, selection: Selection, policy: Packed, options: FeedOptions) -> bool:
     """A model generates for padded rows. And an empty row, which only training drops, has no place in a sequence."""
     has_empty = not all(column.lengths[selection.rows].all() for column in selection.table.fields.values())
-    return name == "predict" or "references" in selection.table.columns or has_empty
+    may_generate = "references" in selection.table.columns and (options.generates or not policy.share_prefixes)
+    return name == "predict" or may_generate or has_empty
 
 
 def _packing(policy: BatchingPolicy, rows: EpochRows | None) -> Packing | None:
     """A static batch has room for as many rows as could ever fit: the shortest or, in a stream, rows of one token."""
     if not isinstance(policy, Packed):
         return None
+    packing = partial(Packing, flat=policy.width is None, shares_prefixes=policy.share_prefixes)
     if not policy.static_shapes:
-        return Packing(flat=policy.width is None, static_rows=None)
+        return packing(static_rows=None)
     budget = with_budget(policy, [1] if rows is None else rows.longest).max_tokens or 0
     most = budget + 1  # one more, so that `reduce` can tell a loss for each row from one for each label
     if rows is not None and not rows.varies:
-        most = int(np.searchsorted(np.sort(np.maximum(rows.longest[:, 0], 1)).cumsum(), most))
-    return Packing(flat=policy.width is None, static_rows=most)
+        lengths = rows.longest[:, 0]
+        if isinstance(prefixes := rows.keys_of(policy.key_column, rows.of_epoch(0, 0)), Prefixes):
+            lengths = lengths - prefixes.stems[prefixes.ranks]
+        most = int(np.searchsorted(np.sort(np.maximum(lengths, 1)).cumsum(), most))
+    return packing(static_rows=most)
 
 
 def _without_targets(policy: Any, fields: Mapping[str, Field]) -> BatchingPolicy:
@@ -130,6 +139,7 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
         budget = policy.max_tokens or USUAL_BUDGET
         limits = [min(limit or budget, budget) for limit in pipeline.limits.max_length.values()]
         policy = replace(policy, width=tuple(limits))
-    stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size)
+    keys = partial(pipeline.row_keys, "train")
+    stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size, keys)
     collator = replace(pipeline.collator("train", split, options.seed), packing=_packing(stream.policy, None))
     return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch)

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from lightning_text_buckets.batching import BatchingPolicy, Plan, Planner, RowTooLong
+from lightning_text_buckets.batching.policy import RowKeys, key_column_of
 from lightning_text_buckets.corpus import Block, Corpus
 from lightning_text_buckets.loading.feed import Run
 from lightning_text_buckets.loading.prefetch import prefetch
@@ -29,6 +30,7 @@ class Stream:
         shares: The share of each buffer that each corpus gets.
         prepare: Tokenizes and filters a rank's rows of one buffer.
         buffer_size: The rows of a buffer, for each rank.
+        find_keys: Gives the keys of a name for the rows of a table.
     """
 
     corpora: Sequence[Corpus]
@@ -37,6 +39,7 @@ class Stream:
     policy: BatchingPolicy
     seed: int
     buffer_size: int
+    find_keys: Callable[[ExampleTable, str], RowKeys]
 
 
 @dataclass(frozen=True)
@@ -131,10 +134,10 @@ def _planner(stream: Stream, start: BufferStart, selection: Selection, steps: in
     table, rows = selection.table, selection.rows
     entropy = np.random.SeedSequence(stream.seed, spawn_key=(start.cursors[0].cycle, start.number))
     seed = int(entropy.generate_state(1)[0])
+    keys = None if (name := key_column_of(stream.policy)) is None else stream.find_keys(table, name).take(rows)
+    lengths, fields = table.lengths(rows), tuple(table.fields)
     try:
-        return Planner(
-            table.lengths(rows), stream.policy, seed=seed, fields=tuple(table.fields), keep_all=True, steps=steps
-        )
+        return Planner(lengths, stream.policy, seed=seed, fields=fields, keep_all=True, steps=steps, keys=keys)
     except RowTooLong as error:
         corpus, number = (table.columns[name][rows[error.row]] for name in ("corpus", "row_numbers"))
         raise error.at(f"{stream.corpora[corpus].name}, row {number % ROW_NUMBERS_PER_FILE}") from None

@@ -153,6 +153,11 @@ class TextModel(MatchingModule):
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
 
+    @property
+    def generates_to_score(self) -> bool:
+        """Whether evaluation generates texts now. The DataModule then pads its batches."""
+        return self.objective.generates and bool(self._scoring_objective().options.get("text_metrics"))
+
     def _scoring_objective(self) -> Objective:
         return self.objective
 

@@ -12,6 +12,8 @@ import pyarrow as pa
 import xxhash
 
 from lightning_text_buckets.batching.mixing import EpochRows, MixedRows
+from lightning_text_buckets.batching.policy import RowKeys
+from lightning_text_buckets.batching.prefixes import PREFIXES, Prefixes
 from lightning_text_buckets.common.plain import plain
 from lightning_text_buckets.core.context import Context, SplitName
 from lightning_text_buckets.core.labels.labels import Labels
@@ -26,6 +28,7 @@ from lightning_text_buckets.corpus.sets import Mix
 from lightning_text_buckets.corpus.splits import naming_copies
 from lightning_text_buckets.loading.augmentation import Augmentation, Row
 from lightning_text_buckets.loading.collator import Collator
+from lightning_text_buckets.loading.keys import causal_labels, table_keys
 from lightning_text_buckets.prepare.class_weights import class_totals, weight_inputs, weighted
 from lightning_text_buckets.prepare.extras import Extras
 from lightning_text_buckets.prepare.overlong import longest_rows_within, refuse_overlong
@@ -190,7 +193,13 @@ class Pipeline:
         table = build_in_memory(split.blocks(), partial(self._encode, self.context("predict")))
         selection = select(table, "predict", np.ones(len(table), dtype=bool), self.limits)
         refuse_overlong(selection, "predict", self.limits)
-        return PreparedSplit(split, selection, _epoch_rows(split, selection, rows))
+        epoch_rows = _epoch_rows(split, selection, rows)
+        epoch_rows.find_keys = partial(self.row_keys, "predict", table)
+        return PreparedSplit(split, selection, epoch_rows)
+
+    def row_keys(self, name: SplitName, table: ExampleTable, column: str) -> RowKeys:
+        """What a policy asks to know of each row of a table."""
+        return table_keys(table, self.task.inputs(self.context(name)), column)
 
     def check_lengths(self, name: SplitName) -> None:
         """Refuse a split that would lose text unasked. ``prepare`` does not, so that a report can show its lengths."""
@@ -292,6 +301,7 @@ class Pipeline:
             kept &= getattr(self._masks(), name)[table.input_rows(np.arange(len(table)))]
         selection = select(table, name, kept, self.limits)
         epoch_rows = _epoch_rows(split, selection, self.splits.given[name])
+        epoch_rows.find_keys = partial(self._cached_keys, name, split, key, table)
         self._inspect(name, split, selection, split.blocks())
         if name == "train" and "weights" in table.columns and not table.columns["weights"][selection.rows].any():
             raise CorpusError(f"{split.files}: every row of train has the weight 0. Check the column of weight=")
@@ -300,6 +310,17 @@ class Pipeline:
             totals = class_totals(labels, len(classes), selection, epoch_rows)
             self.learned = replace(self.learned, class_weights=balancing_weights(classes, totals))
         return PreparedSplit(split, selection if name == "predict" else self._weighted(selection), epoch_rows)
+
+    def _cached_keys(self, name: SplitName, split: Split, key: Any, table: ExampleTable, column: str) -> RowKeys:
+        def build(writer: Writer) -> None:
+            for part, values in vars(self.row_keys(name, table, column)).items():
+                writer.append(part, values)
+
+        if column != PREFIXES:  # the table has the others
+            return self.row_keys(name, table, column)
+        return Prefixes(
+            **self._cached(PREFIXES, split, [key, causal_labels(self.task.inputs(self.context(name)))], build).arrays
+        )
 
     def _encode(self, context: Context, block: Block) -> ExampleTable:
         return self._extras.add_to(context.task.encode(block, context), block)
