@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from lightning_text_buckets.common.arguments import fraction, store_checked
 from lightning_text_buckets.common.plain import plain
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, widened
+from lightning_text_buckets.core.chunked_loss import Targets
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, Places, widened
 
 _PACKAGE = "lightning_text_buckets."
 _BUILT_IN = _PACKAGE + "tasks"
@@ -34,8 +35,11 @@ class Network(Protocol):
     def logits_for(self, batch: Batch) -> Tensor:
         """The logits of each row, or of each token in the shape of the batch."""
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
-        """The logits of only the tokens in the mask ``places``, as ``[places, vocabulary]``, which takes less work."""
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
+        """The logits of only some tokens, as ``[places, vocabulary]``, which takes less work."""
+
+    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
+        """``targets.cross_entropy`` of those logits. A language model never holds more than a chunk of them."""
 
     def generate_for(self, batch: Batch) -> Tensor:
         """The ids that the model writes for each row, filler included."""
@@ -97,6 +101,10 @@ class Objective:
     def loss(self, net: Network, batch: Batch) -> Tensor:
         """The loss of each row or of each label, as ``Batch.reduce`` takes them."""
         return cross_entropy(net.logits_for(batch), batch["labels"])
+
+    def summed_loss(self, net: Network, batch: Batch) -> Tensor:
+        """The loss of each real target times its weight, added up."""
+        return batch.weighted_sum(self.loss(net, batch))
 
     def predict(self, net: Network, batch: Batch) -> Tensor:
         """What ``predict_step`` returns, with a line for each row."""
@@ -214,6 +222,13 @@ def _import_built_in() -> None:
     for folder in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__):
         if folder.ispkg:
             importlib.import_module(f"{_BUILT_IN}.{folder.name}.objective")
+
+
+def token_losses(net: Network, batch: Batch, smoothing: float = 0.0) -> Tensor:
+    """The cross-entropy of each label of a language model, in the shape of the labels, and 0 where there is none."""
+    places = batch.label_places()
+    losses = net.cross_entropy_at(batch, places.of_logits, Targets(places.ids, smoothing))
+    return losses.new_zeros(batch["labels"].shape).index_put(places.of_labels, losses)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:

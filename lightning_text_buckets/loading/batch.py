@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from lightning_text_buckets.loading import host
+
 IGNORED_LABEL = -100
 NO_WORD = -1
+
+# The line and the column of some tokens, as ``mask.nonzero(as_tuple=True)`` gives them.
+Places = tuple[Tensor, Tensor]
+
+
+class LabelPlaces(NamedTuple):
+    """For each label of a batch: its place, the place of the logits that predict it, and its value."""
+
+    of_labels: Places
+    of_logits: Places
+    ids: Tensor
 
 
 class Usage:
@@ -202,6 +215,17 @@ class Batch:
         losses, weights = self._with_weights(widened(losses), labels)
         return (torch.where(weights > 0, losses, 0) * weights).sum()
 
+    def label_places(self, key: str = "labels") -> LabelPlaces:
+        """Where the labels of tokens are, found without waiting for the device as ``labels != -100`` would."""
+        labels, shift = self.inputs.get(key, self.side.get(key)), int(self._facts.causal)
+        lines, columns, before = _find_labels(labels, shift)
+        return LabelPlaces((lines, columns), (lines, before), labels[lines, columns])
+
+    def label_weights(self, key: str = "labels") -> Tensor:
+        """In the shape of the labels of tokens, what ``weighted_sum`` multiplies each one's loss by."""
+        labels = self.inputs.get(key, self.side.get(key))
+        return self._by_label(labels, labels, key)[1]
+
     def _with_weights(self, losses: Tensor, key: str) -> tuple[Tensor, Tensor]:
         """The losses, and the weight of each."""
         labels, weights = self.inputs.get(key, self.side.get(key)), self.weights
@@ -287,9 +311,7 @@ class Batch:
             non_blocking = torch.device(device).type == "cuda"
         return self._map(
             "to",
-            lambda value: (
-                value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value.to(device)
-            ),
+            lambda value: host.moved(value, device, non_blocking) if isinstance(value, Tensor) else value.to(device),
         )
 
     def pin_memory(self) -> "Batch":
@@ -315,6 +337,13 @@ class Batch:
             added = getattr(self, name)
             setattr(moved, name, tree_map(lambda leaf: move(leaf) if can_move(leaf) else leaf, added, is_leaf=can_move))
         return moved
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _find_labels(labels: Tensor, shift: int) -> tuple[Tensor, ...]:
+    """It is not done while collating, since a transform may change the labels."""
+    lines, columns = np.nonzero(host.on_host(labels)[:, shift:] != IGNORED_LABEL)
+    return host.to_device(np.stack([lines, columns + shift, columns]), labels.device).unbind()
 
 
 def attention_bias(queries: Tensor, keys: Tensor, causal: bool, dtype: torch.dtype) -> Tensor:

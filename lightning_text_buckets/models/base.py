@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_text_buckets.core.chunked_loss import Targets
 from lightning_text_buckets.core.objective import Objective, Results
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun, logs_this_batch
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, Places
 from lightning_text_buckets.models.evaluation import Outcome, joined
 from lightning_text_buckets.models.layers import Embedding
 from lightning_text_buckets.models.matching import MatchingModule
@@ -93,10 +94,13 @@ class TextModel(MatchingModule):
         """The model's output for a batch, whether that is padded or packed."""
         return self(**batch)
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
-        """The logits of only the tokens in the mask ``places``."""
-        logits = self.logits_for(batch)
-        return logits[places[:, : logits.shape[1]]]  # padding past a model's last position has none
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
+        """The logits of only some tokens."""
+        return self.logits_for(batch)[places]
+
+    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
+        """The cross-entropy of the logits at these places."""
+        return targets.cross_entropy(self.logits_at(batch, places))
 
     def generate_for(self, batch: Batch) -> Tensor:
         """The ids that the model writes for each row of a batch, filler included."""
@@ -112,12 +116,20 @@ class TextModel(MatchingModule):
 
     def summed_loss(self, batch: Batch) -> Tensor:
         """The loss of each real target times its weight, added up."""
-        return batch.weighted_sum(self.objective.loss(self, batch))
+        return self.objective.summed_loss(self, batch)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.summed_loss(batch) / (batch.total_weight or 1)
-        self.log("train/loss", loss, prog_bar=True, batch_size=batch.num_rows)
+        self.log("train/loss", loss, batch_size=batch.num_rows)
+        self._show_loss(loss, batch_idx)
         return loss * batch.loss_scale
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _show_loss(self, loss: Tensor, batch_idx: int) -> None:
+        """With ``prog_bar=True``, Lightning would wait for the device in every step, and not only in logged ones."""
+        has_bar = self._trainer is not None and self.trainer.progress_bar_callback is not None
+        if has_bar and (not batch_idx or logs_this_batch(self.trainer)):
+            self.trainer.progress_bar_metrics["train/loss"] = loss.item()
 
     def configure_optimizers(self) -> Any:
         return self._optimization.configure(self)

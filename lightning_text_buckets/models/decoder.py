@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
+from lightning_text_buckets.core.chunked_loss import Targets, linear_cross_entropy
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, Places
 from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.layers import CausalLayer, Embedding, check_sizes, positions_and_mask
 from lightning_text_buckets.models.optimization import Factory
@@ -75,13 +76,17 @@ class TransformerDecoder(TextModel):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        at: Tensor | None = None,
+        at: Places | None = None,
+        targets: Targets | None = None,
         **_: Any,
     ) -> Tensor:
-        """The logits of the token after each place, or only after the places of the mask ``at``."""
+        """The logits of the token after each place, or only ``at`` some. With ``targets``, their cross-entropy."""
         positions, mask = positions_and_mask(attention_mask, position_ids)
         states = self._states(input_ids, positions, mask, [None] * len(self.layers))[0]
-        return self._logits(states if at is None else states[at])
+        states = states if at is None else states[at]
+        if targets is None:
+            return self._logits(states)
+        return linear_cross_entropy(states, self.embedding.weight, None, targets)
 
     @torch.no_grad()
     def generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -95,8 +100,13 @@ class TransformerDecoder(TextModel):
     def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
         return count_unended(ids, self.hparams.end_ids, self.generation_limit)
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
         return self(**batch, at=places)
+
+    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
+        if type(self).forward is not TransformerDecoder.forward:  # a subclass's forward expects logits
+            return super().cross_entropy_at(batch, places, targets)
+        return self(**batch, at=places, targets=targets)
 
     def _generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_text_buckets.core.objective import Network, Objective, Results
 from lightning_text_buckets.core.parts import Part, by_input_row
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, Places
 
 
 class Outcome(NamedTuple):
@@ -54,7 +54,7 @@ class _KeptLogits:
             self._logits = self._net.logits_for(batch)
         return self._logits
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
         is_kept = batch is self._batch and self._logits is not None
         return self.logits_for(batch)[places] if is_kept else self._net.logits_at(batch, places)
 

@@ -23,10 +23,11 @@ except ImportError as error:
 
 from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.common.plain import plain
+from lightning_text_buckets.core.chunked_loss import Targets
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, Places
 from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
@@ -213,7 +214,7 @@ class HuggingFaceModel(TextModel):
     # Training and evaluation.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        with balancing_losses(self.net) as losses:
+        with balancing_losses(self.net, lambda: self._runner.withheld_mask) as losses:
             loss = super().training_step(batch, batch_idx)
         return loss + torch.stack(losses).mean() * batch.loss_scale if losses else loss
 
@@ -230,16 +231,17 @@ class HuggingFaceModel(TextModel):
 
     # The network, as an objective sees it.
 
-    def forward(self, *, at: Tensor | None = None, **inputs: Any) -> Tensor:
+    def forward(self, *, at: Places | Tensor | None = None, targets: Targets | None = None, **inputs: Any) -> Tensor:
         """The logits: of each row for classification, of each label for seq2seq, or else of each token.
 
         Args:
-            at: For a language model, a mask of the only places to give logits for. For a packed classifier, the place
-                that its head reads in each row. ``logits_at`` and ``logits_for`` pass it.
+            at: For a language model, the only places to give logits for. For a packed classifier, the place that its
+                head reads in each row. ``logits_at`` and ``logits_for`` pass it.
+            targets: Gives the cross-entropy of those logits in their place, for ``cross_entropy_at``.
         """
         if not torch.compiler.is_compiling():
             self._probe()
-        return self._runner.logits(self.net, inputs, at, sharded=is_sharded(self))
+        return self._runner.run(self.net, inputs, at, targets, sharded=is_sharded(self))
 
     def logits_for(self, batch: Batch) -> Tensor:
         self._check(batch)
@@ -247,11 +249,18 @@ class HuggingFaceModel(TextModel):
         # Beside a logit of 0, a softmax is the sigmoid, and cross-entropy is binary cross-entropy.
         return logits if positive is None else F.pad(logits, (positive, 1 - positive))
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
-        if self.objective.logits_per != "next token":  # only a decoder's output layer is sure to act on each place
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
+        if self.objective.logits_per != "next token":
             return super().logits_at(batch, places)
         self._check(batch)
-        return self(**batch, at=places)
+        return self(**batch, at=places.nonzero(as_tuple=True) if isinstance(places, Tensor) else places)
+
+    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
+        # A subclass's forward expects logits.
+        if not self.objective.generates or type(self).forward is not HuggingFaceModel.forward:
+            return super().cross_entropy_at(batch, places, targets)
+        self._check(batch)
+        return self(**batch, at=places, targets=targets)
 
     def generate_for(self, batch: Batch) -> Tensor:
         inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}

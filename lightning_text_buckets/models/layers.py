@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_text_buckets.models.packed_inputs import same_row
+from lightning_text_buckets.models.attention import same_row
 
 
 class Embedding(nn.Module):

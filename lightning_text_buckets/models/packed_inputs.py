@@ -1,4 +1,4 @@
-"""Runs a pretrained model on a packed batch, and its output layer on the places that count."""
+"""Runs a pretrained model on a packed batch."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,24 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
-
-
-def same_row(query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """Which keys each query may see in packed sequences, where each position 0 begins a row."""
-    queries, keys = ((positions == 0).cumsum(1) for positions in (query_positions, key_positions))
-    return queries[:, None, :, None] == keys[:, None, None, :]
-
-
-def is_decoder(net: Any) -> bool:
-    return any(getattr(part, "is_causal", False) for part in net.modules())
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, as_bias
+from lightning_text_buckets.models.attention import is_decoder, rows_apart, same_row, uses_flash
 
 
 def for_each_token(net: Any, inputs: Mapping[str, Any], first_position: int, *, causal: bool) -> dict[str, Any]:
-    """What keeps rows apart in one stack of layers. A decoder finds them in ``position_ids``, if it has no cache."""
-    positions = inputs["position_ids"]
-    own = {"use_cache": False} if causal else {"attention_mask": _bias(net, same_row(positions, positions))}
-    return {**inputs, **own, "position_ids": positions + first_position}
+    """The inputs of one stack of layers, with what keeps rows apart."""
+    return {**inputs, **rows_apart(net, inputs, causal=causal), "position_ids": inputs["position_ids"] + first_position}
 
 
 def read_places(net: Any, batch: Batch) -> Tensor:
@@ -43,35 +32,28 @@ def classify(net: Any, inputs: Mapping[str, Any], places: Tensor) -> Tensor:
         return net(input_ids=inputs["input_ids"].flatten()[places], attention_mask=torch.ones_like(places)).logits
 
 
-def translate(net: Any, inputs: Mapping[str, Any]) -> Tensor:
-    """An encoder-decoder takes one mask for the encoder and for attending to it, and here the two differ."""
+@contextmanager
+def translating(net: Any, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives an encoder-decoder's inputs. It takes one mask for the encoder and for attending to it, which differ."""
+    if uses_flash(net):
+        raise ValueError(
+            f"Under {net.config._attn_implementation}, an encoder-decoder cannot keep packed rows apart. Give the "
+            "model attn_implementation='sdpa', or use a policy that pads, such as MaxTokens."
+        )
     source, target = inputs["position_ids"], inputs["decoder_position_ids"]
     if (previous := inputs.get("decoder_input_ids")) is None:
         previous = inputs["labels"].roll(1, 1)
         previous = previous.masked_fill(previous == IGNORED_LABEL, net.config.pad_token_id)
         previous = previous.masked_fill(target == 0, net.config.decoder_start_token_id)
-    own = {"input_ids": inputs["input_ids"], "attention_mask": _bias(net, same_row(source, source))}
+    own = {"input_ids": inputs["input_ids"], "attention_mask": as_bias(same_row(source, source), net.dtype)}
     with replaced(net, net.get_encoder(), _WithInputs(net.get_encoder(), own)):
-        return net(
-            input_ids=inputs["input_ids"],
-            attention_mask=_bias(net, same_row(target, source)),
-            decoder_input_ids=previous,
-            decoder_attention_mask=_bias(net, same_row(target, target).tril()),
-            use_cache=False,
-        ).logits
-
-
-def logits_at(net: Any, inputs: Mapping[str, Any], mask: Tensor) -> Tensor:
-    """The output layer skips all other places. Over a large vocabulary, it is much of a small model's work."""
-    places = mask.flatten().nonzero()[:, 0]
-    torch._dynamo.maybe_mark_dynamic(places, 0)  # their number changes even where the batch's shape does not
-    with replaced(net, net.get_output_embeddings(), _AtPlaces(net.get_output_embeddings(), places)):
-        return net(**inputs).logits[0]
-
-
-def _bias(net: Any, visible: Tensor) -> Tensor:
-    """A mask as what is added to the scores. Eager attention would misread truth values."""
-    return torch.zeros_like(visible, dtype=net.dtype).masked_fill_(~visible, torch.finfo(net.dtype).min)
+        yield {
+            "input_ids": inputs["input_ids"],
+            "attention_mask": as_bias(same_row(target, source), net.dtype),
+            "decoder_input_ids": previous,
+            "decoder_attention_mask": as_bias(same_row(target, target).tril(), net.dtype),
+            "use_cache": False,
+        }
 
 
 @contextmanager
@@ -99,16 +81,3 @@ class _WithInputs(nn.Module):
             if (pooler := getattr(self.stack, "pooler", None)) is not None:
                 output["pooler_output"] = pooler(states)
         return output
-
-
-class _AtPlaces(nn.Module):
-    def __init__(self, layer: Any, places: Tensor) -> None:
-        super().__init__()
-        self.layer, self.places = layer, places
-
-    @property
-    def weight(self) -> Tensor:
-        return self.layer.weight  # some models ask for its type
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.layer(states.flatten(0, 1)[self.places][None])

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_text_buckets.loading.batch import IGNORED_LABEL
+from lightning_text_buckets.loading.batch import IGNORED_LABEL, Places
+from lightning_text_buckets.loading.host import on_host
 from lightning_text_buckets.loading.shared import is_shared
 from lightning_text_buckets.models.token_ids import count_embeddings
 
-_SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask", "at")
+_SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask")
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -66,12 +67,13 @@ def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[
     for field, positions in limits.items():
         if is_packed(inputs):
             found = inputs["decoder_position_ids" if field == "target" else "position_ids"]
-            if positions.has_table and found.shape[1] > positions.size <= found.max():
-                positions.refuse(field, int(found.max()) + 1, "In this batch")
+            if positions.has_table and found.shape[1] > positions.size <= (last := on_host(found).max()):
+                positions.refuse(field, int(last) + 1, "In this batch")
             continue
         values = inputs.get("labels" if field == "target" else "attention_mask")
         if positions.has_table and values is not None and values.shape[1] > positions.size:
-            length, row = map(int, (values != (IGNORED_LABEL if field == "target" else 0)).sum(1).max(0))
+            lengths = (on_host(values) != (IGNORED_LABEL if field == "target" else 0)).sum(1)
+            length, row = int(lengths.max()), int(lengths.argmax())
             if length > positions.size:
                 place = f"Row {numbers[row] + 1} of the split" if row < len(numbers) else "In this batch"
                 positions.refuse(field, length, place)
@@ -104,6 +106,11 @@ def in_given_places(logits: Tensor, mask: Tensor | None, config: Any) -> Tensor:
         return logits
     places = _order(mask, config).argsort(dim=1).clamp(max=logits.shape[1] - 1)
     return logits.take_along_dim(places[..., None], 1)
+
+
+def places_as_if_alone(places: Places, mask: Tensor, config: Any, width: int) -> Places:
+    """Where ``as_if_alone`` puts some tokens, in inputs that it leaves this wide."""
+    return places[0], _order(mask, config).argsort(dim=1)[places].clamp(max=width - 1)
 
 
 def _order(mask: Tensor, config: Any) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import Self
 
+from lightning_text_buckets.core.chunked_loss import Targets, linear_cross_entropy
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, Places
+from lightning_text_buckets.models.attention import same_row
 from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
 from lightning_text_buckets.models.optimization import Factory
-from lightning_text_buckets.models.packed_inputs import same_row
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS
@@ -125,8 +126,11 @@ class TransformerSeq2Seq(TextModel):
     def logits_for(self, batch: Batch) -> Tensor:
         return call_as_forward(self, "_logits", self(**batch))
 
-    def logits_at(self, batch: Batch, places: Tensor) -> Tensor:
+    def logits_at(self, batch: Batch, places: Places) -> Tensor:
         return call_as_forward(self, "_logits", self(**batch)[places])
+
+    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
+        return call_as_forward(self, "_cross_entropy", self(**batch)[places], targets)
 
     def _generate(self, input_ids: Tensor, mask: Tensor) -> Tensor:
         source, source_tokens = self._encode(input_ids, mask)
@@ -159,6 +163,9 @@ class TransformerSeq2Seq(TextModel):
         """Add the vectors of the source tokens pointed at, so that a rare name can be copied."""
         states = self.norm(states)
         return states + attend(self.pointer(states), tokens, mask, heads=1)
+
+    def _cross_entropy(self, states: Tensor, targets: Targets) -> Tensor:
+        return linear_cross_entropy(states, self.embedding.weight, None, targets)
 
     def _logits(self, states: Tensor) -> Tensor:
         return F.linear(states, self.embedding.weight)

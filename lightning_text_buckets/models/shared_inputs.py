@@ -6,27 +6,45 @@ from typing import Any
 from torch import Tensor
 
 from lightning_text_buckets.loading.batch import as_bias
+from lightning_text_buckets.loading.shared import subtree_ends
 from lightning_text_buckets.loading.windows import CHUNKED, SLIDING, attention_windows, layer_types
+from lightning_text_buckets.models.attention import block_mask, uses_flex
 
 
 def with_tree_masks(net: Any, inputs: Mapping[str, Any], first_position: int) -> dict[str, Any]:
-    """The batch's mask in the network's type. A layer with a window gets it by positions, not by places."""
-    if (kernel := net.config._attn_implementation) not in ("sdpa", "eager"):
-        raise ValueError(f'Shared prefixes need attn_implementation="sdpa" or "eager", got {kernel!r}')
-    positions, mask = inputs["position_ids"], inputs["attention_mask"]
-    if windows := attention_windows(net):
-        masks = {
-            kind: as_bias((mask == 0) & _within(kind, windows.get(kind), positions), net.dtype)
-            for kind in layer_types(net) or windows
-        }
-        mask = masks if len(masks) > 1 else masks.popitem()[1]
-    elif mask.dtype != net.dtype:
-        mask = as_bias(mask == 0, net.dtype)
+    """The batch's mask in the kernel's form. A layer with a window gets it by positions, not by places."""
+    if (kernel := net.config._attn_implementation) not in ("sdpa", "eager", "flex_attention"):
+        raise ValueError(
+            f"Under {kernel}, a row cannot see a beginning that it shares with another. Give the model "
+            "attn_implementation='flex_attention' or 'sdpa', or pack without share_prefixes."
+        )
+    positions, windows = inputs["position_ids"], attention_windows(net)
+
+    def mask_for(kind: str | None) -> Any:
+        if uses_flex(net):
+            return _block_mask(kind, windows.get(kind or ""), positions)
+        mask = inputs["attention_mask"]
+        if kind not in windows and mask.dtype == net.dtype:
+            return mask
+        within = _within(kind, windows.get(kind or ""), positions[:, None, :, None], positions[:, None, None, :])
+        return as_bias((mask == 0) & within, net.dtype)
+
+    masks = {kind: mask_for(kind) for kind in ({*(layer_types(net) or windows)} if windows else [None])}
+    mask = masks if len(masks) > 1 else masks.popitem()[1]
     return {**inputs, "attention_mask": mask, "position_ids": positions + first_position, "use_cache": False}
 
 
-def _within(kind: str, window: int | None, positions: Tensor) -> Tensor | bool:
-    queries, keys = positions[:, None, :, None], positions[:, None, None, :]
+def _block_mask(kind: str | None, window: int | None, positions: Tensor) -> Any:
+    ends = subtree_ends(positions)
+
+    def sees(line: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_ancestor = (key <= query) & (query < ends[line, key])
+        return is_ancestor & _within(kind, window, positions[line, query], positions[line, key])
+
+    return block_mask(sees, positions)
+
+
+def _within(kind: str | None, window: int | None, queries: Tensor, keys: Tensor) -> Tensor | bool:
     if window and kind == SLIDING:
         return keys > queries - window
     return keys // window == queries // window if window and kind == CHUNKED else True

@@ -14,6 +14,7 @@ from lightning_text_buckets.tokens.vocabulary import Vocabulary
 _SAMPLE_SIZE = 200
 _MOST_MISSING = 0.1  # T5's SentencePiece file lacks its sentinels, and users rename BERT's unused tokens
 _START_FROM_LAST_LABEL = ("mbart", "plbart")
+_SHIFT_IN_FORWARD = ("m2m_100", "nllb-moe", "blenderbot", "blenderbot-small")
 _MULTILINGUAL = (*_START_FROM_LAST_LABEL, "m2m_100", "nllb-moe")
 
 
@@ -76,11 +77,16 @@ def count_embeddings(config: Any) -> int:
 
 
 def decoder_inputs(net: Any, labels: Tensor) -> dict[str, Tensor]:
-    """mBART would start from a row's last label, which is a word where the target was cut. Others need no help."""
-    if net.config.model_type not in _START_FROM_LAST_LABEL or net.generation_config.decoder_start_token_id is None:
-        return {}
+    """The labels one place later, where it is known how the network begins them. Other networks need the labels."""
+    kind = net.config.model_type
+    start = net.generation_config.decoder_start_token_id if kind in _START_FROM_LAST_LABEL else None
+    if kind in _SHIFT_IN_FORWARD:
+        start = net.config.decoder_start_token_id
+    elif start is None:  # mBART's last label is a word where a target was cut
+        shift = getattr(net, "prepare_decoder_input_ids_from_labels", None)
+        return {"decoder_input_ids": shift(labels)} if shift else {}
     previous = labels.roll(1, 1)
-    previous[:, 0] = net.generation_config.decoder_start_token_id
+    previous[:, 0] = start
     return {"decoder_input_ids": previous.masked_fill(previous == IGNORED_LABEL, net.config.pad_token_id)}
 
 

@@ -6,6 +6,7 @@ import torch
 
 VOCABULARY = ["<pad>", "</s>", "<unk>", "<s>", *(f"w{word}" for word in range(40))]
 ENCODER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+GROUPED = ENCODER | {"num_key_value_heads": 1, "pad_token_id": 0, "bos_token_id": 3, "eos_token_id": 1}
 BOTH_SIDES = {"d_model": 8, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3, "decoder_start_token_id": 1} | {
     f"{side}_{key}": size
     for side in ("encoder", "decoder")
@@ -22,6 +23,9 @@ SIZES = {
     "convbert": ENCODER | {"embedding_size": 8, "pad_token_id": 0},
     "llama": ENCODER,
     "mistral": ENCODER | {"num_key_value_heads": 2, "sliding_window": 4},
+    "gemma2": GROUPED | {"head_dim": 4, "final_logit_softcapping": 3.0, "attn_logit_softcapping": None},
+    "granite": GROUPED | {"logits_scaling": 3.0},
+    "cohere": GROUPED | {"logit_scale": 0.3},
     "mixtral": ENCODER | {"num_key_value_heads": 2, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "qwen2_moe": ENCODER
     | {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}

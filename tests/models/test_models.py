@@ -113,7 +113,9 @@ def test_a_summed_loss_does_not_overflow_in_float16():
     (batch,) = ClassificationDataModule([{"text": "w", "label": "a"}] * 1000, batching=whole).train_dataloader()
 
     def summed_loss(task, logits):
-        net = SimpleNamespace(training=True, logits_for=lambda _: logits, logits_at=lambda *_: logits)
+        net = SimpleNamespace(
+            training=True, logits_for=lambda _: logits, cross_entropy_at=lambda *args: args[2].cross_entropy(logits)
+        )
         return batch.weighted_sum(Objective.of(task).loss(net, batch))
 
     assert summed_loss("multiclass", logits) == 100_000

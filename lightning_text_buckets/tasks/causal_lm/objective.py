@@ -5,10 +5,8 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from lightning_text_buckets.core.objective import Network, Results
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.tasks.seq2seq.objective import Generated, Generation
 
 _LARGEST_EXPONENT = 88  # whose power still fits the float32 in which Lightning logs
@@ -21,11 +19,6 @@ class CausalLM(Generation):
     name = "causal_lm"
     auto_class = "AutoModelForCausalLM"
     logits_per = "next token"
-
-    def loss(self, net: Network, batch: Batch) -> Tensor:
-        scored = batch["labels"] != IGNORED_LABEL
-        scored[:, 0] = False  # nothing comes before the first token to predict it
-        return self.token_losses(net.logits_at(batch, scored.roll(-1, 1)), batch["labels"], scored, net.training)
 
     def compare(self, net: Network, batch: Batch) -> tuple[list[Generated], list[list[str]]]:
         """Plain text among chats has no reference, and a chat of several rows has one."""

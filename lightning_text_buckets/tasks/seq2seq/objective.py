@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import sacrebleu
 from torch import Tensor
-from torch.nn import functional as F
 
-from lightning_text_buckets.core.objective import Network, Results, SmoothedObjective
-from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, widened
+from lightning_text_buckets.core.chunked_loss import Targets
+from lightning_text_buckets.core.objective import Network, Results, SmoothedObjective, token_losses
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics, text_metrics
 
 
@@ -37,6 +37,17 @@ class Generation(SmoothedObjective):
         super().__post_init__()
         check_text_metrics(self.text_metrics, self.bleu_tokenizer)
         object.__setattr__(self, "text_metrics", tuple(self.text_metrics))
+
+    def loss(self, net: Network, batch: Batch) -> Tensor:
+        return token_losses(net, batch, self.label_smoothing * net.training)
+
+    def summed_loss(self, net: Network, batch: Batch) -> Tensor:
+        """Given the weights, the network need not compute its logits again in the backward pass."""
+        if type(self).loss is not Generation.loss:  # a subclass has a loss of its own
+            return super().summed_loss(net, batch)
+        places = batch.label_places()
+        targets = Targets(places.ids, self.label_smoothing * net.training, batch.label_weights()[places.of_labels])
+        return net.cross_entropy_at(batch, places.of_logits, targets)
 
     def predict(self, net: Network, batch: Batch) -> Tensor:
         return net.generate_for(batch)
@@ -67,12 +78,6 @@ class Generation(SmoothedObjective):
         if self.bleu_tokenizer:
             sacrebleu.BLEU(tokenize=self.bleu_tokenizer)  # some need a further package
 
-    def token_losses(self, logits: Tensor, labels: Tensor, scored: Tensor, training: bool) -> Tensor:
-        """In the shape of the labels, from ``[labels, vocabulary]`` logits for the ``scored`` ones alone."""
-        smoothing = self.label_smoothing * training
-        losses = F.cross_entropy(widened(logits), labels[scored], reduction="none", label_smoothing=smoothing)
-        return losses.new_zeros(scored.shape).masked_scatter(scored, losses)
-
 
 @dataclass(frozen=True)
 class Seq2Seq(Generation):
@@ -81,7 +86,3 @@ class Seq2Seq(Generation):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
     logits_per = "target token"
-
-    def loss(self, net: Network, batch: Batch) -> Tensor:
-        scored = batch["labels"] != IGNORED_LABEL
-        return self.token_losses(net.logits_at(batch, scored), batch["labels"], scored, net.training)

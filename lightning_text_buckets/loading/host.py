@@ -1,0 +1,37 @@
+"""Reads a batch's tensors, and sends it further ones, without waiting for its device.
+
+A step that waits cannot queue kernels meanwhile, so the device then waits for the step.
+"""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+# For each tensor on a device: the tensor that it was copied from, and the versions of both at that time.
+_originals: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def moved(tensor: Tensor, device: torch.device | str | int, non_blocking: bool) -> Tensor:
+    """``tensor.to(device)``, which ``on_host`` can read."""
+    copy = tensor.to(device, non_blocking=non_blocking)
+    if tensor.is_cpu and not (copy.is_cpu or copy.is_inference() or tensor.is_inference()):  # those have no version
+        _originals[copy] = tensor, (tensor._version, copy._version)
+    return copy
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def on_host(tensor: Tensor) -> NDArray[Any]:
+    """A tensor's values, to read only. It waits for one that ``Batch.to`` did not move, or that has changed since."""
+    original, versions = _originals.get(tensor, (None, None))
+    is_current = original is not None and versions == (original._version, tensor._version)
+    return (original if is_current else tensor).numpy(force=True)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Only a copy from page-locked memory is sure not to wait for the kernels that are queued."""
+    tensor, is_cuda = torch.from_numpy(values), device.type == "cuda"
+    return moved(tensor.pin_memory() if is_cuda else tensor, device, non_blocking=is_cuda)
