@@ -1,6 +1,7 @@
 # Your own questions, whose answers are spans of a context. Give model.name a pretrained encoder.
 defaults:
-  - override /model@_global_.model: huggingface
+  - optional reference_model: huggingface # only a name, by which the commands choose their default model
+  - _self_
 
 _target_: lightning_text_buckets.QuestionAnsweringDataModule
 _convert_: all

@@ -1,6 +1,7 @@
 # A pretrained model with its own tokenizer, for any kind of data. Needs the hf extra.
 defaults:
-  - override /tokenizer@_global_.tokenizer: huggingface
+  - optional own_tokenizer: huggingface # only a name, by which the commands choose their default tokenizer
+  - _self_
 
 _target_: lightning_text_buckets.models.HuggingFaceModel.from_data
 name: ??? # a Hub name, or the folder of a model or of adapters
