@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -49,3 +50,9 @@ def corpus_lengths():
 def _private_cache_and_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LTB_CACHE_DIR", str(tmp_path / "ltb-cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_level():
+    """A Hydra app that an earlier test ran has lowered it for every library."""
+    logging.root.setLevel(logging.WARNING)

@@ -127,7 +127,7 @@ def test_the_commands_train_test_predict_and_export_it():
     running.ltb("predict", *saved, "data.predict=rows.csv", "output=filled.txt")
     assert len(Path("filled.txt").read_text().splitlines()) == len(ROWS)
 
-    assert objective_of("run/model") == masked_lm.FillMasks()
+    assert objective_of("run/model").describe() == masked_lm.FillMasks().describe()
     row = transformers.AutoTokenizer.from_pretrained("run/model")("w1 [MASK] w3", return_tensors="pt")
     exported = transformers.AutoModelForMaskedLM.from_pretrained("run/model")
     loaded = HuggingFaceModel.load_from_checkpoint("run/last.ckpt", weights_only=True).eval()

@@ -44,6 +44,7 @@ OF_TASKS = [
     "PerToken",
     "PerRow",
     "Derived",
+    "Windows",
 ]
 
 
