@@ -11,6 +11,7 @@ from lightning_text_buckets.common.plain import plain
 from .buckets import Buckets
 from .fixed_size import FixedSize
 from .max_tokens import MaxTokens
+from .no_repeats import NoRepeats
 from .packed import Packed
 from .policy import BatchingPolicy
 from .sorted_pool import SortedPool
@@ -18,7 +19,7 @@ from .sorted_pool import SortedPool
 _VERSION = 1
 _MOST_ITEMS = 10_000  # a longer list is data about the rows, and too large for a checkpoint
 BUILT_IN: dict[str, type[BatchingPolicy]] = {
-    policy.__name__: policy for policy in (MaxTokens, Buckets, SortedPool, FixedSize, Packed)
+    policy.__name__: policy for policy in (MaxTokens, Buckets, SortedPool, FixedSize, Packed, NoRepeats)
 }
 
 

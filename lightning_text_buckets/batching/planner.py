@@ -95,7 +95,8 @@ class Planner:
         count = self.steps * self.world_size
         groups = self._groups_within(count, columns, keys, epoch)
         groups = self._grouper.spread(groups, count, self.world_size)
-        groups = groups.split(count, self._grouper.budget.row_multiple)
+        if not self._grouper.makes_steps:
+            groups = groups.split(count, self._grouper.budget.row_multiple)
 
         batches = self._describe(groups, count, columns)
         rows = groups.rows if self._sort_field is None else groups.rows_longest_first(self._sort_field)
@@ -177,7 +178,7 @@ class Planner:
     def _assign(self, groups: Groups, batches: Ints, epoch: int) -> Ints:
         """Which batch each rank takes in each step: batches of like cost go together."""
         shape = (self.steps, self.world_size)
-        if self._keeps_order:
+        if self._keeps_order or self._grouper.makes_steps:
             return np.arange(len(batches)).reshape(shape)
         real = self._grouper.costliest_first(groups, batches[: len(groups), 2:])
         assigned = np.append(real, np.arange(len(groups), len(batches))).reshape(shape)

@@ -69,6 +69,7 @@ class Grouper(ABC):
     budget = Budget()
     keeps_order = True  # whether the order of unshuffled batches means something to the user
     count_varies = True  # whether two draws can differ in their number of batches
+    makes_steps = False  # whether each `world_size` batches in turn are a step, which the planner must leave as it is
 
     @abstractmethod
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
