@@ -124,6 +124,11 @@ class Objective:
         is_scored = labels != IGNORED_LABEL if labels.ndim > 1 else batch.row_mask
         return net.logits_for(batch).argmax(-1)[is_scored], labels[is_scored]
 
+    def evaluate(self, net: Network, batch: Batch) -> tuple[Tensor, Any, Any]:
+        """``loss``, and both sides of ``compare``. Override it where those would each run the network."""
+        compared = self.compare(net, batch)
+        return self.loss(net, batch), *compared
+
     def metrics(self, results: Results) -> dict[str, Any]:
         """The scores of a whole split. Numbers are logged, and other values are kept in the model's ``details``."""
         return {}

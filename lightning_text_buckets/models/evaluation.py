@@ -22,9 +22,9 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, net: Network, batch: Batch) -> "Outcome":
-        net = cast(Network, _KeptLogits(net, batch))
-        compared = (each.cpu() if isinstance(each, Tensor) else each for each in objective.compare(net, batch))
-        return cls(batch.weighted_sum(objective.loss(net, batch)).item(), batch.total_weight, *compared)
+        losses, *sides = objective.evaluate(cast(Network, _KeptLogits(net, batch)), batch)
+        compared = (each.cpu() if isinstance(each, Tensor) else each for each in sides)
+        return cls(batch.weighted_sum(losses).item(), batch.total_weight, *compared)
 
 
 def joined(outcomes: Sequence[Outcome], classes: Sequence[str] | None, data: Any) -> Results:

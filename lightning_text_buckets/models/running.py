@@ -123,7 +123,10 @@ class Runner:
     ) -> Tensor:
         if at is None:
             return self._objective.logits(net(**inputs))
-        if targets is not None and (losses := self._output.cross_entropy(net, inputs, at, targets, sharded=sharded)) is not None:
+        if (
+            targets is not None
+            and (losses := self._output.cross_entropy(net, inputs, at, targets, sharded=sharded)) is not None
+        ):
             return losses
         if self._objective.logits_per == "next token":  # only a decoder's output layer is sure to act on each place
             logits = output_layer.logits_at(net, inputs, at)

@@ -23,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PRINTS = {
     "classification": r"\['sport', 'weather', 'food'\]",
     "custom_policy": r"rank 1, step 0: \d+ rows in \w\w,",
+    "embedding": "Ask desk Cedar",
     "finetune_huggingface": r"loss 0\.\d+ after \d+ steps",
     "masked_lm": "rain wind snow rain wind",
     "packed_lstm": r"loss 0\.0\d",
@@ -33,6 +34,8 @@ PRINTS = {
     "translation": r"BLEU (100|[6-9]\d)\.",
 }
 MARKS = {
+    "embedding.md": pytest.mark.network,
+    "embedding.py": pytest.mark.network,
     "finetune_huggingface.py": pytest.mark.network,
     "models.md": pytest.mark.network,
     "question_answering.md": pytest.mark.network,

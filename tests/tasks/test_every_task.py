@@ -15,6 +15,7 @@ from lightning_text_buckets import (
     ClassificationDataModule,
     CorpusError,
     DatasetDataModule,
+    EmbeddingDataModule,
     Field,
     FixedSize,
     MaxTokens,
@@ -62,6 +63,7 @@ TASKS = {
         lambda row: {"context": "w2 " * (row % 9) + "w3 w4", "answers": "w3" * (row % 3 > 0)},
         {"question": "source"},
     ),
+    "embedding": (EmbeddingDataModule, lambda row: {}, {"anchor": "source", "positive": "target", "negatives": "text"}),
     "masked": (TextDataModule, lambda row: {}, {"task": MaskedLM(share=0.4, mask_token="w1")}),
     "dataset": (DatasetDataModule, lambda row: {}, {"lengths": len, "targets": len}),
 }
@@ -105,6 +107,9 @@ def make_data(task, mode, batching=None):
     if task == "dataset":
         examples = [list(range(row, row + row % 19 + 1)) for row in range(LARGE + SMALL)]
         return module(examples, **options, collate=pad_ids, batching=batching or MaxTokens(64))
+    if task == "embedding":  # its batching says only how a step is encoded
+        options = options | {"batch_size": 1 if batching else 4}
+        batching = batching and MaxTokens(shuffle=False)
     options = options | {"extras": {"weight": "float"}, "weight": "weight"}
     return module(**{"batching": batching or MaxTokens(64)} | MODES[mode](), **options, tokenizer="words.json")
 

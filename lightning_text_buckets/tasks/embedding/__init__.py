@@ -1,0 +1,1 @@
+"""Vectors for texts, learned from anchors, their positives and any hard negatives."""
