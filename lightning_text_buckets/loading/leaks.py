@@ -53,7 +53,7 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
         raise ValueError("The model's output is not finite even for a row alone, so check_packing cannot tell")
     if not isinstance(batch, SharedBatch):
         _passed.update(model.modules())
-    elif not any(map(attention_windows, _networks(model))):  # a later row may outgrow a window
+    elif not any(map(attention_windows, networks_in(model))):  # a later row may outgrow a window
         _passed_with_sharing.update(model.modules())
     return share
 
@@ -73,7 +73,7 @@ class PackingGuard:
     def check(self, model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> None:
         """It takes as many passes on any batch, so that the ranks of a sharded model stay in step."""
         if not math.isnan(_compare(model, batch, run)):  # a model that has diverged tells nothing
-            self._reach = np.maximum(self._reach, _reach_of(batch))
+            self._reach = np.maximum(self._reach, covered(_reach_of(batch), batch))
 
 
 def unchecked_networks(module: nn.Module, batch: Batch) -> Iterator[nn.Module]:
@@ -91,8 +91,17 @@ def _is_of_transformers(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def _networks(model: nn.Module) -> Iterator[nn.Module]:
+def networks_in(model: nn.Module) -> Iterator[Any]:
+    """The models of transformers in a module, outermost first."""
     return filter(_is_of_transformers, model.modules())
+
+
+def covered(reach: Any, batch: Batch) -> Any:
+    """How far a check vouches for a model. With shared prefixes, that is up to the next power of two.
+
+    Such a check costs about a step, of which an epoch has few, and a window is not left to it but read from the config.
+    """
+    return [size and 1 << int(size - 1).bit_length() for size in reach] if isinstance(batch, SharedBatch) else reach
 
 
 def sharing_reach(batch: Batch) -> int:
@@ -148,7 +157,7 @@ def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) 
         return [passes[(row + 1) % 2][place] for place, row in enumerate(rows)]
 
     with ExitStack() as hooks:
-        for net in _networks(model) if isinstance(batch, SharedBatch) else ():
+        for net in networks_in(model) if isinstance(batch, SharedBatch) else ():
             hooks.enter_context(net.register_forward_pre_hook(refuse_dropped_window, with_kwargs=True))
         return compare_rows(
             model, batch.row_mask.device, alone, together, among_others, subject="The model", remedy=_REMEDY

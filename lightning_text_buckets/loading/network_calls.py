@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, as_bias
 from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.leaks import (
     compare_rows,
+    covered,
+    networks_in,
     other_tokens,
     sharing_reach,
     telling_rows,
@@ -20,8 +22,8 @@ from lightning_text_buckets.loading.leaks import (
     unchecked_networks,
 )
 from lightning_text_buckets.loading.packing import PackedBatch
-from lightning_text_buckets.loading.shared import SharedBatch
-from lightning_text_buckets.loading.windows import refuse_dropped_window
+from lightning_text_buckets.loading.shared import SharedBatch, is_shared
+from lightning_text_buckets.loading.windows import attention_windows, refuse_dropped_window
 
 _REMEDY = (
     "A decoder needs position_ids, use_cache=False and no attention_mask, and an encoder needs position_ids and a mask "
@@ -51,6 +53,8 @@ class CallGuard:
         if not on_any_rank(bool((reach > self._reach).any())):
             return []
         networks = list(unchecked_networks(module, batch))
+        if not any(map(attention_windows, networks)):
+            reach = covered(reach, batch)
         self._reach, self._has_networks = np.maximum(self._reach, reach), bool(networks)
         return networks
 
@@ -70,6 +74,19 @@ class CallGuard:
             for net in networks:
                 hooks.enter_context(net.register_forward_pre_hook(check, prepend=True, with_kwargs=True))
             yield
+
+
+def match_mask_type(batch: Any, module: nn.Module) -> None:
+    """Give the mask of shared prefixes the type of the network, unless Lightning's precision has given it one.
+
+    SDPA accepts a float32 mask beside any queries, but misreads it on a CPU if those are float64, and its fused CUDA
+    kernels need one type.
+    """
+    if not isinstance(batch, SharedBatch) or not is_shared(batch.inputs):
+        return
+    mask, net = batch["attention_mask"], next(networks_in(module), None)
+    if net is not None and mask.dtype == torch.float32 != net.dtype:
+        batch["attention_mask"] = as_bias(mask == 0, net.dtype)
 
 
 def _reach_of(batch: Batch) -> Any:

@@ -22,7 +22,7 @@ from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
 from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.loading.network_calls import CallGuard
+from lightning_text_buckets.loading.network_calls import CallGuard, match_mask_type
 
 Method = Callable[..., Any]
 CHECKPOINT_KEY = "ltb_run"
@@ -139,6 +139,7 @@ class StepWatcher:
 
     def _batch_to_device(self, move: Method, *args: Any, **kwargs: Any) -> Any:
         moved = move(*args, **kwargs)
+        match_mask_type(moved, self._trainer.lightning_module)
         self._scale_was_used = [usage_of(batch).scale for batch in self._batches]
         return moved
 
