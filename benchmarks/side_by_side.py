@@ -108,7 +108,7 @@ class Turns:
         torch.set_rng_state(state)
 
 
-def _train_all(sides, seed, in_turns):
+def train_all(sides, seed, in_turns):
     with contextlib.redirect_stdout(io.StringIO()):  # Trainer prints its log
         if not in_turns:
             return [Turns(1).run(side, seed) for side in sides]
@@ -126,7 +126,7 @@ def compare(sides, score, seeds, *, in_turns):
     """
     runs = {name: [] for name in sides}
     for seed in range(seeds):
-        for name, trained in zip(sides, _train_all(sides.values(), seed, in_turns), strict=True):
+        for name, trained in zip(sides, train_all(sides.values(), seed, in_turns), strict=True):
             with torch.no_grad():
                 figures = {"Steps": trained.steps, "Seconds": trained.seconds} | score(trained.net.eval())
             runs[name].append(figures)
