@@ -73,6 +73,7 @@ def budget_of_a_fit(checkpoint, steps):
     return data.batching.max_tokens, trainer.num_training_batches
 
 
+@pytest.mark.ranks
 def test_more_ranks_get_a_smaller_budget_which_a_resumed_run_keeps():
     assert on_ranks(2, budget_of_a_fit, None, 2) == [(512, 32)] * 2
     assert budget_of_a_fit("stopped.ckpt", 4) == (512, 64)

@@ -73,6 +73,7 @@ def test_a_signal_to_a_sweep_stops_its_job_with_a_checkpoint_and_starts_no_other
     assert checkpoint_in(folder)["global_step"] == len(steps_taken())
 
 
+@pytest.mark.ranks
 def test_slurms_tasks_are_runs_of_their_own_where_the_trainer_has_one_device(monkeypatch):
     for name, value in {"JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": 1, "LOCALID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
