@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_text_buckets.batching import PlannedBatch
 from lightning_text_buckets.loading.augmentation import Augmentation
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, LossScale, RowFacts, SideTensors
+from lightning_text_buckets.loading.host import on_host
 from lightning_text_buckets.loading.inputs import Derived, Inputs, PerRow, PerToken, Tokens
 from lightning_text_buckets.loading.packing import FieldKeys, PackedBatch, Packing, Placement
 from lightning_text_buckets.loading.shared import SharedBatch, subtree_ends
@@ -116,7 +117,7 @@ class Collator:
         )
         if self._shares:
             (keys,) = self._field_keys.values()
-            batch[keys.mask], batch._facts.shared = batch.block_mask(causal=True), int(tensors["shared"].sum())
+            batch[keys.mask], batch._facts.shared = batch.block_mask(causal=True), int(on_host(tensors["shared"]).sum())
         return batch
 
     def _pad(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:
@@ -146,7 +147,7 @@ class Collator:
                 assert shared is not None
                 tensors["shared"] = torch.from_numpy(_zero_extended(shared, len(rows)).astype(np.int64))
                 tensors["subtree_ends"] = subtree_ends(torch.from_numpy(arrays[self._fields[name].tokens.positions]))
-            elif self.packing.flat and len(table.fields) == 1:
+            elif (self.packing.flat or self._causal_labels) and len(table.fields) == 1:
                 arrays |= placement.variable_length_inputs(len(rows), static=bool(self.packing.static_rows))
         if self._causal_labels:  # with a cache, transformers does not look for rows in position_ids
             arrays["use_cache"] = False

@@ -3,9 +3,12 @@
 A step that waits cannot queue kernels meanwhile, so the device then waits for the step.
 """
 
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -35,3 +38,15 @@ def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
     """Only a copy from page-locked memory is sure not to wait for the kernels that are queued."""
     tensor, is_cuda = torch.from_numpy(values), device.type == "cuda"
     return moved(tensor.pin_memory() if is_cuda else tensor, device, non_blocking=is_cuda)
+
+
+def on_all_ranks(condition: bool) -> bool:
+    """Whether the condition holds on every rank. All must ask, and their hosts answer."""
+    flag = np.array([condition], np.int64)
+    dist.all_reduce(torch.from_numpy(flag), dist.ReduceOp.MIN, _group_of_hosts(dist.group.WORLD))
+    return bool(flag[0])
+
+
+@lru_cache(maxsize=1)
+def _group_of_hosts(world: Any) -> Any:
+    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")

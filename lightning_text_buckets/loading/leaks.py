@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
-from lightning_text_buckets.loading.packing import PackedBatch
+from lightning_text_buckets.loading.host import on_host
+from lightning_text_buckets.loading.packing import PackedBatch, PackingRefused
 from lightning_text_buckets.loading.shared import SharedBatch
-from lightning_text_buckets.loading.windows import DroppedWindow, attention_windows, refuse_dropped_window
+from lightning_text_buckets.loading.windows import attention_windows, refuse_dropped_window
 
 _LEAST_TOLERANCE = 2e-4  # of the largest output; rounding in float32 stays far below it
 _ROUNDINGS = 16  # between two shapes of batch, whose sums are taken in other orders
@@ -116,7 +117,8 @@ def _reach_of(batch: PackedBatch) -> Any:
 
 
 def _has_neighbours(batch: PackedBatch) -> bool:
-    return bool((batch.segment_ids.amax(1) > batch.segment_ids[:, 0]).any())
+    segments = on_host(batch.segment_ids)
+    return bool((segments.max(1) > segments[:, 0]).any())
 
 
 def telling_segments(segments: Tensor) -> list[int]:
@@ -216,7 +218,7 @@ def compare_rows(
             difference = _largest_difference(packed, expected)
             is_coarse = _ROUNDINGS * rounding > _LEAST_TOLERANCE
             leak = _largest_difference(among_others(), packed) if among_others and is_coarse else 0
-        except DroppedWindow:
+        except PackingRefused:
             raise
         except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):

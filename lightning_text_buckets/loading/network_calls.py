@@ -92,7 +92,7 @@ def match_mask_type(batch: Any, module: nn.Module) -> None:
 def _reach_of(batch: Batch) -> Any:
     """Widths count by their powers of two, since flat batches of a dataset all differ a little."""
     lines, width = next((each.shape[:2] for each in batch.values() if getattr(each, "ndim", 0) > 1), (0, 0))
-    longest = max(int(lengths.max()) for lengths in batch.lengths.values())
+    longest = max(lengths.max() for lengths in batch._facts.lengths.values())
     width = width if isinstance(batch, PackedBatch) else width.bit_length()
     return np.array([longest, width, batch.num_rows > lines, sharing_reach(batch)])
 

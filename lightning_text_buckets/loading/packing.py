@@ -17,9 +17,14 @@ from lightning_text_buckets.loading.batch import (
     SideTensors,
     attention_bias,
 )
+from lightning_text_buckets.loading.host import to_device
 from lightning_text_buckets.store.ragged import Array
 
 _FOR_KERNELS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class PackingRefused(ValueError):
+    """A network is known not to serve these packed rows. The check passes its message on as it is."""
 
 
 class FieldKeys(NamedTuple):
@@ -72,9 +77,10 @@ class PackedBatch(Batch):
         if values.shape[:2] != segments.shape:
             raise ValueError(f"unpack takes values of shape {[*segments.shape, ...]}, got {list(values.shape)}")
         field = field or next(iter(self._facts.lengths))
-        lengths, steps = self.lengths[field], torch.arange(max(self._facts.lengths[field].max(), 1))
-        is_real = (steps < lengths[:, None]).to(values.device)
-        places = self._places(field, steps.to(values.device)) * is_real
+        lengths = self._facts.lengths[field]
+        steps = torch.arange(max(lengths.max(), 1), device=values.device)
+        is_real = steps < to_device(lengths, values.device)[:, None]
+        places = self._places(field, steps) * is_real
         return values.flatten(0, 1)[places].masked_fill(~is_real.view(*places.shape, *[1] * (values.ndim - 2)), fill)
 
     def places_of(self, row: int, field: str | None = None) -> Tensor:
@@ -187,10 +193,12 @@ class Placement:
         return self.lay_out(np.arange(1, len(self.lengths) + 1).repeat(self.lengths), 0)
 
     def variable_length_inputs(self, rows: int, *, static: bool) -> dict[str, Any]:
-        """For one flat sequence, what kernels such as FlashAttention take. Any padding is a last row."""
-        ends = np.zeros(1 + rows + static, np.int32)
-        ends[1 : 1 + len(self._ends)], ends[1 + len(self._ends) :] = self._ends, self.shape[1]
-        longest = self.shape[1] if static else int(self.lengths.max())
+        """What FlashAttention takes, with the sequences end to end. The padding of each is one more row."""
+        (sequences, width), ends = self.shape, self.starts + self.lengths
+        of_padding = {*range(width, (sequences + 1) * width, width)}.difference(ends.tolist())
+        of_filler = [sequences * width] * (rows + sequences - len(ends) - len(of_padding)) * static
+        ends = np.sort(np.concatenate([[0, *of_padding, *of_filler], ends])).astype(np.int32)
+        longest = width if static else int(np.diff(ends).max())
         return dict(zip(_FOR_KERNELS, (ends, ends, longest, longest), strict=True))
 
 

@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_text_buckets.loading.packing import PackingRefused
+
 SLIDING, CHUNKED = "sliding_attention", "chunked_attention"
 _OPTIONS = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}
-
-
-class DroppedWindow(ValueError):
-    """A mask lets a token see further back than the network's window."""
 
 
 def layer_types(net: Any) -> set[str]:
@@ -32,7 +30,7 @@ def refuse_dropped_window(net: Any, args: Any, inputs: Mapping[str, Any]) -> Non
         return
     seen = int((mask == 0 if mask.is_floating_point() else mask).sum(-1).max())
     if seen > (window := min(windows.values())):
-        raise DroppedWindow(
+        raise PackingRefused(
             f"Your {type(net).__name__} attends within a window of {window:,} tokens, which the mask of shared "
             f"prefixes would lift for a row of {seen:,}. Use HuggingFaceModel, which keeps the window, or give the "
             f"DataModule max_length={window}, or leave out share_prefixes."

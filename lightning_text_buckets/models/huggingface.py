@@ -28,6 +28,7 @@ from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch, Places
+from lightning_text_buckets.loading.host import on_all_ranks, on_host
 from lightning_text_buckets.loading.leaks import PackingGuard
 from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
@@ -40,7 +41,7 @@ from lightning_text_buckets.models.pretrained_head import PretrainedHead
 from lightning_text_buckets.models.pretrained_net import NetLoader, describe_config, dtype_name, storable
 from lightning_text_buckets.models.running import Runner
 from lightning_text_buckets.models.search import check_search, count_unended
-from lightning_text_buckets.models.sharding import call_as_forward, is_sharded, on_all_ranks
+from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.models.unused_weights import allow_unused_weights
 from lightning_text_buckets.models.weights import NetWeights
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics
@@ -293,10 +294,10 @@ class HuggingFaceModel(TextModel):
 
     def _check(self, batch: Batch) -> None:
         """Refuse a row that is too long, and a network that mixes packed rows."""
-        positions.check_batch(batch, self._runner.limits, batch.indices.tolist())
+        positions.check_batch(batch, self._runner.limits, on_host(batch.indices))
         if isinstance(batch, PackedBatch):
             is_known = not self._packing_guard.is_new(batch)
-            if not (on_all_ranks(is_known, batch.row_mask.device) if is_sharded(self) else is_known):
+            if not (on_all_ranks(is_known) if is_sharded(self) else is_known):
                 self._packing_guard.check(self, batch, self._logits)
 
     def _written_positions(self) -> int | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, as_bias
+from lightning_text_buckets.loading.packing import PackingRefused
 from lightning_text_buckets.models.attention import is_decoder, rows_apart, same_row, uses_flash
 
 
@@ -36,7 +37,7 @@ def classify(net: Any, inputs: Mapping[str, Any], places: Tensor) -> Tensor:
 def translating(net: Any, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Gives an encoder-decoder's inputs. It takes one mask for the encoder and for attending to it, which differ."""
     if uses_flash(net):
-        raise ValueError(
+        raise PackingRefused(
             f"Under {net.config._attn_implementation}, an encoder-decoder cannot keep packed rows apart. Give the "
             "model attn_implementation='sdpa', or use a policy that pads, such as MaxTokens."
         )

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -62,7 +62,7 @@ def is_packed(inputs: Any) -> bool:
     return "position_ids" in inputs and ("attention_mask" not in inputs or is_shared(inputs))
 
 
-def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Sequence[int] = ()) -> None:
+def check_batch(inputs: Any, limits: Mapping[str, Positions], numbers: Any = ()) -> None:
     """Refuse a row that is too long. ``numbers`` are those of the rows in their split."""
     for field, positions in limits.items():
         if is_packed(inputs):

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, widened
-from lightning_text_buckets.models.sharding import on_all_ranks
+from lightning_text_buckets.loading.host import on_all_ranks
 
 # From some hypotheses' newest tokens and their state, to the logits of their next token and their next state.
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
@@ -77,7 +77,7 @@ def beam_search(
             if not (finished := not live.any()):
                 is_same = num_beams == 1 and live.sum() == len(tokens)
                 tokens, state = added[live][:, None], following if is_same else _take(following, lines[live])
-        if on_all_ranks(finished, device) if sharded else finished:
+        if on_all_ranks(finished) if sharded else finished:
             break
     return output[:, 0, : int(lengths[:, 0].max())]
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 
@@ -11,13 +9,6 @@ def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP, of either generation, or stage 3 of DeepSpeed holds any of the module's parameters."""
     by_fsdp = any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
     return by_fsdp or any(hasattr(weights, "ds_id") for weights in module.parameters())
-
-
-def on_all_ranks(condition: bool, device: torch.device) -> bool:
-    """Whether the condition holds on every rank. All must ask."""
-    flag = torch.tensor(int(condition), device=device)
-    dist.all_reduce(flag, dist.ReduceOp.MIN)
-    return bool(flag)
 
 
 def call_as_forward(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_text_buckets.loading.batch import as_bias
+from lightning_text_buckets.loading.packing import PackingRefused
 from lightning_text_buckets.loading.shared import subtree_ends
 from lightning_text_buckets.loading.windows import CHUNKED, SLIDING, attention_windows, layer_types
 from lightning_text_buckets.models.attention import block_mask, uses_flex
@@ -14,7 +15,7 @@ from lightning_text_buckets.models.attention import block_mask, uses_flex
 def with_tree_masks(net: Any, inputs: Mapping[str, Any], first_position: int) -> dict[str, Any]:
     """The batch's mask in the kernel's form. A layer with a window gets it by positions, not by places."""
     if (kernel := net.config._attn_implementation) not in ("sdpa", "eager", "flex_attention"):
-        raise ValueError(
+        raise PackingRefused(
             f"Under {kernel}, a row cannot see a beginning that it shares with another. Give the model "
             "attn_implementation='flex_attention' or 'sdpa', or pack without share_prefixes."
         )

@@ -33,6 +33,17 @@ def test_batches_of_a_dataset_come_pinned(workers):
     assert all(batch["frames"].is_pinned() for batch in batches)
 
 
+def test_labels_are_found_with_no_wait():
+    batch = next(iter(data().train_dataloader()))
+    moved = batch.to("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        places = moved.label_places()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(places, batch.label_places(), check_device=False)
+
+
 def test_a_move_does_not_block():
     batch = next(iter(data().train_dataloader()))
     torch.cuda.set_sync_debug_mode("error")

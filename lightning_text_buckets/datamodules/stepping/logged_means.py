@@ -66,8 +66,8 @@ class _Sums:
 class _Logged:
     """A name's sums, and the call that logged it. It is no dataclass, which Lightning would walk in every step."""
 
-    def __init__(self, sums: _Sums, hook: str, name: str, options: dict[str, Any]) -> None:
-        self.sums, self.call = sums, (hook, name, options | {"sync_dist_fn": None})
+    def __init__(self, sums: _Sums, hook: str, name: str, options: dict[str, Any], skips_filler: bool) -> None:
+        self.sums, self.call, self.skips_filler = sums, (hook, name, options | {"sync_dist_fn": None}), skips_filler
 
 
 def log_in_batch(
@@ -84,17 +84,21 @@ def log_in_batch(
         return
     metric = lightning_state.logged_metric(results, hook, name, options)
     sums = metric.logged.sums if hasattr(metric, "logged") and not metric.has_reset else _Sums()
+    skips_filler = hasattr(metric, "logged") and metric.logged.skips_filler
     if batch.num_rows and batch.num_targets + (size or 0):
-        sums += _sums_of(batch, name, value.detach().float(), None if size is None else float(size))
+        mean, size = value.detach().float(), None if size is None else float(size)
+        skips_filler = skips_filler or _check_filler(batch, name, mean, size)
+        sums += _sums_of(batch, mean, size)
     options = options | {"batch_size": 1}
     log(hook, name, value, **options)
-    lightning_state.logged_metric(results, hook, name, options).logged = _Logged(sums, hook, name, options)
+    lightning_state.logged_metric(results, hook, name, options).logged = _Logged(
+        sums, hook, name, options, skips_filler
+    )
 
 
-def _sums_of(batch: Batch, name: str, value: Tensor, batch_size: float | None) -> _Sums:
+def _sums_of(batch: Batch, value: Tensor, batch_size: float | None) -> _Sums:
     """What a batch's mean adds to the epoch's."""
-    rows, labels = len(batch.row_mask), batch.get("labels")
-    ids = batch.get("input_ids")
+    rows, ids = len(batch.row_mask), batch.get("input_ids")
     # A size that was read off a tensor counts filler or, in a packed batch, sequences.
     is_of_tensor = batch_size == rows or (batch.packed and isinstance(ids, Tensor) and batch_size == len(ids))
     is_rows = is_of_tensor or batch_size == batch.num_rows
@@ -107,25 +111,30 @@ def _sums_of(batch: Batch, name: str, value: Tensor, batch_size: float | None) -
         total = value * torch.where(is_reduced, batch.total_weight / scale, weight)
         return total, torch.where(is_reduced, batch.total_weight, weight)
 
-    may_count_filler = reduced is None and batch.num_rows < rows and batch_size in (None, rows)
-    if may_count_filler and _counts_filler(value, labels, batch.num_rows, rows):
-        raise ValueError(
-            f"{name!r} is logged as a mean over all {rows} rows of a batch, and under static_shapes "
-            f"{rows - batch.num_rows} of them are filler. Take the mean over the first batch.num_rows rows, and log it "
-            "with batch_size=batch.num_rows."
-        )
     by_targets = share(batch.num_targets)
     as_given = by_targets if batch_size is None else share(batch.num_rows if is_rows else batch_size)
     return _Sums(as_given, by_targets, frozenset([batch_size]), is_rows)
 
 
-def _counts_filler(value: Tensor, labels: Any, real: int, rows: int) -> bool:
-    """A loss leaves out labels of -100, but a share of the rows, such as an accuracy, does not."""
-    if not isinstance(labels, Tensor) or labels.is_floating_point():
-        return True
-    share = np.float32(value.item())
-    of_rows, of_real = (share == np.float32(np.round(share * count) / count) for count in (rows, real))
-    return bool(labels.ndim == 1 and of_rows and not of_real)
+def _check_filler(batch: Batch, name: str, value: Tensor, batch_size: float | None) -> bool:
+    """Refuse a mean that counts filler. Returns whether it is seen not to, after which no step need wait to read it.
+
+    A loss leaves out labels of -100, but a share of the rows, such as an accuracy, does not.
+    """
+    real, rows, labels = batch.num_rows, len(batch.row_mask), batch.get("labels")
+    if usage_of(batch).reduced is not None or real == rows or batch_size not in (None, rows):
+        return False
+    if isinstance(labels, Tensor) and not labels.is_floating_point():
+        if labels.ndim != 1:
+            return False
+        share = np.float32(value.item())
+        of_rows, of_real = (share == np.float32(np.round(share * count) / count) for count in (rows, real))
+        if of_real or not of_rows:
+            return bool(np.isfinite(share) and not of_rows)
+    raise ValueError(
+        f"{name!r} is logged as a mean over all {rows} rows of a batch, and under static_shapes {rows - real} of them "
+        "are filler. Take the mean over the first batch.num_rows rows, and log it with batch_size=batch.num_rows."
+    )
 
 
 @contextmanager

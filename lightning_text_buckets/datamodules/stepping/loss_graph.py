@@ -36,6 +36,13 @@ class Term:
     is_loop: bool = False
 
     @property
+    def form(self) -> tuple[Any, ...]:
+        """All that can be told of it without waiting for the device. None stands for a constant that lies there."""
+        sides = self.multipliers, self.divisors
+        constants = (tuple(None if isinstance(each, Tensor) else each for each in side) for side in sides)
+        return _name(self.node), self.is_sum, self.is_linear, self.is_loop, self.has_class_weights, *constants
+
+    @property
     def is_compiled(self) -> bool:
         """Whether ``torch.compile`` hides what it is."""
         return _name(self.node) == "CompiledFunction"

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,8 +12,21 @@ from lightning_text_buckets.loading.batch import Batch, has_weights, unnoticed_s
 
 log = logging.getLogger(__name__)
 
+_UNLIKE = 1.01  # further apart than two counts that one number `is_about`
 _REDUCE = "Compute the loss with reduction='none', and step on batch.reduce(losses)"
 _LEAVE = "To leave the loss as it is, give the DataModule scale_loss=False."
+
+
+class _Verdict(NamedTuple):
+    """What a form of loss was found to be, on batches whose total weights span this range."""
+
+    is_mean: bool
+    least: float
+    most: float
+
+    def covers(self, weight: float) -> bool:
+        """A number that has followed two unlike batches is no constant that met a batch's count by chance."""
+        return self.most > _UNLIKE * self.least or self.least <= weight <= self.most
 
 
 class LossScaling:
@@ -29,6 +42,7 @@ class LossScaling:
         self._was_hidden: bool | None = None  # by torch.compile, in the last step
         self._may_undo_mean = True  # until a step has not multiplied its mean by the batch's count
         self._loops_over_rows = False
+        self._verdicts: dict[Any, _Verdict] = {}  # for each form of loss that has numbers on the device
 
     def wants_eager_step(self, training_step: Callable[..., Any], batch: Batch, scale_loss: bool | None) -> bool:
         """Whether to run a step uncompiled, since ``torch.compile`` would hide the form of its loss."""
@@ -64,8 +78,7 @@ class LossScaling:
         if self._was_hidden:
             is_mean = scale_loss or self.was_mean is not False
         else:
-            is_mean = self.was_mean = scale_loss or self._is_mean(terms, batch)
-            _check_weights(terms, batch, is_mean)
+            is_mean = self.was_mean = self._judge(terms, batch, scale_loss)
             if scale_loss is None:
                 _check_filler(terms, batch)
         if is_mean and self._has_to_log:
@@ -75,6 +88,20 @@ class LossScaling:
                 "every target has its own weight. scale_loss=False turns this off."
             )
         return unnoticed_scale(batch) if is_mean else 1.0
+
+    def _judge(self, terms: list[Term], batch: Batch, scale_loss: bool | None) -> bool:
+        """Whether the loss is a mean. To read a divisor such as ``mask.sum()`` is to wait, so verdicts are kept."""
+        rows, targets, weight = len(batch.row_mask), batch.num_targets, batch.total_weight
+        traits = rows == 1, targets == 1, targets == batch.num_rows, rows == batch.num_rows, targets == weight
+        form = scale_loss, usage_of(batch).weights, traits, *(term.form for term in terms)
+        if (verdict := self._verdicts.get(form)) and verdict.covers(weight):
+            return verdict.is_mean
+        is_mean = scale_loss or self._is_mean(terms, batch)
+        _check_weights(terms, batch, is_mean)
+        if _has_numbers_on_device(terms):
+            weights = (weight, verdict.least, verdict.most) if verdict and verdict.is_mean == is_mean else (weight,)
+            self._verdicts[form] = _Verdict(is_mean, min(weights), max(weights))
+        return is_mean
 
     def _is_mean(self, terms: list[Term], batch: Batch) -> bool:
         counts = _counts(terms, batch)
@@ -99,6 +126,11 @@ class LossScaling:
             raise _unclear(f"is a sum that is scaled, but not divided by the batch's {batch.num_targets} targets")
         self._loops_over_rows = any(term.is_loop for term in terms)
         return False
+
+
+def _has_numbers_on_device(terms: list[Term]) -> bool:
+    counts_labels = any(term.has_class_weights or (term.is_cross_entropy and len(terms) > 1) for term in terms)
+    return counts_labels or any(isinstance(each, Tensor) for term in terms for each in term.multipliers + term.divisors)
 
 
 def _unclear(form: str) -> ValueError:

@@ -21,6 +21,7 @@ from lightning_text_buckets.datamodules.stepping.logged_means import EpochMeans,
 from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
 from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
+from lightning_text_buckets.loading.host import on_all_ranks
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.loading.network_calls import CallGuard, match_mask_type
 
@@ -216,7 +217,7 @@ class StepWatcher:
         """The ranks of a sharded model must make the same passes. Those of DDP need not."""
         if self._run.processes == 1 or isinstance(self._trainer.model, torch.nn.parallel.DistributedDataParallel):
             return condition
-        return any(self._run.gather_from_processes(condition))
+        return not on_all_ranks(not condition)
 
     # What is logged.
 
