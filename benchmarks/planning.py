@@ -92,7 +92,9 @@ def prefixed_table(count, system, rows_a_passage):
     passages = rng.integers(len(words) - 200, size=count // max(rows_a_passage, 1) + 1)
     passages = passages[rng.permutation(count) // max(rows_a_passage, 1)]
     starts = np.column_stack([np.zeros(count, int), passages, rng.integers(len(words) - 200, size=count)])
-    sizes = np.column_stack([np.full(count, system), (40 + passages % 81) * bool(rows_a_passage), 10 + starts[:, 2] % 31])
+    sizes = np.column_stack(
+        [np.full(count, system), (40 + passages % 81) * bool(rows_a_passage), 10 + starts[:, 2] % 31]
+    )
     parts = zip(*(np.array_split(each.ravel(), 64) for each in (starts, sizes)), strict=True)
     ids, lengths = np.concatenate([words[spans(*part)] for part in parts]), sizes.sum(axis=1)
     labels = np.full_like(ids, IGNORED_LABEL)

@@ -28,7 +28,7 @@ def budget_for_training(lengths: ArrayLike, world_size: int, keys: RowKeys | Non
 
     Tokens that rows share count once, and the budget keeps as much room again beside what a row shares.
     """
-    shared = keys.take(keys.order()).shared() if isinstance(keys, Prefixes) else np.zeros(1, int)
+    shared = keys.sorted()[1].common if isinstance(keys, Prefixes) else np.zeros(1, int)
     tokens = int(np.sum(lengths, axis=0, dtype=np.int64).max() - shared.sum())
     wanted = max(tokens / (_WANTED_STEPS * world_size), 4 * shared.mean(), _SMALLEST_BUDGET)
     return min(2 ** int(math.log2(wanted)), USUAL_BUDGET)

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_text_buckets.common.spans import spans
-
-from .arrays import Ints, gather, round_up
+from .arrays import Ints, round_up
 from .groups import Groups
 from .packers import SequencePacker
 from .policy import Fitting, RowKeys
@@ -14,8 +12,9 @@ from .prefixes import Prefixes
 from .trie import Trie
 
 _WIDTH_MULTIPLE = 8
+_BANDS = 32  # of size. Finer ones would save little padding, and bring the same sequences together in each epoch
 _ATTENTION_WIDTH = 2048  # in a sequence this wide, attention costs a small decoder as much as all else does
-_SAMPLE_RUNS, _RUN_ROWS = 16, 256
+_SAMPLE_ROWS, _SAMPLE_RUNS = 4096, 16
 
 
 class PrefixPacker(SequencePacker):
@@ -26,7 +25,7 @@ class PrefixPacker(SequencePacker):
     def __init__(self, fitting: Fitting, widths: Ints, max_sequences: int, static: bool) -> None:
         super().__init__(fitting, widths, max_sequences, static)
         assert isinstance(fitting.keys, Prefixes)
-        self._prefixes, self._trie = fitting.keys, Trie(fitting.columns[0], fitting.keys, int(widths[0]))
+        self._trie = Trie(fitting.columns[0], fitting.keys, int(widths[0]))
 
     @property
     def _pads_to_width(self) -> bool:
@@ -38,12 +37,14 @@ class PrefixPacker(SequencePacker):
 
     def draw(self, columns: Ints, phase: float, rng: np.random.Generator) -> Groups:
         rng = self._in_force(rng)
-        rows, bounds = self._trie.pack(rng)
-        shared = self._prefixes.take(rows).shared(bounds)
-        sequences = Groups(rows, gather(columns, rows), bounds, sequence_bounds=bounds, shared=shared)
+        sequences = self._trie.pack(rng)
+        if columns is not self._fitting.columns:
+            sequences = replace(sequences, lengths=columns.take(sequences.rows, axis=1))
         chosen = self._shuffled(len(sequences), rng)
         if not self._static:
-            chosen = chosen[np.argsort(-self._rounded(sequences.sequence_tokens()[0, chosen]), kind="stable")]
+            gaps = self._widths[0] - self._rounded(sequences.sequence_tokens()[0, chosen])
+            bands = gaps * _BANDS // self._widths[0]
+            chosen = chosen[np.argsort(bands.astype(np.int16), kind="stable")]
         return self._in_batches(sequences, chosen)
 
     def shapes(self, groups: Groups) -> Ints:
@@ -58,14 +59,14 @@ class PrefixPacker(SequencePacker):
 
 def cheapest_width(lengths: Ints, prefixes: Prefixes, widths: list[int]) -> int:
     """A wider sequence repeats fewer prefixes, but attends over more. Each width is tried on a sample of the trie."""
-    rows = prefixes.order()
-    if len(rows) > _SAMPLE_RUNS * _RUN_ROWS:
-        starts = np.arange(_SAMPLE_RUNS) * (len(rows) - _RUN_ROWS) // (_SAMPLE_RUNS - 1)
-        rows = rows[spans(starts, np.full(_SAMPLE_RUNS, _RUN_ROWS))]
-    lengths, prefixes = lengths[rows], prefixes.take(rows)
-
-    def cost(width: int) -> int:
-        packed, bounds = Trie(lengths, prefixes, width).pack(np.random.default_rng(0))
-        return int(lengths.sum() - prefixes.take(packed).shared(bounds).sum()) * (_ATTENTION_WIDTH + width)
-
-    return min(widths, key=cost)
+    period = 1 << (len(prefixes.common) // _SAMPLE_RUNS).bit_length()
+    rows = np.flatnonzero(prefixes.ranks & (period - 1) <= period * _SAMPLE_ROWS // max(len(prefixes), 1))
+    order, prefixes = prefixes.take(rows).sorted()
+    lengths, costs = lengths[rows[order]], dict[int, int]()
+    fewest = int(lengths.sum() - prefixes.common.sum())
+    for width in widths:
+        if costs and fewest * (_ATTENTION_WIDTH + width) >= min(costs.values()):
+            break
+        tokens = Trie(lengths, prefixes, width).pack(np.random.default_rng(0), roughly=True).sequence_tokens()
+        costs[width] = int(tokens.sum()) * (_ATTENTION_WIDTH + width)
+    return min(costs, key=costs.__getitem__)

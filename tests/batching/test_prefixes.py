@@ -124,7 +124,7 @@ def test_rows_behind_one_prefix_meet_at_random():
 def test_sequences_come_near_the_whole_trie_on_balanced_ranks(shape):
     rows = Rows(questions(**shape))
     plan = planner_of(rows, sharing(4096, width=2048), world_size=2).plan(1)
-    whole = rows.lengths.sum() - rows.prefixes.take(rows.prefixes.order()).shared().sum()
+    whole = rows.lengths.sum() - rows.prefixes.common.sum()
     assert rows.lengths.sum() - plan.shared_tokens < whole / (1 - (shape.get("system", 0) + 200) / 2048)
     assert step_efficiency(plan, rows.lengths) > 0.9
 
