@@ -3,8 +3,12 @@
 BERT-base, a Llama of that size and BART-base are made from configs, so it needs no network. They train in mixed
 precision on 100,000 random rows of log-normal length (median 64, at most 512), under a budget of 8,192 tokens. Batches
 of a fixed size get the mean rows of ``MaxTokens``. A line is timed for 6 seconds after 20 steps, or from its last new
-shape if compiled, and none starts after 6.5 minutes. "Waiting" is the loop's time in getting a batch, during which the
+shape if compiled, and none starts after 10 minutes. "Waiting" is the loop's time in getting a batch, during which the
 GPU may be busy. BART has no packed line, since it numbers its own positions.
+
+The table "step" trains `HuggingFaceModel` under each kernel, with and without the mask of padding and the chunked loss.
+Its rows that begin alike have 256 tokens in common, which count for each row. "Waits" are the calls in a usual step
+that wait for the device: ours, and those of Lightning and transformers. At toy size the kernels are plain torch.
 """
 
 import argparse
@@ -15,8 +19,12 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +36,8 @@ from pytorch_lightning.profilers import Profiler
 from torch.nn import functional as F
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from benchmarks.stand_ins import Waits, kernels_in_plain_torch
+from benchmarks.step import whole_logits
 from lightning_text_buckets import (
     BatchingPolicy,
     Buckets,
@@ -41,10 +51,10 @@ from lightning_text_buckets import (
     TokenIds,
 )
 from lightning_text_buckets.loading.batch import count_tokens
-from lightning_text_buckets.models import packed_inputs
+from lightning_text_buckets.models import HuggingFaceModel, attention, packed_inputs
 
 ROOT = Path(__file__).parents[1]
-LAST_START_SECONDS = 6.5 * 60  # which leaves the last run time to compile, and to end within 8 minutes
+LAST_START_SECONDS = 10 * 60
 
 
 @dataclass(frozen=True)
@@ -86,11 +96,16 @@ def write_corpus(path, size):
     for name, lengths in {"source": source, "target": source * rng.lognormal(0, 0.2, size.rows)}.items():
         offsets = np.cumsum([0, *lengths.clip(2, size.longest - 1).astype(int)])
         columns[name] = pa.ListArray.from_arrays(offsets, rng.integers(3, size.vocab_size, size=offsets[-1]))
+    common = rng.integers(3, size.vocab_size, size=size.longest // 2).tolist()
+    quarter = size.longest // 4 - 1
+    columns["prompt"] = [common + row[:quarter] for row in columns["source"].to_pylist()]
+    columns["completion"] = [row[:quarter] for row in columns["target"].to_pylist()]
     pq.write_table(pa.table(columns), path)
 
 
-def bert(size):
+def bert(size, **options):
     config = transformers.BertConfig(
+        **options,
         vocab_size=size.vocab_size,
         hidden_size=size.width,
         intermediate_size=4 * size.width,
@@ -109,8 +124,9 @@ def bart(size):
     return network, [*network.model.encoder.layers, *network.model.decoder.layers]
 
 
-def llama(size):
+def llama(size, **options):
     config = transformers.LlamaConfig(
+        **options,
         vocab_size=size.vocab_size,
         hidden_size=size.width,
         intermediate_size=8 * size.width // 3,
@@ -145,13 +161,12 @@ class LoaderClock(Profiler):
             self.seconds += time.perf_counter() - self._began
 
 
-class Timed(pl.LightningModule):
-    """Trains until it has been timed for long enough. The clock starts after the warm-up and the last compilation."""
+class Ordinary(pl.LightningModule):
+    """Trains on a network's own loss."""
 
-    def __init__(self, network, size, compiled):
+    def __init__(self, network):
         super().__init__()
-        self.network, self.size, self.compiled = network, size, compiled
-        self.shapes = set()
+        self.network = network
 
     def training_step(self, batch, _):
         if not batch.packed or self.network.can_generate():
@@ -165,55 +180,93 @@ class Timed(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-5, fused=self.device.type == "cuda")
 
-    def on_train_batch_end(self, _, batch, __):
+
+class Timer(pl.Callback):
+    """Ends a fit that has been timed for long enough. The clock starts after the warm-up and the last compilation."""
+
+    def __init__(self, size, compiled):
+        self.size, self.compiled = size, compiled
+        self.shapes, self.counts = set(), []
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step <= self.size.warm_up_steps and not self.compiled:
+            self.counts.append(Waits().__enter__())
+
+    def on_train_batch_end(self, trainer, _, __, batch, ___):
+        last_warm_up = self.size.warm_up_steps + 1
+        if trainer.global_step <= last_warm_up and not self.compiled:
+            self.counts[-1].__exit__(None, None, None)
         shape = tuple(value.shape for value in batch.values() if torch.is_tensor(value) and value.ndim == 2)
-        is_warming_up = self.global_step <= self.size.warm_up_steps or (self.compiled and shape not in self.shapes)
+        is_warming_up = trainer.global_step <= last_warm_up or (self.compiled and shape not in self.shapes)
         self.shapes.add(shape)
         if is_warming_up:
-            self.tokens, self.trainer.profiler.seconds, self.began = np.zeros(2), 0.0, self.clock()
+            self.tokens, trainer.profiler.seconds, self.began = np.zeros(3), 0.0, self.clock(trainer)
             return
-        self.tokens += count_tokens(batch)
+        self.tokens += (*count_tokens(batch), batch._facts.shared)
         if time.perf_counter() - self.began > self.size.seconds:
-            self.seconds, self.trainer.should_stop = self.clock() - self.began, True
+            self.seconds, trainer.should_stop = self.clock(trainer) - self.began, True
 
-    def clock(self):
-        if self.device.type == "cuda":
+    def clock(self, trainer):
+        if trainer.strategy.root_device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
 
 
-def measure(make_network, data, size, device, compiled):
-    """Real tokens a second, and the cells that follow the speed-up."""
-    torch.manual_seed(0)
-    network, layers = make_network(size)
-    for layer in layers if compiled else ():  # like layers share their code, which compiles sooner than a whole model
-        layer.compile(dynamic=False, backend=size.compiler)
+class Measured(NamedTuple):
+    tokens_a_second: float
+    padding: float
+    waiting: float
+    memory: str
+    shapes: int
+    counts: list[Waits]
+
+
+def measure(model, data, size, device, compiled=False):
     precision = "32-true"
     if device == "cuda":
         precision = "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
         gc.collect()  # a Trainer and its model refer to each other
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    model, waiting = Timed(network, size, compiled), LoaderClock()
+    timer, waiting = Timer(size, compiled), LoaderClock()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(accelerator=device, devices=1, precision=precision, max_epochs=-1, profiler=waiting, **quiet)
+    options = {"precision": precision, "max_epochs": -1, "limit_val_batches": 0, "profiler": waiting, **quiet}
     with torch._dynamo.config.patch(cache_size_limit=64):
-        trainer.fit(model, data)
-    real, padded = model.tokens
+        pl.Trainer(accelerator=device, devices=1, callbacks=[timer], **options).fit(model, data)
+    real, padded, shared = timer.tokens
     memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if device == "cuda" else "-"
-    shares = f"{1 - real / padded:.1%} | {waiting.seconds / model.seconds:.2%}"
-    return real / model.seconds, f"{shares} | {memory} | {len(model.shapes)}"
+    shares = 1 - real / padded, waiting.seconds / timer.seconds
+    return Measured((real + shared) / timer.seconds, *shares, memory, len(timer.shapes), timer.counts)
+
+
+def load(datamodule, columns, corpus, size, policy):
+    ids = TokenIds(size.vocab_size, bos_id=1, eos_id=2)
+    return datamodule(corpus, **columns, tokenizer=ids, batching=policy, cache_dir=corpus.parent)
+
+
+def print_table(columns, titles, run, cells, last_start):
+    """``run`` measures the line of a title. A speed-up is over the first line."""
+    columns = ["Real tokens a second", "Speed-up", *columns]
+    print(f"| Batches | {' | '.join(columns)} |\n|---{'|---:' * len(columns)}|")
+    speeds = []
+    for title in titles:
+        if time.monotonic() > last_start:
+            print(f"| {title} | not run, for lack of time |")
+            continue
+        torch.manual_seed(0)
+        try:
+            found = run(title)
+        except (torch.OutOfMemoryError, ImportError) as error:  # FlashAttention is a package of its own
+            print(f"| {title} | {'not installed' if isinstance(error, ImportError) else 'out of memory'} |", flush=True)
+            continue
+        speeds.append(found.tokens_a_second)
+        print(f"| {title} | {speeds[-1]:,.0f} | {speeds[-1] / speeds[0]:.2f} | {cells(found)} |", flush=True)
 
 
 def compare(name, corpus, size, device, last_start):
     make_network, datamodule, columns, skipped = MODELS[name]
-
-    def load(policy):
-        ids = TokenIds(size.vocab_size, bos_id=1, eos_id=2)
-        return datamodule(corpus, **columns, tokenizer=ids, batching=policy, cache_dir=corpus.parent)
-
     budget = size.max_tokens
-    batch_size = round(size.rows / len(load(MaxTokens(budget)).train_dataloader()))
+    batch_size = round(size.rows / len(load(datamodule, columns, corpus, size, MaxTokens(budget)).train_dataloader()))
     static = Buckets(size.static_buckets, max_tokens=budget, static_shapes=True)
     policies = {
         "random (`FixedSize`)": FixedSize(batch_size),
@@ -228,20 +281,71 @@ def compare(name, corpus, size, device, last_start):
         "`Packed`, static shapes, compiled": Packed(budget, static_shapes=True),
     }
     policies = {title: policy for title, policy in policies.items() if not title.startswith(skipped)}
+
+    def run(title):
+        (network, layers), compiled = make_network(size), title.endswith("compiled")
+        for layer in (
+            layers if compiled else ()
+        ):  # like layers share their code, which compiles sooner than a whole model
+            layer.compile(dynamic=False, backend=size.compiler)
+        return measure(
+            Ordinary(network), load(datamodule, columns, corpus, size, policies[title]), size, device, compiled
+        )
+
+    def cells(found):
+        return f"{found.padding:.1%} | {found.waiting:.2%} | {found.memory} | {found.shapes}"
+
     print(f"\n{name}, {budget} tokens or {batch_size} rows a batch:\n")
-    print(f"| Batches | Real tokens a second | Speed-up | Padding | Waiting | Peak GB | Shapes |\n|---{'|---:' * 6}|")
-    speeds = {}
-    for title, policy in policies.items():
-        if time.monotonic() > last_start:
-            print(f"| {title} | not run, for lack of time |")
-            continue
-        try:
-            speeds[title], cells = measure(make_network, load(policy), size, device, title.endswith("compiled"))
-        except torch.OutOfMemoryError:
-            print(f"| {title} | out of memory |", flush=True)
-            continue
-        speed_up = speeds[title] / next(iter(speeds.values()))
-        print(f"| {title} | {speeds[title]:,.0f} | {speed_up:.2f} | {cells} |", flush=True)
+    print_table(["Padding", "Waiting", "Peak GB", "Shapes"], policies, run, cells, last_start)
+
+
+class Step(NamedTuple):
+    policy: BatchingPolicy
+    kernel: str = "sdpa"
+    keeps_mask: bool = False
+    whole_logits: bool = False
+
+
+def compare_steps(corpus, size, device, last_start):
+    padded, packed = MaxTokens(size.max_tokens), Packed(size.max_tokens)
+    shared = Packed(size.max_tokens, width=2 * size.longest, share_prefixes=True)
+    by_kernel = {f"`Packed`, `{name}`": Step(packed, name) for name in ("sdpa", "flash_attention_2", "flex_attention")}
+    of_decoder = {
+        "`MaxTokens`, a mask, whole logits": Step(padded, keeps_mask=True, whole_logits=True),
+        "`MaxTokens`, no mask, whole logits": Step(padded, whole_logits=True),
+        "`MaxTokens`, no mask, chunks": Step(padded),
+    }
+    of_prefixes = {"`MaxTokens`": Step(padded)}
+    of_prefixes |= {f"Shared prefixes, `{name}`": Step(shared, name) for name in ("sdpa", "flex_attention")}
+    tables = [
+        ("llama", "", {"text": "source"}, of_decoder | by_kernel),
+        ("llama", " on rows that begin alike", {}, of_prefixes),
+        ("bert", "", {"text": "source"}, by_kernel),
+    ]
+
+    def run(name, columns, steps, title):
+        (make_network, datamodule, *_), step = MODELS[name], steps[title]
+        data = load(datamodule, columns, corpus, size, step.policy)
+        # FlexAttention has no dropout.
+        network, _ = make_network(size, attn_implementation=step.kernel, attention_probs_dropout_prob=0.0)
+        with patch.object(attention, "is_causal", lambda _: False) if step.keeps_mask else nullcontext():
+            model = HuggingFaceModel.from_data(
+                data, network, optimizer=partial(torch.optim.AdamW, fused=device == "cuda")
+            )
+        with whole_logits() if step.whole_logits else nullcontext():
+            return measure(model, data, size, device)
+
+    def cells(found):
+        waits = min(found.counts, key=lambda waits: waits.lines.total())  # other steps also check the packing
+        ours = sum(waits.ours.values())
+        return f"{found.memory} | {ours} | {waits.lines.total() - ours}"
+
+    for name, rows, columns, steps in tables:
+        print(f"\nstep of {name}{rows}, {size.max_tokens} tokens a batch:\n")
+        with nullcontext() if device == "cuda" else kernels_in_plain_torch():
+            print_table(
+                ["Peak GB", "Our waits", "Others' waits"], steps, partial(run, name, columns, steps), cells, last_start
+            )
 
 
 def run_cuda_tests():
@@ -251,7 +355,7 @@ def run_cuda_tests():
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, which only shows that it runs")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=["step", *MODELS], default=["step", *MODELS])
     parser.add_argument("--cudnn-attention", action="store_true", help="allow it, though it plans each shape anew")
     options = parser.parse_args(arguments)
     if not (options.toy or torch.cuda.is_available()):
@@ -266,7 +370,7 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory() as folder:
         write_corpus(corpus := Path(folder, "rows.parquet"), size)
         for name in options.models:
-            compare(name, corpus, size, device, last_start)
+            (compare_steps if name == "step" else partial(compare, name))(corpus, size, device, last_start)
     if status:
         sys.exit("The CUDA tests failed; see above.")
 

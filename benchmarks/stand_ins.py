@@ -17,6 +17,7 @@ from transformers.integrations import flex_attention as flex
 import lightning_text_buckets
 
 _PACKAGE, _TORCH = (Path(each.__file__).parent for each in (lightning_text_buckets, torch))
+_ON_HOST = str(_PACKAGE / "loading" / "host.py"), str(_TORCH / "optim"), __file__
 _READS = "item tolist numpy cpu __array__ __bool__ __int__ __float__ __index__ __format__ __contains__ equal allclose"
 _OF_UNKNOWN_SHAPE = "nonzero argwhere masked_select masked_scatter unique unique_consecutive bincount"
 _WAITS = {*_READS.split(), *_OF_UNKNOWN_SHAPE.split()}
@@ -25,7 +26,8 @@ _WAITS = {*_READS.split(), *_OF_UNKNOWN_SHAPE.split()}
 class Waits(TorchFunctionMode):
     """Counts by its line each call that would wait for a GPU: a read, a shape that values decide, a blocking copy.
 
-    On a CPU no tensor shows where it would lie, so all count but those that `loading.host` handles.
+    On a CPU no tensor shows where it would lie, so all count but those of `loading.host`, the optimizer's
+    counters and the kernels below.
     """
 
     def __init__(self):
@@ -39,9 +41,11 @@ class Waits(TorchFunctionMode):
     def __torch_function__(self, function, _, args=(), kwargs=None):
         if _would_wait(name := getattr(function, "__name__", ""), args, kwargs or {}):
             frame = sys._getframe(1)
-            while frame.f_code.co_filename.startswith(str(_TORCH)):
+            while frame.f_code.co_filename.startswith(str(_TORCH)) and not frame.f_code.co_filename.startswith(
+                _ON_HOST
+            ):
                 frame = frame.f_back
-            if frame.f_code.co_filename != str(_PACKAGE / "loading" / "host.py"):
+            if not frame.f_code.co_filename.startswith(_ON_HOST):
                 self.lines[f"{frame.f_code.co_filename}:{frame.f_lineno} {name}"] += 1
         return function(*args, **kwargs or {})
 

@@ -257,8 +257,10 @@ class HuggingFaceModel(TextModel):
         return self(**batch, at=places.nonzero(as_tuple=True) if isinstance(places, Tensor) else places)
 
     def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
-        # A subclass's forward expects logits.
-        if not self.objective.generates or type(self).forward is not HuggingFaceModel.forward:
+        expects_logits = type(self).forward is not HuggingFaceModel.forward or (
+            self._forward_hooks and not is_sharded(self)
+        )
+        if expects_logits or not self.objective.generates:
             return super().cross_entropy_at(batch, places, targets)
         self._check(batch)
         return self(**batch, at=places, targets=targets)

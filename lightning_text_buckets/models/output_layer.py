@@ -4,7 +4,7 @@ Over a large vocabulary, that layer is much of a small model's work, and its log
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +57,6 @@ class ChunkedOutput:
         stand_in = _KeepsStates(layer, net.device)
 
         def score(net: Any, _: Any, output: Any) -> None:
-            """A hook, since a sharded network has its weights only until its forward pass ends."""
             offset = getattr(net, "final_logits_bias", None)  # BART's, which a checkpoint may change
             if self._transform is None and stand_in.states is not None:
                 self._transform = _transform_between(stand_in.values, output.logits, offset)
@@ -67,11 +66,17 @@ class ChunkedOutput:
                 states, transform = stand_in.states[places], self._transform._replace(offset=offset)
                 output["logits"] = _cross_entropy(layer, states, targets, transform)
 
-        with replaced(net, layer, stand_in), net.register_forward_hook(score, prepend=True):
-            losses = net(**inputs).logits
+        # A sharded network has its weights only until its forward pass ends. Elsewhere a hook would upset the compiler.
+        with (
+            replaced(net, layer, stand_in),
+            net.register_forward_hook(score, prepend=True) if sharded else nullcontext(),
+        ):
+            output = net(**inputs)
+        if not sharded:
+            score(net, None, output)
         if self._is_unknown and generators is not None:
             write_generators(generators, net.device)  # or a resumed run would draw other dropout
-        return None if self._is_unknown else losses
+        return None if self._is_unknown else output.logits
 
 
 def _can_chunk(layer: Any, *, sharded: bool) -> bool:

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -121,6 +122,20 @@ def test_packed_rows_under_autocast_and_checkpointing_train_as_with_whole_logits
         chunked_loss, chunked_gradients = step()
     torch.testing.assert_close(chunked_loss, loss)
     assert 0 < (chunked_gradients - gradients).norm() < 0.02 * gradients.norm()
+
+
+def test_other_labels_compile_nothing_again():
+    data = make_data("causal", "llama", 60, batching=Packed(128, width=64, static_shapes=True))
+    model, counter, compiled = make_model("causal", "llama", data).eval(), CompileCounter(), []
+    batches = list(data.train_dataloader())
+    expected = [model.summed_loss(batch) for batch in batches]
+    torch.compiler.reset()
+    model.net.compile(backend=counter)
+    with small_chunks():
+        for batch, loss in zip(batches, expected, strict=True):
+            torch.testing.assert_close(model.summed_loss(batch), loss)
+            compiled.append(counter.frame_count)
+    assert compiled[len(batches) // 2] == compiled[-1] > 0, compiled
 
 
 class Sharded(models.HuggingFaceModel):
