@@ -3,7 +3,7 @@ defaults:
   - common
   - _self_
   - batching: max_tokens
-  - tokenizer: ${oc.select:model/own_tokenizer,word}
+  - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
 

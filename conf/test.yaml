@@ -4,7 +4,7 @@ defaults:
   - _self_
   - trainer: default
   - batching: max_tokens
-  - tokenizer: ${oc.select:model/own_tokenizer,word}
+  - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: classification
 

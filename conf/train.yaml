@@ -9,7 +9,7 @@ defaults:
   - optimizer: null
   - scheduler: null
   - batching: max_tokens
-  - tokenizer: ${oc.select:model/own_tokenizer,word}
+  - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
   - optional recipe: ${oc.select:model,none}_${oc.select:data/reference_model,classifier} # defaults for one model with one kind of data

@@ -1,6 +1,7 @@
 # Your own questions, whose answers are spans of a context. Give model.name a pretrained encoder.
 defaults:
   - optional reference_model: huggingface # only a name, by which the commands choose their default model
+  - optional own_tokenizer: huggingface # and their default tokenizer
   - _self_
 
 _target_: lightning_text_buckets.QuestionAnsweringDataModule

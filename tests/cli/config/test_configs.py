@@ -158,7 +158,10 @@ def test_the_wheel_runs_outside_the_checkout():
         f"--target={installed}",
         *Path("dist").iterdir(),
     )
-    assert shipped_files(installed / "lightning_text_buckets") == shipped_files(Path("source/lightning_text_buckets"))
+    configs = {"conf" / each for each in shipped_files(ROOT / "conf")}
+    assert (
+        shipped_files(installed / "lightning_text_buckets") == shipped_files(ROOT / "lightning_text_buckets") | configs
+    )
     shutil.rmtree("source")
     printed = run(
         installed / "bin/ltb-train", "trainer.max_steps=2", "model.width=8", "callbacks.lr_finder.num_steps=20"
