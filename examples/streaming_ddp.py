@@ -21,7 +21,7 @@ class CountRows(pl.Callback):
         self.rows += batch.num_rows
 
     def on_train_end(self, trainer, model):
-        model.print(f"the ranks saw {model.all_gather(self.rows).tolist()} rows")
+        model.print(f"the ranks saw {model.all_gather(self.rows).sum()} rows between them")
 
 
 def main(folder):

@@ -16,11 +16,12 @@ from lightning_text_buckets.common.arguments import flag, store_checked, whole_n
 from lightning_text_buckets.core.field import Field
 from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.corpus.sets import Mix
-from lightning_text_buckets.loading.buffers import Stream
+from lightning_text_buckets.datamodules.migration import migrate_stream
 from lightning_text_buckets.loading.chunked import ChunkedFeed
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.packing import Packing
+from lightning_text_buckets.loading.shares import Stream
 from lightning_text_buckets.loading.sources import TableSource
 from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.prepare.pipeline import Pipeline, PreparedSplit
@@ -142,4 +143,4 @@ def _streamed(pipeline: Pipeline, options: FeedOptions, run: Run) -> StreamedFee
     keys = partial(pipeline.row_keys, "train")
     stream = Stream(split.corpora, shares, pipeline.prepare_buffer, policy, options.seed, options.buffer_size, keys)
     collator = replace(pipeline.collator("train", split, options.seed), packing=_packing(stream.policy, None))
-    return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch)
+    return StreamedFeed(stream, collator, run, steps_per_epoch=options.steps_per_epoch, migrate=migrate_stream)

@@ -21,6 +21,33 @@ def migrate(state: Mapping[str, Any]) -> dict[str, Any]:
     return _from_version_1(state) if state["version"] == 1 else dict(state)
 
 
+def migrate_stream(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A stream's position in today's layout. With a ``mark``, all ranks read all files, and counted all rows."""
+    if (mark := state.get("mark")) is None:
+        return dict(state)
+    settings = dict(state["settings"])
+    world_size = settings.pop("world_size")
+    buffer = {
+        "cursors": [[cycle, 1, [[0, rows, None]], []] for cycle, rows in mark["cursors"]],
+        "number": mark["window"],
+        "loads": [1.0] * world_size,
+        "first_step": mark["first_step"],
+        "handovers": [],
+        "tokens_lost": state.get("tokens_lost", 0),
+        "text_digest": state.get("text_digest"),
+        "plans_digest": mark["digest"],
+    }
+    return {
+        "epoch": state["epoch"],
+        "step": state["step"],
+        "settings": settings,
+        "sharded": False,
+        "world_sizes": [world_size],
+        "mean_weight": state["mean_targets"],
+        "buffers": [buffer],
+    }
+
+
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     shared = {"version": 2, "default_budget": _BUDGET} | {key: state[key] for key in ("found_budget", "progress")}
     if "fields" not in state:  # a DatasetDataModule's

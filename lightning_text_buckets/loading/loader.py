@@ -14,7 +14,7 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Position
 from lightning_text_buckets.loading.generators import kept_generators, seed_generators
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _MOST_AHEAD = 256  # a finder transforms all batches of an optimizer step before it takes the first
 
 

@@ -1,105 +1,147 @@
-"""Reads a stream in shuffled order, and gives each rank its share of the rows before any is tokenized."""
+"""Reads the units that a lane was dealt, with the rows of each block in a new order on every cycle."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from lightning_text_buckets.batching.arrays import stable_generator
-from lightning_text_buckets.corpus import Block, Corpus
+from lightning_text_buckets.corpus import Block
 from lightning_text_buckets.corpus.memory import layers
+from lightning_text_buckets.loading.lanes import Bookmark, LaneProgress
+from lightning_text_buckets.loading.stream_units import StreamUnits
 from lightning_text_buckets.store.ragged import Array
 
-# A stream cannot know how many rows the earlier files have, so each file has a range of its own.
-ROW_NUMBERS_PER_FILE = 2**32
+# A stream cannot know how many rows the earlier units have, so each unit has a range of its own.
+ROW_NUMBERS_PER_UNIT = 2**32
+_BLOCKS_KEPT = 64
+_MOST_TO_PASS_AGAIN = 32  # buffers' worth of rows, which are read in about the time that one is tokenized
+_MOST_EMPTY_CYCLES = 32
 
 
-class Cursor(NamedTuple):
-    """A place in a corpus that is read over and over."""
+@dataclass
+class LaneReading:
+    """What a lane has read of one corpus for one buffer. All its ranks must find the same.
 
-    cycle: int
-    rows_read: int
+    Attributes:
+        is_dry: Whether its units had fewer rows than were asked for.
+        rewinds: Whether it costs little to read these rows again.
+        digest: A hash of the blocks that the rows were in.
+        fields: The fields of the last block, and the name of its file.
+    """
+
+    progress: LaneProgress = field(default_factory=LaneProgress)
+    rows: int = 0
+    is_dry: bool = False
+    rewinds: bool = True
+    digest: str = ""
+    fields: tuple[tuple[str, ...], str] | None = field(default=None, compare=False)
+
+
+class _NumberedBlock(NamedTuple):
+    block: Block
+    number: int
+    rows: range  # in its unit
+    digest: str  # of the unit up to its end
+
+
+class _OpenUnit:
+    """The blocks of a unit. It keeps the latest, since a buffer may be read again with another number of rows."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        self._blocks, self._digest, self._kept = enumerate(blocks), xxhash.xxh3_64(), deque[_NumberedBlock]()
+        self.rows_read = 0
+
+    def reaches(self, row: int) -> bool:
+        return row >= (self._kept[0].rows.start if self._kept else self.rows_read)
+
+    def blocks_from(self, row: int) -> Iterator[_NumberedBlock]:
+        self._kept = deque((each for each in self._kept if each.rows.stop > row), _BLOCKS_KEPT)
+        yield from list(self._kept)
+        for number, block in self._blocks:
+            hash_text(block, self._digest)
+            rows = range(self.rows_read, self.rows_read + len(block))
+            self.rows_read = rows.stop
+            if rows and rows.stop > row:
+                self._kept.append(_NumberedBlock(block, number, rows, self._digest.hexdigest()))
+                yield self._kept[-1]
 
 
 class StreamReader:
-    """Reads one corpus, with its files and the rows of each block in a new order on every cycle.
+    """Reads one corpus for one rank, and keeps open the unit in which it stopped."""
 
-    Every rank reads the same order, so each can take its share without asking the others.
-    """
+    def __init__(self, units: StreamUnits, number: int, *, seed: int, shuffle: bool) -> None:
+        self.units, self._number, self._seed, self._shuffle = units, number, seed, shuffle
+        self._unit_order = lru_cache(2)(lambda cycle: _order(len(units), shuffle, seed, number, cycle))
+        self._open: dict[tuple[int, int], _OpenUnit] = {}
 
-    cursor: Cursor
-    _blocks: Iterator[Block]
-    _unread: Block | None
+    def read(self, cycle: int, bookmarks: Iterable[Bookmark], count: int, found: LaneReading) -> Iterator[Block]:
+        """Yield up to ``count`` rows from the bookmarks on, and note in ``found`` how far that came.
 
-    def __init__(self, corpora: Sequence[Corpus], number: int, cursor: Cursor, *, seed: int, shuffle: bool) -> None:
-        self._corpus, self._number, self._seed, self._shuffle = corpora[number], number, seed, shuffle
-        self._first_file = sum(len(corpus.parts) for corpus in corpora[:number])
-        self._seek(cursor)
-
-    def read(self, count: int, *, wrap: bool) -> Iterator[Block]:
-        """Yield the next ``count`` rows. Without ``wrap``, stop short at the end of the cycle."""
-        while count:
-            block = self._unread or next(self._blocks, None)
-            if block is None:
-                if not self.cursor.rows_read:
-                    raise self._corpus.no_rows()
-                if not wrap:
+        A bookmark with no digest may lie past the end of its unit, and then counts on through the next.
+        """
+        beyond = empty = 0
+        for finished, bookmark in enumerate(bookmarks if count else ()):
+            cycles, place = divmod(bookmark.position, len(self.units))
+            key = cycle + cycles, int(self._unit_order(cycle + cycles)[place])
+            row = bookmark.rows_read + beyond
+            unit = self._unit(key, row, is_first=not finished)
+            for passed, each in enumerate(self._checked(unit.blocks_from(max(row - 1, 0)), bookmark.digest)):
+                if taken := min(count - found.rows, each.rows.stop - row):
+                    yield self._shuffled(each, key, range(row, row := row + taken))
+                    found.rows, found.progress = found.rows + taken, LaneProgress(finished, row, each.digest)
+                    found.digest = xxhash.xxh3_64_hexdigest(f"{found.digest}{each.digest}".encode())
+                    found.fields = tuple(each.block.fields), each.block.locate.name
+                found.rewinds &= passed < _BLOCKS_KEPT or bookmark.rows_read <= _MOST_TO_PASS_AGAIN * count
+                if row < each.rows.stop:
                     return
-                self.next_cycle()
-                continue
-            block, self._unread = block[:count], block[count:]
-            count -= len(block)
-            self.cursor = Cursor(self.cursor.cycle, self.cursor.rows_read + len(block))
-            yield block
+            found.progress = LaneProgress(finished + 1)
+            beyond, empty = row - unit.rows_read, 0 if unit.rows_read else empty + 1
+            if found.rows == count:
+                return
+            if empty > _MOST_EMPTY_CYCLES * len(self.units):
+                raise self.units.corpus.no_rows()
+        found.is_dry = found.rows < count
 
-    def next_cycle(self) -> None:
-        self._seek(Cursor(self.cursor.cycle + 1, 0))
+    def _unit(self, key: tuple[int, int], row: int, *, is_first: bool) -> _OpenUnit:
+        """A buffer's first unit stays open for another try at that buffer, and its last for the next buffer."""
+        unit = self._open.get(key)
+        if unit is None or not unit.reaches(max(row - 1, 0)):
+            unit = _OpenUnit(self.units.blocks(key[1]))
+        self._open = dict(itertools.islice(self._open.items(), 0 if is_first else 1)) | {key: unit}
+        return unit
 
-    def _seek(self, cursor: Cursor) -> None:
-        self.cursor, self._blocks, self._unread = cursor, self._shuffled_blocks(*cursor), None
+    def _checked(self, blocks: Iterator[_NumberedBlock], digest: str | None) -> Iterator[_NumberedBlock]:
+        first = next(blocks, None)
+        if digest not in (None, first and first.digest):
+            raise stream_changed(first.block.locate.name if first else self.units.corpus.name)
+        return itertools.chain([first] if first else [], blocks)
 
-    def _shuffled_blocks(self, cycle: int, skip: int) -> Iterator[Block]:
-        for file in self._order(len(self._corpus.parts), cycle).tolist():
-            first_row = (self._first_file + file) * ROW_NUMBERS_PER_FILE
-            for number, block in enumerate(self._corpus.blocks_of(file)):
-                if skip < len(block):
-                    rows = self._order(len(block), cycle, file, number)[skip:]
-                    yield replace(block[rows], corpus=self._number, row_numbers=rows + first_row)
-                skip = max(skip - len(block), 0)
-                first_row += len(block)
-
-    def _order(self, count: int, *place: int) -> Array:
-        if not self._shuffle:
-            return np.arange(count)
-        return stable_generator(self._seed, self._number, *place).permutation(count)
+    def _shuffled(self, numbered: _NumberedBlock, key: tuple[int, int], wanted: range) -> Block:
+        first = numbered.rows.start
+        order = _order(len(numbered.rows), self._shuffle, self._seed, self._number, *key, numbered.number)
+        rows = order[wanted.start - first : wanted.stop - first]
+        numbers = rows + first + (self.units.first + key[1]) * ROW_NUMBERS_PER_UNIT
+        return replace(numbered.block[rows], corpus=self._number, row_numbers=numbers)
 
 
-class RankShare:
-    """Yields every ``world_size``-th row of some blocks, and keeps none of them.
+def _order(count: int, shuffle: bool, *entropy: int) -> Array:
+    return stable_generator(*entropy).permutation(count) if shuffle else np.arange(count)
 
-    Attributes:
-        count: The rows of this rank so far. A rank with none is given another rank's row, to copy as filler.
-        digest: A hash of all the text, which is the same on all ranks.
-    """
 
-    def __init__(self, blocks: Iterable[Block], rank: int, world_size: int) -> None:
-        self._blocks, self._rank, self._world_size = blocks, rank, world_size
-        self.count = 0
-        self.digest = xxhash.xxh3_64()
+def hash_text(block: Block, digest: xxhash.xxh3_64) -> None:
+    for array in itertools.chain(*block.fields.values()):
+        for layer in layers(array):
+            digest.update(layer)
 
-    def __iter__(self) -> Iterator[Block]:
-        passed, filler = 0, None
-        for block in self._blocks:
-            for array in itertools.chain(*block.fields.values()):
-                for layer in layers(array):
-                    self.digest.update(layer)
-            filler = filler or block[np.arange(1)]
-            if mine := block[np.arange((self._rank - passed) % self._world_size, len(block), self._world_size)]:
-                self.count += len(mine)
-                yield mine
-            passed += len(block)
-        if filler and not self.count:
-            yield filler
+
+def stream_changed(name: str = "The training stream") -> ValueError:
+    return ValueError(
+        f"{name} has changed since this position in it was saved. Restore the stream's files, or load "
+        "the weights alone (load_from_checkpoint) and start a new run."
+    )

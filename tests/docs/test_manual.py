@@ -29,7 +29,7 @@ PRINTS = {
     "packed_lstm": r"loss 0\.0\d",
     "plain_pytorch": "500 of 500",
     "speech_frames": r"(9\d|100) of 100 clips",
-    "streaming_ddp": r"the ranks saw \[500, 500\] rows",
+    "streaming_ddp": r"the ranks saw 1000 rows",
     "tagging": r"B-PER I-PER O B-PER O B-LOC I-LOC",
     "translation": r"BLEU (100|[6-9]\d)\.",
 }

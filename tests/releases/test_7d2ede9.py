@@ -9,8 +9,9 @@ import pytest
 from tests.cli.cluster import in_job, steps_taken
 from tests.cli.running import ltb
 from tests.ranks import on_ranks
-from tests.releases import cases_7d2ede9 as cases
+from tests.releases import cases_7d2ede9 as cases, streams
 from tests.releases.cases import NOTE_STEPS, Steps
+from tests.toys import rows_in
 
 RECORDED = json.loads((cases.STORED / "resumed.json").read_text())
 
@@ -41,6 +42,19 @@ def test_a_run_of_the_command_resumes_and_predicts(name):
     ltb("train", f"ckpt_path={checkpoint}", "trainer.max_steps=-1", NOTE_STEPS)
     assert Steps.taken == RECORDED[name]["steps"]
     assert cases.predictions(checkpoint) == RECORDED[name]["predictions"]
+
+
+@pytest.mark.ranks
+def test_streams_of_three_ranks_resume_on_two():
+    recorded = json.loads(streams.STORED.read_text())
+    first, second = on_ranks(2, streams.read, {name: saved["state"] for name, saved in recorded.items()})
+    rest = {
+        name: [batch for step in zip(first[name][1], second[name][1], strict=True) for batch in step] for name in first
+    }
+    assert rows_in(rest["streamed"]) == rows_in(recorded["streamed"]["rest"])
+    # A mix has no end, but the batches that were left of its buffer come first.
+    left = recorded["streamed mix"]["rest"][:3]
+    assert all(batch in rest["streamed mix"][:6] for batch in left)
 
 
 def test_a_requeued_job_goes_on():

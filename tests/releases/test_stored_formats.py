@@ -4,12 +4,14 @@ import json
 import shutil
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_text_buckets import ClassificationDataModule, LengthBatchSampler, MaxTokens
+from lightning_text_buckets.datamodules import feeds
 from tests.cli.running import ltb
 from tests.ranks import make_trainer, on_ranks
 from tests.releases import cases
@@ -37,11 +39,17 @@ def no_warning():
         yield
 
 
+def every_batch(world_size):
+    """Only a stream that a release began is still read by all ranks alike."""
+    feeds.Stream = partial(feeds.Stream, sharded=world_size == 1)
+    return cases.every_batch()
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_every_batch_is_that_of_the_release(stored, world_size):
     recorded = expected(stored, str(world_size), "batches.json")
-    for ours, theirs in zip(on_ranks(world_size, cases.every_batch), recorded, strict=True):
+    for ours, theirs in zip(on_ranks(world_size, every_batch, world_size), recorded, strict=True):
         changed = {name.partition(",")[0] for name in ours.keys() | theirs.keys() if ours[name] != theirs[name]}
         assert changed == {"multilabel", "held out of a mix"}  # a new run holds their repeated texts out together
 

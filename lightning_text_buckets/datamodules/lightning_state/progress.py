@@ -94,7 +94,7 @@ def plateau_steps_due(trainer: pl.Trainer, progress: Progress) -> dict[int, floa
 def saved_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
     """The states of our training loaders in a checkpoint."""
     states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-    return [state for state in states if "legs" in state or "mark" in state]
+    return [state for state in states if "legs" in state or {"epoch", "step", "settings"} <= state.keys()]
 
 
 def load_progress(trainer: pl.Trainer, progress: Progress) -> None:
