@@ -1,1 +1,1 @@
-"""The Hydra commands: ``ltb-train``, ``ltb-test``, ``ltb-predict``, ``ltb-report`` and ``ltb-cache``."""
+"""The Hydra commands: ``ltb-train``, ``-test``, ``-predict``, ``-report``, ``-prepare`` and ``-cache``."""

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 
 import hydra
 from omegaconf import DictConfig
@@ -44,7 +46,7 @@ def _run(config: DictConfig) -> None:
     states |= {entry.path: "removed" if config.prune else "to remove" for entry in chosen}
     if entries:
         header = ("Last use", "Size", "State", "Content", "Corpus")
-        print_table([header, *(_row(entry, states.get(entry.path, "")) for entry in entries)])
+        print_table([header, *(_row(group, states.get(group[0].path, "")) for group in _grouped(entries, states))])
     if config.prune:
         print(f"Removed {_total(chosen)}.")
         entries = [entry for entry in entries if states.get(entry.path) != "removed"]
@@ -64,11 +66,21 @@ def _amount(key: str, value: object, units: Mapping[str, int]) -> int | None:
     return round(float(found[1]) * units[found[2]])
 
 
-def _row(entry: Listed, state: str) -> list[str]:
+def _grouped(entries: Sequence[Listed], states: Mapping[Path, str]) -> list[list[Listed]]:
+    """The entries that would read alike, such as the units of a split, by the last use of each group."""
+    groups = defaultdict[tuple[str, str, str | None], list[Listed]](list)
+    for entry in entries:
+        groups[entry.content, entry.corpus, states.get(entry.path)].append(entry)
+    return sorted(groups.values(), key=lambda group: group[-1].last_use)
+
+
+def _row(group: Sequence[Listed], state: str) -> list[str]:
+    entry = group[-1]
+    content = f"{entry.content} ({len(group):,} entries)" if group[1:] else entry.content
     last_use = f"{datetime.fromtimestamp(entry.last_use):%Y-%m-%d %H:%M}"
     # A name could hold a line break, or a code for the terminal.
-    names = [name if name.isprintable() else repr(name) for name in (entry.content, entry.corpus or "(not recorded)")]
-    return [last_use, decimal(entry.size), state, *names]
+    names = [name if name.isprintable() else repr(name) for name in (content, entry.corpus or "(not recorded)")]
+    return [last_use, decimal(sum(each.size for each in group)), state, *names]
 
 
 def _total(entries: Sequence[Listed]) -> str:

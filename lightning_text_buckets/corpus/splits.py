@@ -60,10 +60,15 @@ class Corpus:
         Checkpoints hold it, so it must stay the same in every release: a new option may enter it, or a part's
         `identity`, only where that option is used.
         """
-        wanted = sorted((field, (w.columns, w.kind, w.required, w.position)) for field, w in self.wanted.items())
-        identity = _FINGERPRINT_VERSION, wanted, [part.identity() for part in self.parts]
+        fingerprint = self.fingerprint_of(self.parts)
         if len(self.parts) > 1:
             self._report_empty_shards()
+        return fingerprint
+
+    def fingerprint_of(self, parts: Sequence[Part]) -> str:
+        """The fingerprint of a corpus that had only these parts."""
+        wanted = sorted((field, (w.columns, w.kind, w.required, w.position)) for field, w in self.wanted.items())
+        identity = _FINGERPRINT_VERSION, wanted, [part.identity() for part in parts]
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
     def blocks(self) -> Iterator[Block]:
@@ -114,7 +119,8 @@ class Corpus:
         """Opening a text warns if it is empty. With a warm cache nothing else would open it."""
         for part in self.parts:
             for file in part.text_files:
-                next(read_utf8(file, Request(self.wanted)), None)
+                if file.may_be_blank:
+                    next(read_utf8(file, Request(self.wanted)), None)
 
 
 @contextmanager

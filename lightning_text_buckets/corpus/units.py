@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_text_buckets.corpus.block import Block
+from lightning_text_buckets.corpus.spec import changed_in_use
 
 LEAST_BYTES_TO_SPLIT = 8 << 20
 
@@ -17,11 +18,13 @@ class Unit:
     Attributes:
         nbytes: The size as stored, or 0 where that is not known.
         span: The bytes of a text, or the row groups of a Parquet file. None stands for the whole part.
+        cut_from: For a span of a stream, which takes no digest: the inode, size and time of the file that was cut.
     """
 
     part: Any
     nbytes: int
     span: range | None = None
+    cut_from: tuple[int, ...] | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -29,6 +32,8 @@ class Unit:
 
     def blocks(self) -> Iterator[Block]:
         """The rows in order, in the same blocks each time."""
+        if self.cut_from and self.part.file.stamp()[:3] != self.cut_from:
+            raise changed_in_use(self.part.name)
         return self.part.blocks() if self.span is None else self.part.blocks_in(self.span)
 
 
@@ -40,7 +45,9 @@ def units_of(part: Any, size: int | None = None) -> list[Unit]:
     nbytes = sum(file.size() for file in part.stored_files)
     by_default = math.isqrt(8 * nbytes // LEAST_BYTES_TO_SPLIT) * (nbytes >= LEAST_BYTES_TO_SPLIT)
     count = by_default if size is None else math.ceil(nbytes / size)
-    spans = part.spans(count) if count > 1 and hasattr(part, "spans") else []
-    if len(spans) < 2:
+    if count < 2 or not hasattr(part, "spans"):
         return [Unit(part, nbytes)]
-    return [Unit(part, nbytes * len(span) // spans[-1].stop, span) for span in spans]
+    cut_from = part.file.stamp()[:3] if part.file.stream else None
+    if len(spans := part.spans(count)) < 2:
+        return [Unit(part, nbytes)]
+    return [Unit(part, nbytes * len(span) // spans[-1].stop, span, cut_from) for span in spans]

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -141,8 +142,8 @@ class TextDataModule(FeedDataModule):
             raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
         cache, columns = Cache(cache_dir), Extras(extras, weight)
         self._extras = columns
-        given, downloads = dict(zip(SPLITS, (train, val, test, predict), strict=True)), cache.directory / "downloads"
-        splits = Splits(given, task, columns, header=header, streaming=streaming, downloads=downloads)
+        given = dict(zip(SPLITS, (train, val, test, predict), strict=True))
+        splits = Splits(given, task, columns, header=header, streaming=streaming, cache=cache)
         self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets, (batching, eval_batching))
         self._logged: set[SplitName] = set()
         self._evaluated: dict[str, Any] | None = None  # the state that was loaded for anything but a resume
@@ -229,6 +230,16 @@ class TextDataModule(FeedDataModule):
     def report(self, world_size: int = 1) -> Report:
         """Describe the training split, and what each policy would make of it on ``world_size`` ranks."""
         return self._comparison(world_size).report()
+
+    def fill_cache(self, executor: Executor | None = None, *, splits: Sequence[SplitName] = SPLITS) -> None:
+        """Tokenize the splits that are not streamed, on the workers of ``executor`` or else in this process.
+
+        The workers must see the files and the cache under the same paths.
+        """
+        with self._pipeline.splits.builder.using(executor):
+            for name in splits:
+                if one_of("splits", name, SPLITS) != "train" or not self._pipeline.splits.streaming:
+                    self._pipeline.prepare(name)
 
     # For the callbacks and the commands.
 

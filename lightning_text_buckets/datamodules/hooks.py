@@ -20,13 +20,14 @@ from lightning_text_buckets.datamodules.feeds import FeedOptions
 from lightning_text_buckets.datamodules.lightning_state import LightningDataModule, TrainerRun
 from lightning_text_buckets.datamodules.migration import VERSION, migrate
 from lightning_text_buckets.datamodules.stepping.watcher import WatchedRun
+from lightning_text_buckets.datamodules.waiting import waiting_for_all
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Feed, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.loader import TextLoader
 
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test", "predict")
-_SPLITS_OF_STAGE: dict[str | None, tuple[SplitName, ...]] = {
+SPLITS_OF_STAGE: dict[str | None, tuple[SplitName, ...]] = {
     "fit": ("train", "val"),
     "validate": ("val",),
     "test": ("test",),
@@ -119,11 +120,11 @@ class FeedDataModule(LightningDataModule, ABC):
         if trainer is not None and self._lacks("val") and not lightning_state.has_validation_step(trainer):
             lightning_state.forgo_validation(trainer)
 
-    # There is no prepare_data: ranks wait on the cache's lock, and Lightning's barrier for it can hang a lone rank.
+    # There is no prepare_data: the ranks share the cache's units, and Lightning's barrier for it can hang a lone rank.
 
     def setup(self, stage: str | None = None) -> None:
         """Prepare and plan the splits of ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``; or all."""
-        splits = _SPLITS_OF_STAGE[one_of("stage", stage, _SPLITS_OF_STAGE)]
+        splits = SPLITS_OF_STAGE[one_of("stage", stage, SPLITS_OF_STAGE)]
         if trainer := self._running_trainer():
             needed = splits[0]
             if self._lacks(needed):
@@ -224,14 +225,14 @@ class FeedDataModule(LightningDataModule, ABC):
             self._feeds = {}
         if name not in self._feeds:
             # All ranks ask for the splits that the Trainer is running; a callback may ask for another on one alone.
-            all_ranks_ask = trainer is not None and name in _SPLITS_OF_STAGE[trainer.state.fn]
+            all_ranks_ask = trainer is not None and name in SPLITS_OF_STAGE[trainer.state.fn]
             together = all_ranks_ask and self._run.processes > 1
             self._feeds[name] = self._make_agreed_feeds(name) if together else self._make_feeds(name)
         return self._feeds[name]
 
     def _make_agreed_feeds(self, name: SplitName) -> list[Feed]:
         """All ranks succeed with the same plans, or they all raise."""
-        with self._run.failing_together():
+        with self._run.failing_together(), waiting_for_all():
             options = self._feed_options(name)  # a default budget reads the corpus
             facts: dict[str, Any] = {"batching": describe_policy(options.policy(name)), "seed": options.seed}
             feeds = self._make_feeds(name)

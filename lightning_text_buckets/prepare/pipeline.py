@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -36,11 +36,12 @@ from lightning_text_buckets.prepare.samples import as_text, sample_texts
 from lightning_text_buckets.prepare.selection import merge_equal_inputs, select
 from lightning_text_buckets.prepare.splits import Split, Splits
 from lightning_text_buckets.prepare.subsets import Masks, Subsets
+from lightning_text_buckets.prepare.units import table_entry
 from lightning_text_buckets.prepare.unknown_tokens import check_unknown_tokens
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers, tokenizer_of_each_field
 from lightning_text_buckets.store.cache import Cache, Entry, Writer
 from lightning_text_buckets.store.ragged import Array
-from lightning_text_buckets.store.table import ExampleTable, Selection, build_in_memory, build_table, describe_counts
+from lightning_text_buckets.store.table import ExampleTable, Selection, build_in_memory, describe_counts
 from lightning_text_buckets.tokens import Tokenizer, Trainable, restore_tokenizer, whole
 
 
@@ -83,6 +84,7 @@ class Pipeline:
         self.tokenizers = FieldTokenizers(specs, cache, self._train_vocabulary, self._sample_texts)
         self._prepared: dict[SplitName, list[PreparedSplit]] = {}
         self.tokens_lost: dict[str, int] = {}
+        self._token_keys: dict[tuple[SplitName, str], Any] = {}
         self._fingerprints: dict[str, list[str]] = {}
         self._stream_was_inspected = self._knows_facts = False
         self._corpus_of_rules: list[str] | None = None
@@ -178,7 +180,7 @@ class Pipeline:
     def prepare_buffer(self, blocks: Iterable[Block]) -> Selection:
         """Encode and choose some rows of the training stream, which are held in memory."""
         first, blocks = peek(iter(blocks))
-        table = build_in_memory(blocks, partial(self._encode, self.context("train")))
+        table = build_in_memory(blocks, _Encoder(self.context("train"), self._extras))
         kept = self.subsets.stream_mask(table.columns["row_numbers"])
         selection = self._weighted(select(table, "train", kept, self.limits))
         refuse_overlong(selection, "train", self.limits)
@@ -190,7 +192,7 @@ class Pipeline:
     def prepare_rows(self, rows: Any) -> PreparedSplit:
         """Rows to predict for that are no split of this pipeline. Nothing is cached or kept."""
         (split,) = self.splits.open("predict", rows)
-        table = build_in_memory(split.blocks(), partial(self._encode, self.context("predict")))
+        table = build_in_memory(split.blocks(), _Encoder(self.context("predict"), self._extras))
         selection = select(table, "predict", np.ones(len(table), dtype=bool), self.limits)
         refuse_overlong(selection, "predict", self.limits)
         epoch_rows = _epoch_rows(split, selection, rows)
@@ -200,6 +202,11 @@ class Pipeline:
     def row_keys(self, name: SplitName, table: ExampleTable, column: str) -> RowKeys:
         """What a policy asks to know of each row of a table."""
         return table_keys(table, self.task.inputs(self.context(name)), column)
+
+    def cached_array(self, name: SplitName, split: Split, what: str, key: Any, compute: Callable[[], Array]) -> Array:
+        """A flat array that is derived from a prepared split's table. The plain `key` has all else that decides it."""
+        key = [self._token_keys[name, split.title], key]
+        return self._cached(what, split, key, lambda writer: writer.append(what, compute())).arrays[what]
 
     def check_lengths(self, name: SplitName) -> None:
         """Refuse a split that would lose text unasked. ``prepare`` does not, so that a report can show its lengths."""
@@ -293,7 +300,8 @@ class Pipeline:
         context = self.context("train" if task.evaluates_as_trained and name != "predict" else name)
         key: list[Any] = [cache_key(task), context.cache_key(), labels and cache_key(labels), self._extras.key]
         key.append(self.tokenizers.functions_key(split))
-        table = self._cached_table("tokens", split, key, partial(self._encode, context))
+        self._token_keys[name, split.title] = key
+        table = self._cached_table("tokens", split, key, _Encoder(context, self._extras))
         table, kept = self._extras.without_idle_weights(table), np.ones(len(table), dtype=bool)
         if task.merges_equal_inputs and name in ("val", "test"):
             table, kept = merge_equal_inputs(table, self._identities(split)[table.input_rows(np.arange(len(table)))])
@@ -321,9 +329,6 @@ class Pipeline:
         return Prefixes(
             **self._cached(PREFIXES, split, [key, causal_labels(self.task.inputs(self.context(name)))], build).arrays
         )
-
-    def _encode(self, context: Context, block: Block) -> ExampleTable:
-        return self._extras.add_to(context.task.encode(block, context), block)
 
     def _weighted(self, selection: Selection) -> Selection:
         labels, by_class = self.task.labelling, self.class_weights()
@@ -367,12 +372,7 @@ class Pipeline:
         return self.subsets.masks(np.zeros(len(inputs), np.int8), inputs if is_grouped else None)
 
     def _identities(self, split: Split) -> Array:
-        def read(block: Block) -> ExampleTable:
-            digests = np.fromiter(
-                (xxhash.xxh3_64_intdigest(row.encode()) for row in self.task.identities(block)), np.uint64
-            )
-            return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests}, block.locate)
-
+        read = partial(_read_identities, self.task)
         return self._cached_table("inputs", split, cache_key(self.task), read).columns["digests"]
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
@@ -422,17 +422,41 @@ class Pipeline:
         return self._cached("sample", split, key, lambda writer: sample(split.blocks(writer.advance))).meta
 
     def _cached_table(self, what: str, split: Split, key: Any, encode: Callable[[Block], ExampleTable]) -> ExampleTable:
-        entry = self._cached(what, split, key, lambda writer: build_table(split.blocks(writer.advance), encode, writer))
+        key, check_key = self._key(what, split, key), [READER_VERSION, split.title, cache_key(self.task)]
+        entry = table_entry(split, key, encode, f"{split.title}: {what}", check_key)
         return ExampleTable.from_arrays(entry.arrays, split.locate)
 
     def _cached(self, what: str, split: Split, key: Any, build: Callable[[Writer], Any]) -> Entry:
+        key = self._key(what, split, key) | {"content": split.fingerprint}
+        return self._cache.entry(key, build, description=f"{split.title}: {what}", corpus=split.files)
+
+    def _key(self, what: str, split: Split, options: Any) -> dict[str, Any]:
+        """All that decides an entry, but for the content."""
         # A copy of this pipeline opens the files again, and must find those that it has learned from.
         if self._fingerprints.setdefault(split.title, split.fingerprint) != split.fingerprint:
             raise changed_in_use(split.files)
-        key = {"what": what, "reader": READER_VERSION, "content": split.fingerprint, "options": key}
-        key["rules"] = asdict(self.learned.rules)
-        key["class names"] = _class_names(split)  # which the fingerprint of rows in memory leaves out
-        return self._cache.entry(key, build, description=f"{split.title}: {what}", corpus=split.files)
+        key = {"what": what, "reader": READER_VERSION, "options": options, "rules": asdict(self.learned.rules)}
+        return key | {"class names": _class_names(split)}  # which the fingerprint of rows in memory leaves out
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    """Makes the table of a block. A worker is sent the tokenizers that are ready, without the pipeline behind them."""
+
+    context: Context
+    extras: Extras
+
+    def __call__(self, block: Block) -> ExampleTable:
+        return self.extras.add_to(self.context.task.encode(block, self.context), block)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tokenizers: Any = self.context.tokenizers
+        return _Encoder, (replace(self.context, tokenizers=tokenizers.ready()), self.extras)
+
+
+def _read_identities(task: Task, block: Block) -> ExampleTable:
+    digests = np.fromiter((xxhash.xxh3_64_intdigest(row.encode()) for row in task.identities(block)), np.uint64)
+    return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests}, block.locate)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from lightning_text_buckets.core.learned import Rules
@@ -14,7 +13,10 @@ from lightning_text_buckets.corpus.block import locate_row
 from lightning_text_buckets.corpus.mappings import split_from_mapping
 from lightning_text_buckets.corpus.sets import Mix, NamedSets
 from lightning_text_buckets.corpus.sources.downloads import Downloads
+from lightning_text_buckets.prepare.digests import recall_digests
 from lightning_text_buckets.prepare.extras import Extras
+from lightning_text_buckets.store.builder import Builder
+from lightning_text_buckets.store.cache import Cache
 
 FileCheck = Callable[[Iterator[Block]], Iterator[Block]]
 
@@ -26,17 +28,21 @@ class Split:
     Attributes:
         title: What messages call it, such as ``val`` or ``val 'news'``.
         check: Passes on the blocks of one file, and raises for what only their order shows.
+        builder: Finds the digests of the files, and keeps them.
         names: The name of each corpus in a ``Mix`` or ``NamedSets``, or None for a plain split.
     """
 
     title: str
     corpora: list[Corpus]
     check: FileCheck
+    builder: Builder
     names: list[str] | None = None
 
     @cached_property
     def fingerprint(self) -> list[str]:
         """Identifies the content. Every later reading finds the same content, or ends with an error."""
+        files = [file for corpus in self.corpora for part in corpus.parts for file in part.stored_files]
+        recall_digests(files, self.builder, self.title, self.files)
         return [corpus.fingerprint() for corpus in self.corpora]
 
     @property
@@ -90,7 +96,7 @@ class Splits:
         *,
         header: bool | None,
         streaming: bool,
-        downloads: Path,
+        cache: Cache,
     ) -> None:
         given = {name: split_from_mapping(split, name) for name, split in given.items()}
         for name, split in given.items():
@@ -100,7 +106,7 @@ class Splits:
                 raise ValueError(f"Mix is for train, got one as {name}; to evaluate on several, use NamedSets")
         self.given, self.streaming = given, streaming
         self._given_task, self._rules, self._extras, self._header = task, Rules(), extras, header
-        self.downloads = Downloads(downloads)
+        self.downloads, self.builder = Downloads(cache.directory / "downloads"), Builder(cache)
         self._opened: dict[SplitName, list[Split]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,8 +186,9 @@ class Splits:
             parts: Any = [_CheckedPart(part, check) for part in corpus.parts]
             return replace(corpus, parts=parts) if is_streamed else corpus
 
+        split = partial(Split, check=check, builder=self.builder)
         if isinstance(given, Mix):
-            return [Split(name, [read(each) for each in given.corpora.values()], check, list(given.corpora))]
+            return [split(name, [read(each) for each in given.corpora.values()], names=list(given.corpora))]
         if isinstance(given, NamedSets):
-            return [Split(f"{name} {key!r}", [read(each)], check, [key]) for key, each in given.corpora.items()]
-        return [Split(name, [read(given)], check)]
+            return [split(f"{name} {key!r}", [read(each)], names=[key]) for key, each in given.corpora.items()]
+        return [split(name, [read(given)])]

@@ -51,6 +51,13 @@ def tokenizer_of_each_field(given: Any, fields: Mapping[str, Field]) -> dict[str
     return chosen
 
 
+class _ReadyTokenizers(dict[str, Tokenizer], Tokenizers):
+    specs: dict[str, Any]
+
+    def given(self, field: str) -> Any:
+        return self.specs[field]
+
+
 class FieldTokenizers(Tokenizers):
     """The tokenizer of each field, made ready when it is first asked for.
 
@@ -95,6 +102,13 @@ class FieldTokenizers(Tokenizers):
 
     def given(self, field: str) -> Any:
         return self._group_of[field].spec
+
+    def ready(self) -> Tokenizers:
+        """The tokenizers that need no training, for another process."""
+        found = {field: group.tokenizer or group.resolved for field, group in self._group_of.items()}
+        ready = _ReadyTokenizers({field: each for field, each in found.items() if isinstance(each, Tokenizer)})
+        ready.specs = {field: self.given(field) for field in self}
+        return ready
 
     def own_limit(self, field: str) -> int | None:
         """The ``max_length`` of a field's tokenizer. No vocabulary is trained to find it."""

@@ -1,6 +1,6 @@
 """Arrays that are built once, kept on disk and mapped into memory.
 
-An entry is a folder with one raw file for each array, and a manifest. It is written under another name,
+An entry is a folder with raw files of arrays, and a manifest. It is written under another name,
 then renamed. Every byte is verified before it is used, so nothing needs to be synced: an entry that a power
 cut left incomplete is found and built again.
 """
@@ -10,17 +10,17 @@ import json
 import mmap
 import os
 import shutil
+import uuid
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import platformdirs
-import xxhash
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
@@ -28,9 +28,10 @@ from lightning_text_buckets.common import locks
 from lightning_text_buckets.common.plain import digest
 from lightning_text_buckets.corpus.sources.urls import withhold
 from lightning_text_buckets.store.verification import verify
+from lightning_text_buckets.store.writer import Writer as Writer
 
-# Raise this when the same key comes to mean other arrays. Entries of version 1 may mix two versions of a file.
-VERSION = 2
+# Raise this when the same key comes to mean other arrays.
+VERSION = 3
 _MANIFEST = "manifest.json"
 _QUIET_SECONDS = 2
 _REMEDIES = {
@@ -44,27 +45,43 @@ class DamagedEntry(OSError):
     """A cache entry is not as it was written."""
 
 
+class MissingEntry(DamagedEntry):
+    """A cache entry is not there, as after pruning."""
+
+
 class Entry:
     """A published entry. It pickles as its path, and is not pruned while any of its arrays is alive.
 
     Attributes:
         arrays: Read-only views of the mapped files.
+        files: The file that holds each array.
         meta: What the build returned.
+        checksum: Differs between any two entries of other content.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
             manifest = read_manifest(path)
-            arrays = _map(path, manifest["arrays"])
+            arrays = _map(path, manifest["arrays"], manifest["files"])
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DamagedEntry(f"The cache entry {path} is damaged: {error}") from error
+            kind = DamagedEntry if path.exists() else MissingEntry
+            raise kind(f"The cache entry {path} is damaged: {error}") from error
         self.arrays: Mapping[str, NDArray[Any]] = MappingProxyType(arrays)
         self.meta: Any = manifest["meta"]
+        self._manifest = manifest
         locks.note_use(path)
 
     def __reduce__(self) -> tuple[type["Entry"], tuple[Path]]:
-        return Entry, (self.path,)
+        return type(self), (self.path,)
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        return {name: self.path / array["file"] for name, array in self._manifest["arrays"].items()}
+
+    @property
+    def checksum(self) -> str:
+        return digest([self._manifest["arrays"], self._manifest["files"]])
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -76,60 +93,44 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _map(folder: Path, arrays: Mapping[str, Mapping[str, str]]) -> dict[str, NDArray[Any]]:
+def _map(
+    folder: Path, arrays: Mapping[str, Mapping[str, Any]], checksums: Mapping[str, str]
+) -> dict[str, NDArray[Any]]:
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / array["file"]).open("rb")) for name, array in arrays.items()}
+        files = {name: stack.enter_context((folder / name).open("rb")) for name in checksums}
         for file in files.values():
             locks.hold(file)
-        verify(folder, {file: arrays[name]["xxh3"] for name, file in files.items()})
-        return {name: np.frombuffer(_contents(file), arrays[name]["dtype"]) for name, file in files.items()}
+        verify(folder, {file: checksums[name] for name, file in files.items()})
+        contents = {name: _contents(file) for name, file in files.items()}
+    return {
+        name: np.frombuffer(contents[array["file"]], array["dtype"], array["count"], array["offset"])
+        for name, array in arrays.items()
+    }
 
 
 def _contents(file: BinaryIO) -> mmap.mmap | bytes:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
-@dataclass
-class _Output:
-    file: str
-    dtype: np.dtype[Any]
-    stream: BinaryIO
-    checksum: xxhash.xxh3_128
+class Recipe(NamedTuple):
+    """How an entry is made.
+
+    Attributes:
+        key: Plain JSON values that determine the content.
+        build: Writes the arrays, and returns plain JSON metadata.
+        description: The label of the progress bar, and of the entry in `ltb-cache`.
+        corpus: What the entry is made from, for `ltb-cache` to show. It must hold no secret.
+    """
+
+    key: Any
+    build: Callable[[Writer], Any]
+    description: str
+    corpus: str = ""
 
 
-class Writer:
-    """Streams the arrays of one entry to disk."""
-
-    def __init__(self, folder: Path, open_files: ExitStack, progress: "tqdm[Any]") -> None:
-        self._folder = folder
-        self._open_files = open_files
-        self._progress = progress
-        self._outputs: dict[str, _Output] = {}
-
-    def append(self, name: str, values: NDArray[Any]) -> None:
-        """Add `values` to the end of the array `name`."""
-        if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise ValueError(f"{name} must be numbers in one dimension, but got {values.dtype} {values.shape}")
-        if name not in self._outputs:
-            file = f"{len(self._outputs)}.bin"  # a name may come from a user, and need not suit a file system
-            stream = self._open_files.enter_context((self._folder / file).open("wb"))
-            self._outputs[name] = _Output(file, values.dtype, stream, xxhash.xxh3_128())
-        output = self._outputs[name]
-        if values.dtype != output.dtype:
-            raise ValueError(f"{name} was begun as {output.dtype}, but got {values.dtype}")
-        data = np.ascontiguousarray(values).data
-        output.stream.write(data)
-        output.checksum.update(data)
-
-    def advance(self, rows: int) -> None:
-        """Move the progress bar."""
-        self._progress.update(rows)
-
-    def _arrays(self) -> dict[str, dict[str, str]]:
-        return {
-            name: {"file": output.file, "dtype": output.dtype.str, "xxh3": output.checksum.hexdigest()}
-            for name, output in self._outputs.items()
-        }
+def progress_bar(description: str) -> "tqdm[Any]":
+    """A count of rows, which shows only if the work takes a while."""
+    return tqdm(desc=description, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS)
 
 
 class Cache:
@@ -150,35 +151,74 @@ class Cache:
         """Whether an entry was published for `key`."""
         return os.path.exists(self._path(key))  # noqa: PTH110 - pathlib raises where the folder may not be read
 
-    def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str, corpus: str = "") -> Entry:
-        """Open the entry for `key`, which one process builds if need be while the others wait.
+    def find(self, key: Any, kind: type[Entry] = Entry) -> Entry | None:
+        """The entry for `key`, if it is there and whole. That needs no lock, so a read-only cache works."""
+        with self._explaining_errors(), suppress(DamagedEntry):
+            return kind(self._path(key))
+        return None
 
-        Args:
-            key: Plain JSON values that determine the content.
-            build: Writes the arrays, and returns plain JSON metadata.
-            description: The label of the progress bar, and of the entry in `ltb-cache`.
-            corpus: What the entry is made from, for `ltb-cache` to show. It must hold no secret.
-        """
-        path = self._path(key)
-        try:
-            with suppress(DamagedEntry):  # the usual case needs no lock, so a read-only cache works
-                return Entry(path)
-            locks.make_private_folder(self.directory)
-            path.parent.mkdir(exist_ok=True)
-            locks.remove_abandoned(path.parent)
+    def entry(self, key: Any, build: Callable[[Writer], Any], *, description: str, corpus: str = "") -> Entry:
+        """`open` for the fields of a `Recipe`."""
+        return self.open(Recipe(key, build, description, corpus))
+
+    def open(self, recipe: Recipe, kind: type[Entry] = Entry) -> Entry:
+        """Open an entry, which one process builds if need be while the others wait."""
+        if entry := self.find(recipe.key, kind):
+            return entry
+        path = self._path(recipe.key)
+        with self._explaining_errors():
+            self.clear_up()
             with locks.writer_lock(path):
                 if path.exists():
                     try:
-                        return Entry(path)
+                        return kind(path)
                     except DamagedEntry as error:
-                        warnings.warn(f"{error}. It is being built again.", stacklevel=2)
+                        if not isinstance(error, MissingEntry):
+                            warnings.warn(f"{error}. It is being built again.", stacklevel=2)
                         locks.remove(path)
-                _publish(path, build, description, corpus)
-                return Entry(path)
+                with progress_bar(recipe.description) as bar:
+                    _publish(path, recipe, bar.update)
+                return kind(path)
+
+    def clear_up(self) -> None:
+        """Make the folder ready to be written to, and remove what killed builds left in it."""
+        with self._explaining_errors():
+            locks.make_private_folder(self.directory)
+            self._folder.mkdir(exist_ok=True)
+            locks.remove_abandoned(self._folder)
+
+    def publish(self, recipe: Recipe, advance: Callable[[int], Any], *, wait: bool) -> bool:
+        """After `clear_up`, build an entry unless it is there. False says that another process is building it."""
+        if (path := self._path(recipe.key)).exists():
+            return True
+        with self._explaining_errors(), ExitStack() as stack:
+            try:
+                stack.enter_context(locks.writer_lock(path, wait=wait))
+            except TimeoutError:
+                return False
+            if not path.exists():
+                _publish(path, recipe, advance)
+        return True
+
+    @contextmanager
+    def scratch_file(self, content: bytes) -> Iterator[Path]:
+        """After `clear_up`, a file for other processes to read during the block."""
+        path = locks.partial_of(self._folder / uuid.uuid4().hex)
+        with ExitStack() as stack:
+            with self._explaining_errors():
+                stack.enter_context(locks.writer_lock(path))
+                stack.callback(path.unlink, missing_ok=True)
+                path.write_bytes(content)
+            yield path
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            file = Path(str(error.filename or path))  # a build may fail on a file of its own
+            file = Path(str(error.filename or self.directory))  # a build may fail on a file of its own
             is_ours = file.is_relative_to(self.directory) or self.directory.is_relative_to(file)
-            if error.errno not in _REMEDIES or not is_ours:
+            if error.errno not in _REMEDIES or not is_ours or str(self.directory) in str(error.strerror):
                 raise
             raise OSError(
                 error.errno,
@@ -186,20 +226,23 @@ class Cache:
                 f"{_REMEDIES[error.errno]}, or name another folder with cache_dir= or LTB_CACHE_DIR.",
             ) from error
 
+    @property
+    def _folder(self) -> Path:
+        return self.directory / f"tokens-v{VERSION}"
+
     def _path(self, key: Any) -> Path:
-        return self.directory / f"tokens-v{VERSION}" / digest(key)
+        return self._folder / digest(key)
 
 
-def _publish(path: Path, build: Callable[[Writer], Any], description: str, corpus: str) -> None:
+def _publish(path: Path, recipe: Recipe, advance: Callable[[int], Any]) -> None:
     partial = locks.partial_of(path)
     partial.mkdir()
     try:
-        progress = tqdm(desc=description, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS)
-        with progress, ExitStack() as open_files:
-            writer = Writer(partial, open_files, progress)
-            meta = json.loads(json.dumps(build(writer)))  # hash what a reader will see
-        manifest = {"version": VERSION, "name": path.name, "arrays": writer._arrays(), "meta": meta}
-        manifest |= {"description": withhold(description), "corpus": withhold(corpus)}
+        with ExitStack() as open_files:
+            writer = Writer(partial, open_files, advance)
+            meta = json.loads(json.dumps(recipe.build(writer)))  # hash what a reader will see
+            manifest = {"version": VERSION, "name": path.name, **writer.finish(), "meta": meta}
+        manifest |= {"description": withhold(recipe.description), "corpus": withhold(recipe.corpus)}
         (partial / _MANIFEST).write_text(json.dumps({"xxh3": digest(manifest), "manifest": manifest}))
         try:
             partial.rename(path)

@@ -15,7 +15,7 @@ class TokenColumn:
     """One field of some rows.
 
     Attributes:
-        ids: The ids of all rows, end to end.
+        ids: The ids of all rows. A block's lie end to end, but a cached split may have gaps, so go by ``starts``.
         starts, lengths: Where each row begins in ``ids``, and how many it has.
         full_lengths: What each length would be without truncation.
         empty: Whether a row has special tokens only.

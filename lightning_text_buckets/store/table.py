@@ -175,11 +175,15 @@ def build_table(
             raise ValueError(f"encode made {len(table)} rows of {len(block)}, so it must add the column input_rows")
         rows_read += len(block)
         arrays = dict(_arrays_of(replace(table, fields=tokens, columns={**table.columns, **origin})))
-        if differ := (first_keys := first_keys or set(arrays)) ^ arrays.keys():
-            names = sorted({key.split("/", 2)[2] for key in differ})
-            raise CorpusError(f"{block.locate(0)}: the rows from here on and those before do not both have {names}")
+        refuse_other_arrays(first_keys := first_keys or set(arrays), arrays, partial(block.locate, 0))
         for key, array in arrays.items():
             writer.append(key, array)
+
+
+def refuse_other_arrays(earlier: set[str], keys: Iterable[str], place: Callable[[], str]) -> None:
+    """Raise unless the rows from some place on have the same arrays as the earlier ones."""
+    if names := sorted({key.split("/", 2)[2] for key in earlier.symmetric_difference(keys)}):
+        raise CorpusError(f"{place()}: the rows from here on and those before do not both have {names}")
 
 
 def build_in_memory(blocks: Iterable[Block], encode: Callable[[Block], ExampleTable]) -> ExampleTable:

@@ -19,10 +19,14 @@ from lightning_text_buckets.common.plain import digest
 
 RECEIPT_SECONDS = 600
 _CHUNK_BYTES = 1 << 20
+_WORTH_A_RECEIPT_BYTES = 1 << 16
 
 
 def verify(folder: Path, checksums: Mapping[BinaryIO, str]) -> None:
     """Raise a ``ValueError`` unless each open file of `folder` has its checksum."""
+    if sum(os.fstat(file.fileno()).st_size for file in checksums) < _WORTH_A_RECEIPT_BYTES:
+        _compare(checksums)
+        return
     with ExitStack() as stack:
         try:
             receipt = stack.enter_context((folder / f"{locks.machine()}.verified").open("a+b", buffering=0))

@@ -16,7 +16,7 @@ from tests.tokens.helpers import python
 def build(writer):
     writer.append("source/ids", np.arange(3, dtype=np.uint16))
     writer.append("flags", np.array([True, False, False])[::2])
-    writer.append("source/ids", np.arange(3, 5000, dtype=np.uint16))
+    writer.append("source/ids", np.arange(3, 50_000, dtype=np.uint16))
     writer.append("nothing", np.empty(0, np.float32))
     writer.advance(2)
     return {"rows": 2, "classes": ("é", 1)}
@@ -33,7 +33,7 @@ def open_entry(build=build, key="key"):
 def assert_whole(entry):
     assert entry.meta == {"rows": 2, "classes": ["é", 1]}
     assert {name: (array.dtype.name, array.tolist()) for name, array in entry.arrays.items()} == {
-        "source/ids": ("uint16", list(range(5000))),
+        "source/ids": ("uint16", list(range(50_000))),
         "flags": ("bool", [True, False]),
         "nothing": ("float32", []),
     }
@@ -81,7 +81,7 @@ def test_the_directory(tmp_path, monkeypatch):
 
 
 DAMAGE = {
-    "a changed byte": lambda path: path.write_bytes(path.read_bytes().replace(b"2", b"3", 1)),
+    "a changed byte": lambda path: path.write_bytes(path.read_bytes().replace(b"2", b"3", 1).replace(b"\0", b"3", 1)),
     "cut short": lambda path: os.truncate(path, 10),
     "emptied": lambda path: os.truncate(path, 0),
     "grown": lambda path: path.write_bytes(path.read_bytes() + b"xx"),
@@ -89,7 +89,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("file", ["0.bin", "manifest.json"])
+@pytest.mark.parametrize("file", ["0.bin", "small.bin", "manifest.json"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_built_again(file, damage):
     DAMAGE[damage](open_entry().path / file)

@@ -43,7 +43,7 @@ class FolderGuard(Callback):
         return cls._active or Callback()
 
     def __enter__(self) -> None:
-        FolderGuard._active = None if launched_rank() else self
+        FolderGuard._active = None if launched_rank() or self._command == "prepare" else self  # which has no folder
 
     def __exit__(self, *_: object) -> None:
         FolderGuard._active = None

@@ -84,7 +84,7 @@ def _fit_and_test(
     if not launched_rank():
         save_config(config, run_folder() / "config.yaml")
         set_aside(run_folder() / "metrics.csv")  # which Lightning's CSVLogger would delete
-    prepare(data, "fit", "test")
+    prepare(data, "fit", "test", trainer=trainer)
     model = build_model(config, data)
     if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training

@@ -15,6 +15,7 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lightning_text_buckets.cli.checkpoints import CheckpointFiles
+from lightning_text_buckets.cli.cluster.engines import stand_ins
 from lightning_text_buckets.cli.cluster.launchers import launched_rank
 from lightning_text_buckets.cli.cluster.sharded import refuse_deepspeed
 from lightning_text_buckets.cli.commands.monitors import monitor_options
@@ -31,6 +32,7 @@ from lightning_text_buckets.cli.namespaces import (
 )
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
+from lightning_text_buckets.datamodules.hooks import SPLITS_OF_STAGE
 
 NOT_STREAMED: dict[str, Any] = {"streaming": False, "steps_per_epoch": None}
 
@@ -77,8 +79,7 @@ def enabled_nodes(config: DictConfig, group: str) -> dict[str, Any]:
 
 def build_data(config: DictConfig, **replaced: Any) -> TextDataModule:
     """The DataModule of ``data_node``."""
-    make = _partial(_options(data_node(config, **replaced), "data"), "data")
-    data = _call(make, "data")
+    data = build_node(data_node(config, **replaced), "data")
     if not isinstance(data, TextDataModule):
         raise ValueError(f"data must be a text DataModule, such as ClassificationDataModule, got {data!r}")
     return data
@@ -115,10 +116,30 @@ def build_enabled(config: DictConfig, group: str) -> dict[str, Any]:
     return {key: _call(_partial_beside_model(config, node, key), key) for key, node in nodes.items()}
 
 
-def prepare(data: TextDataModule, *stages: str) -> None:
-    """Read the data on the first rank, so that a bad file is found before any training, and reported once."""
-    for stage in () if launched_rank() else stages:
-        _call(data.setup, "data", stage=stage)
+def build_node(node: Any, key: str) -> Any:
+    """What a config's ``_target_`` gives for its options."""
+    return _call(_partial(_options(node, key), key), key)
+
+
+def prepare(data: TextDataModule, *stages: str, trainer: pl.Trainer | None = None) -> None:
+    """Read the data before any training. The first rank reports a bad file, and the others only take their share.
+
+    Where ``trainer`` is yet to start the other ranks, as many processes stand in for them.
+    """
+    splits: Any = [split for stage in stages for split in SPLITS_OF_STAGE[stage]]
+
+    def take_share() -> None:
+        with suppress(Exception):
+            data.fill_cache(splits=splits)
+
+    if launched_rank():
+        take_share()
+        return
+    cluster = getattr(trainer and trainer.strategy, "cluster_environment", None)
+    later_ranks = trainer.num_devices - 1 if trainer and cluster and not cluster.creates_processes_externally else 0
+    with stand_ins(take_share, later_ranks):
+        for stage in stages:
+            _call(data.setup, "data", stage=stage)
 
 
 def _namespace(config: DictConfig) -> str:

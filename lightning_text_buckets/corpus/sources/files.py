@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
@@ -44,12 +44,27 @@ from lightning_text_buckets.corpus.sources.urls import (
 )
 from lightning_text_buckets.corpus.spec import CorpusError, CorpusFile, changed_in_use
 
+_BLANK_BYTES = b" \t\r\n\v\f\0\xef\xbb\xbf\xfe\xff"  # white space and byte-order marks, in any Unicode encoding
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file, with the times in nanoseconds. Any write gives it another `changed`."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> "Stamp":
+        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
 
 @dataclass(frozen=True)
 class StoredFile:
     """One file: `location` is its URL or its absolute path, and `options.path` is how the user wrote it.
 
-    Unless the file is streamed, the first reading fixes its content. A later one that finds other bytes is an error.
+    Unless the file is streamed, its digest or a whole reading fixes its content. Finding other bytes later is an error.
     """
 
     options: CorpusFile
@@ -57,23 +72,23 @@ class StoredFile:
     downloads: Downloads
     stream: bool
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The path, or the URL without its password and query, which may hold secrets."""
         return without_secrets(os.fspath(self.options.path))
 
-    @property
+    @cached_property
     def source(self) -> str:
         """The URL or absolute path of the file or, if it lies in an archive, of that archive."""
         return split_chain(self.location)[1]
 
-    @property
+    @cached_property
     def compression(self) -> str:
         """The extension that stands for a compression, or nothing."""
         suffix = PurePosixPath(self._inner_name).suffix
         return suffix if suffix in DECOMPRESSORS else ""
 
-    @property
+    @cached_property
     def extension(self) -> str:
         """The extension under any compression, in lower case."""
         return PurePosixPath(self._inner_name.removesuffix(self.compression)).suffix
@@ -94,8 +109,37 @@ class StoredFile:
 
     def size(self) -> int:
         """The bytes that are stored. It is 0 for a streamed URL and for a file in an archive, which are not opened."""
+        return 0 if self._members or (self.stream and is_url(self.source)) else self.stamp().size
+
+    def stamp(self) -> Stamp:
+        """The stamp of the file, its archive or its downloaded copy. A local file is not opened."""
         with self._reporting():
-            return 0 if self._members or (self.stream and is_url(self.source)) else self._path.stat().st_size
+            if not is_url(self.source):
+                return Stamp.of(os.stat(self.source))  # noqa: PTH116 - pathlib would take longer than the call
+            with self._open_local() as copy:
+                return Stamp.of(os.fstat(copy.fileno()))
+
+    def survey(self, stamp: Stamp) -> tuple[str, bool]:
+        """Read the file for its digest and `may_be_blank`, and raise if it does not keep this stamp meanwhile."""
+        with self._reporting(), self._open_local() as stored:
+            digest = self._checksum(stored)
+            may_be_blank = not next(self.chunks(), b"").strip(_BLANK_BYTES)
+            if Stamp.of(os.fstat(stored.fileno())) != stamp:
+                raise changed_in_use(self.name)
+        return digest, may_be_blank
+
+    def trust(self, stamp: Stamp, digest: str, may_be_blank: bool) -> None:
+        """Take what a `survey` found, here or elsewhere. While the file keeps that stamp, it is not checked again."""
+        if vars(self).setdefault("_digest", digest) != digest:
+            raise changed_in_use(self.name)
+        vars(self).update(_trusted=stamp, may_be_blank=may_be_blank)
+        if not is_url(self.source):
+            vars(self)["_local"] = Path(self.source)  # the survey has checked `sha256`
+
+    @cached_property
+    def may_be_blank(self) -> bool:
+        """False if a `survey` has found text in the file."""
+        return True
 
     @property
     def can_seek(self) -> bool:
@@ -146,7 +190,7 @@ class StoredFile:
                 error.args = (f"{error}{note}",)
             raise
 
-    @property
+    @cached_property
     def _members(self) -> list[Member]:
         return split_chain(self.location)[0]
 
@@ -166,13 +210,14 @@ class StoredFile:
     @contextmanager
     def _open_unchanged(self) -> Iterator[BinaryIO]:
         """Open the file on this machine, and raise afterwards if it is not the one that was first read."""
-        expected = None if self.stream else self._digest
         # A reader may close what it is given, so it gets a handle of its own to the same file.
         with self._open_local() as stored, io.BufferedReader(_WatchedFile(os.dup(stored.fileno()), self.name)) as own:
             with self._unpack(own, self._members) as content:
                 yield content
-            if expected is not None and self._checksum(stored) != expected:
-                raise changed_in_use(self.name)
+            if not self.stream and Stamp.of(os.fstat(stored.fileno())) != vars(self).get("_trusted"):
+                found = self._checksum(stored)
+                if vars(self).setdefault("_digest", found) != found:
+                    raise changed_in_use(self.name)
 
     @contextmanager
     def _open_checked(self, validators: Validators) -> Iterator[BinaryIO]:
@@ -211,14 +256,6 @@ class StoredFile:
         copy = self._local.open("rb")
         locks.hold(copy)
         return copy
-
-    @property
-    def _path(self) -> Path:
-        """Where the file or its archive lies on this machine. A local file is not read for that."""
-        if not is_url(self.source):
-            return Path(self.source)
-        with self._open_local():
-            return self._local
 
     @cached_property
     def _local(self) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.core.labels import ambiguous, classes as class_rules
 from lightning_text_buckets.core.labels.labels import Labels
 from lightning_text_buckets.core.labels.parsing import RowLabels, as_lists
@@ -29,7 +30,8 @@ class Tags(Labels):
     list_separator: ClassVar[str] = " "
 
     def target_classes(self, table: ExampleTable) -> Ragged:
-        labels = table.fields["text"].values["labels"]
+        column = table.fields["text"]
+        labels = column.values["labels"][spans(column.starts, column.lengths)]
         return Ragged(labels[labels != IGNORED_LABEL], table.targets)
 
     def read_prediction(self, value: Any, classes: Sequence[str]) -> Any:
