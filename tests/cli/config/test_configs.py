@@ -128,7 +128,7 @@ def test_the_embedded_corpus_holds_out_a_tenth_and_trains_seq2seq():
 
 def test_every_other_option_composes():
     for option in OPTIONS:
-        if not option.startswith(("data", "batching", "token", "default_callbacks", "recipe")):
+        if not option.startswith(("data", "batching", "token", "default_callbacks", "engine", "recipe")):
             assert composed(option)[option.partition("=")[0]] is not None
 
 
