@@ -20,6 +20,7 @@ from .packers import FixedWidthPacker, FlatPacker
 from .policy import BuiltInPolicy, Fitting, Grouper, RowKeys
 from .prefix_packer import PrefixPacker, cheapest_width
 from .prefixes import PREFIXES, Prefixes
+from .tight import TightPacker
 
 _AUTO_MULTIPLE = 64
 
@@ -60,7 +61,8 @@ class Packed(BuiltInPolicy):
     Args:
         max_tokens: Most sequences × width, for each field. The default is that of `MaxTokens`.
         width: Most tokens in a sequence: one number, or one for each field. `"auto"` is the longest row, rounded
-            up to a multiple of 64. `None` makes each batch one flat sequence with no padding.
+            up to a multiple of 64. `"tight"` gives each batch rows of all lengths, and the width at which they cost
+            least. `None` makes each batch one flat sequence with no padding.
         share_prefixes: For a decoder, bring rows that begin alike into one sequence, which holds their common
             beginning once. The budget counts what is computed, and `"auto"` is the width at which that costs least.
         static_shapes: Pad every batch to one shape.
@@ -71,7 +73,7 @@ class Packed(BuiltInPolicy):
 
     max_tokens: int | None = None
     _: KW_ONLY
-    width: int | Sequence[int] | Literal["auto"] | None = "auto"
+    width: int | Sequence[int] | Literal["auto", "tight"] | None = "auto"
     static_shapes: bool = False
     share_prefixes: bool = field(default=False, metadata={"described_if_set": True})
 
@@ -84,6 +86,8 @@ class Packed(BuiltInPolicy):
             raise TypeError(f"{type(self).__name__} may not override Packed.group, as its batches would be padded")
         if self.share_prefixes and self.sort_by is not None:
             raise ValueError("Packed's sort_by does not go with share_prefixes, which orders rows by how they begin")
+        if self.width == "tight" and (self.static_shapes or self.share_prefixes):
+            raise ValueError('Packed\'s width="tight" goes with neither static_shapes nor share_prefixes: use "auto"')
 
     @property
     def key_column(self) -> str | None:
@@ -111,7 +115,7 @@ class Packed(BuiltInPolicy):
             if isinstance(keys, Prefixes) and len(widths) == 1 and widths[0] < budget:
                 widths = (cheapest_width(columns[0], keys, _wider(widths[0], budget)),)
         else:
-            widths = (self.width or budget,) * len(columns)
+            widths = (self.width if isinstance(self.width, int) else budget,) * len(columns)
         if len(widths) != len(columns):
             raise ValueError(f"Packed's width must have a number for each of {len(columns)} fields, got {self.width}")
         return PackedLayout(widths, budget // max(widths))
@@ -125,6 +129,8 @@ class Packed(BuiltInPolicy):
         layout = self._layout(fitting.columns, fitting.keys)
         Budget([self.max_tokens] * len(layout.widths)).require_fit(fitting.columns, fitting.fields)
         Budget(layout.widths).require_fit(fitting.columns, fitting.fields, option="width")
+        if self.width == "tight":
+            return TightPacker(fitting, np.array(layout.widths))
         packer = PrefixPacker if self.share_prefixes else FlatPacker if self.width is None else FixedWidthPacker
         return packer(fitting, np.array(layout.widths), layout.max_sequences, self.static_shapes)
 
@@ -134,9 +140,9 @@ class Packed(BuiltInPolicy):
 
     def _checked_width(self, name: str, value: Any) -> Any:
         if isinstance(value, str):
-            if value != "auto":
-                raise ValueError(f'{name} must be a number, one for each field, "auto" or None, got {value!r}')
-            return "auto"
+            if value not in ("auto", "tight"):
+                raise ValueError(f'{name} must be a number, one for each field, "auto", "tight" or None, got {value!r}')
+            return value
         is_list = isinstance(value, Sequence) and len(value) > 0
         widths = tuple(whole_number(name, width) for width in (value if is_list else [value]))
         if self.max_tokens is not None and max(widths) > self.max_tokens:

@@ -28,12 +28,12 @@ def check_packed(policy, batch, lengths, *, kept=False):
     assert (fullest <= batch.widths).all()
     if policy.width is None:
         assert batch.size == 1
-    elif policy.width != "auto":
+    elif policy.width not in ("auto", "tight"):
         assert (np.array(batch.widths) <= policy.width).all()
         assert batch.size <= policy.max_tokens // np.max(policy.width)
     if sequences and not policy.static_shapes and not kept:
         assert batch.size == len(sequences)
-        if policy.width is None or lengths.shape[1] > 1:
+        if policy.width in (None, "tight") or lengths.shape[1] > 1:
             assert batch.widths == tuple(fullest)
     if policy.sort_by is not None:
         assert all((np.diff(lengths[rows, policy.sort_by]) <= 0).all() for rows in sequences)

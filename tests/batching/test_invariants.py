@@ -61,6 +61,8 @@ def policies(kind, fields):
         width = st.integers(64, 150)
         widths = st.sampled_from([None, "auto"]) | width | st.lists(width, min_size=fields, max_size=fields)
         return st.builds(Packed, tokens, width=maybe(widths), static_shapes=st.booleans(), **shared)
+    if kind == "tight":
+        return st.builds(Packed, tokens, width=st.just("tight"), **shared)
     if kind is Buckets:
         given_bounds = st.sets(st.integers(1, 80), min_size=1, max_size=4).map(sorted)
         bounds = st.sampled_from([{"num_buckets": st.integers(1, 6)}, {"boundaries": given_bounds}])
@@ -112,7 +114,7 @@ def check_plan(policy, plan, lengths):
             assert (np.diff(lengths[batch.rows, policy.sort_by]) <= 0).all()
 
 
-@pytest.mark.parametrize("kind", [MaxTokens, Buckets, SortedPool, FixedSize, Packed, RandomCuts])
+@pytest.mark.parametrize("kind", [MaxTokens, Buckets, SortedPool, FixedSize, Packed, "tight", RandomCuts])
 @settings(max_examples=80)
 @given(data=st.data())
 def test_every_plan_keeps_the_promises(kind, data):
@@ -158,6 +160,7 @@ def test_every_plan_keeps_the_promises(kind, data):
         SortedPool(max_tokens=256, pool_batches=8),
         Packed(256),
         Packed(256, width=None),
+        Packed(256, width="tight"),
         RandomCuts(),
     ],
     ids=lambda policy: type(policy).__name__,
