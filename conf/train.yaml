@@ -8,7 +8,7 @@ defaults:
   - logger: csv
   - optimizer: null
   - scheduler: null
-  - batching: max_tokens
+  - batching: auto
   - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings

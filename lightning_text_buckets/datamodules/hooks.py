@@ -87,6 +87,16 @@ class FeedDataModule(LightningDataModule, ABC):
         """The training policy with the budget in use: the one given, ``BudgetFinder``'s, or one to suit the rows."""
         return self._feed_options("train").policy("train")
 
+    @property
+    def given_batching(self) -> BatchingPolicy:
+        """The training policy, without a budget that was found or chosen for it."""
+        return self._options.policy("train")
+
+    def use_batching(self, policy: BatchingPolicy) -> None:
+        """Give loaders made from now on another training policy. The limits of the rows stay as they are."""
+        self._options = replace(self._options, batching=policy)
+        self._feeds.clear()
+
     def use_budget(self, max_tokens: int | None) -> None:
         """Give loaders made from now on another ``max_tokens``, which checkpoints keep. None undoes it."""
         if max_tokens != self._found_budget:
@@ -163,7 +173,7 @@ class FeedDataModule(LightningDataModule, ABC):
         progress = self._progress()
         if progress is None and self._restored is not None:
             return self._restored
-        found = {"max_tokens": self._found_budget, "for": describe_policy(self._options.policy("train"))}
+        found = {"max_tokens": self._found_budget, "for": describe_policy(self.given_batching)}
         return {
             "version": VERSION,
             **self._describe_data(),
@@ -177,7 +187,7 @@ class FeedDataModule(LightningDataModule, ABC):
         self._restored = state_dict = migrate(state_dict)
         resuming = self._running_trainer() is not None and self._is_fitting()
         self._restore_data(state_dict, resuming=resuming)
-        found, given = state_dict["found_budget"], self._options.policy("train")
+        found, given = state_dict["found_budget"], self.given_batching
         if found and found["for"] in (describe_policy(given), describe_policy(with_budget(given, []))):
             self.use_budget(found["max_tokens"])
         if resuming and state_dict["progress"] is not None:
@@ -208,7 +218,7 @@ class FeedDataModule(LightningDataModule, ABC):
 
     def _feed_options(self, name: SplitName, world_size: int | None = None) -> FeedOptions:
         """Evaluation shares a budget that was found, but not one that only serves to give training more steps."""
-        policy: Any = self._options.policy("train")
+        policy: Any = self.given_batching
         if self._found_budget is not None:
             policy = replace(policy, max_tokens=self._found_budget)
         elif name == "train" and lacks_budget(policy) and self.has_split(name):
@@ -216,7 +226,7 @@ class FeedDataModule(LightningDataModule, ABC):
         return replace(self._options, batching=policy)
 
     def _default_budget(self) -> int | None:
-        return getattr(self.batching, "max_tokens", None) if lacks_budget(self._options.policy("train")) else None
+        return getattr(self.batching, "max_tokens", None) if lacks_budget(self.given_batching) else None
 
     def _feeds_of(self, name: SplitName) -> list[Feed]:
         trainer = self._running_trainer()

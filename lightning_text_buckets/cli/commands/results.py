@@ -12,6 +12,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_text_buckets.batching import Packed
 from lightning_text_buckets.cli.namespaces import Callback, lightning_class
 from lightning_text_buckets.common.atomic import append_whole, atomic_write
 from lightning_text_buckets.datamodules.base import TextDataModule
@@ -29,6 +30,8 @@ class PrintSteps(Callback):
             parts.append(f"{math.ceil(batches / trainer.accumulate_grad_batches):,} in each epoch")
         if budget := getattr(trainer.datamodule.batching, "max_tokens", None):
             parts.append(f"with max_tokens={budget}")
+        if isinstance(trainer.datamodule.batching, Packed):
+            parts.append("packed")
         if trainer.global_step:
             parts.append(f"going on after step {trainer.global_step:,}")
         print(f"Training for {', '.join(parts)}.", flush=True)

@@ -20,6 +20,7 @@ from lightning_text_buckets.cli.commands.best import (
 )
 from lightning_text_buckets.cli.commands.kernels import Compile, CudnnAttention
 from lightning_text_buckets.cli.commands.monitors import CheckMonitors, monitors_of
+from lightning_text_buckets.cli.commands.packing import settle_batching
 from lightning_text_buckets.cli.commands.rates import with_rates
 from lightning_text_buckets.cli.commands.results import GuardResults, PrintSteps, set_aside, write_metrics
 from lightning_text_buckets.cli.config import saved_config
@@ -66,26 +67,47 @@ def run(config: DictConfig, attempt: JobAttempt | None) -> None:
     if not launched_rank():
         check_root_dir(trainer, ckpt_path)
     with stop.handling(trainer):
-        _fit_and_test(config, data, trainer, ckpt_path, validated, saver)
+        model = _set_up(config, description, data, trainer, ckpt_path)
+        _fit_and_test(config, data, model, trainer, ckpt_path, validated, saver)
 
 
-def _fit_and_test(
-    config: DictConfig,
-    data: TextDataModule,
-    trainer: pl.Trainer,
-    ckpt_path: str | None,
-    validated: "_LastValidation",
-    saver: ModelCheckpoint | None,
-) -> None:
-    if ckpt_path is not None and Path(str(ckpt_path)).exists():
-        check_resumable(trainer, ckpt_path)
-        if state := saved_config.read_checkpoint(str(ckpt_path)).get(type(data).__qualname__):
-            data.adopt(state)
+def _set_up(
+    config: DictConfig, description: dict[str, Any], data: TextDataModule, trainer: pl.Trainer, ckpt_path: str | None
+) -> Any:
+    """Read the data, and return the model. The config and its ``description`` get the policy that was chosen."""
+    resumed = None if ckpt_path is None else _adopt_checkpoint(data, trainer, ckpt_path)
     if not launched_rank():
         save_config(config, run_folder() / "config.yaml")
         set_aside(run_folder() / "metrics.csv")  # which Lightning's CSVLogger would delete
     prepare(data, "fit", "test", trainer=trainer)
     model = build_model(config, data)
+    if settle_batching(config, data, model, resumed):
+        description["config"]["batching"] = saved_config.describe(config)["config"]["batching"]
+        if not launched_rank():
+            save_config(config, run_folder() / "config.yaml")
+    return model
+
+
+def _adopt_checkpoint(data: TextDataModule, trainer: pl.Trainer, path: str) -> dict[str, Any]:
+    """Give the data what the checkpoint knows of it, and return the checkpoint's config, if it has one."""
+    if not Path(str(path)).exists():
+        return {}
+    check_resumable(trainer, path)
+    checkpoint = saved_config.read_checkpoint(str(path))
+    if state := checkpoint.get(type(data).__qualname__):
+        data.adopt(state)
+    return dict(checkpoint.get(saved_config.CHECKPOINT_KEY, {}).get("config", {}))
+
+
+def _fit_and_test(
+    config: DictConfig,
+    data: TextDataModule,
+    model: Any,
+    trainer: pl.Trainer,
+    ckpt_path: str | None,
+    validated: "_LastValidation",
+    saver: ModelCheckpoint | None,
+) -> None:
     if ckpt_path is None and (check_lengths := getattr(model, "check_lengths", None)):
         check_lengths(data, "test")  # which would otherwise fail only after training
     scored = _scored_splits(config, data, model)

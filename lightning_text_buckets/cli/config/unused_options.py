@@ -15,9 +15,9 @@ def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str
     """The options that only training uses, and those that would build what the checkpoint already holds."""
     yield from ("train", "val", "val_fraction", "fold", "train_fraction")
     yield from ("predict",) if split == "test" else ("test", "class_weights")
-    if not _is_ours(config.data):
+    if not has_our_target(config.data):
         return  # a subclass may have uses of its own for the rest
-    if split == "test" and _is_ours(config.model) and config.data.get("transform") is None:
+    if split == "test" and has_our_target(config.model) and config.data.get("transform") is None:
         yield "extras"  # which only the user's code could read
     if config.data.get("eval_batching") is not None:
         yield "batching"
@@ -31,7 +31,7 @@ def unused_options(config: DictConfig, checkpoint: Mapping[str, Any], split: str
         yield "tokenizer"
 
 
-def _is_ours(node: DictConfig) -> bool:
+def has_our_target(node: DictConfig) -> bool:
     return str(node.get("_target_")).startswith("lightning_text_buckets.")
 
 
