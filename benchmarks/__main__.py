@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-BATCHING = ["efficiency", "planning", "packing", "loader", "packed_loader", "training"]
+BATCHING = ["efficiency", "planning", "packing", "loader", "packed_loader", "training", "quality"]
 BESIDE_TRAINERS = ["finetuning", "decoder", "shared_prefixes", "embedding", "labels", "chat_templates"]
 OTHERS = ["step", "tokenizing", "streaming", "stream_ranks", "predicting", "long_rows", "lr_finder", "workers"]
 ON_A_CPU = ["lengths", *BATCHING, *BESIDE_TRAINERS, *OTHERS]
