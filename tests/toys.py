@@ -24,6 +24,13 @@ def pairs(count, seed=0, longest=20):
     return [{"source": source, "target": target} for source, target in zip(*sides, strict=True)]
 
 
+def prompted(count, seed=0, prompts=3):
+    """Each prompt begins with one of a few texts of 20 words."""
+    starts = [" ".join(text.split()[:20]) for text in sentences(prompts, seed + 1000, 10_000)]
+    texts = enumerate(sentences(count, seed, longest=8))
+    return [{"prompt": f"{starts[row % prompts]} {text}", "completion": f" w{row % 5}"} for row, text in texts]
+
+
 def tagged(count, seed=0, longest=20):
     """A word's tag follows from the word."""
     tags = ["O", "B-X", "I-X", "O", "B-Y", "I-Y"]

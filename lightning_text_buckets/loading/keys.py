@@ -10,7 +10,7 @@ from lightning_text_buckets.batching.policy import RowKeys
 from lightning_text_buckets.batching.prefixes import PREFIXES, Prefixes
 from lightning_text_buckets.loading.batch import IGNORED_LABEL
 from lightning_text_buckets.loading.inputs import Inputs, PerToken
-from lightning_text_buckets.loading.token_inputs import _slices
+from lightning_text_buckets.loading.token_inputs import slices
 from lightning_text_buckets.store.ragged import Array
 from lightning_text_buckets.store.table import ExampleTable
 
@@ -63,14 +63,14 @@ def _sorted(ids: Array, starts: Array, lengths: Array) -> Array:
 
 
 def _unlabelled(labels: Array, starts: Array, limits: Array) -> Array:
-    return _run_lengths(limits, lambda at, skip, count: _slices(labels, starts[at] + skip, count) == IGNORED_LABEL)
+    return _run_lengths(limits, lambda at, skip, count: slices(labels, starts[at] + skip, count) == IGNORED_LABEL)
 
 
 def _common(arrays: Sequence[Array], first: Array, second: Array, limits: Array) -> Array:
     """For pairs of places, for how many tokens all the arrays are equal from there on."""
 
     def are_equal(at: Array, skip: int, count: int) -> Array:
-        pairs = ((_slices(each, first[at] + skip, count), _slices(each, second[at] + skip, count)) for each in arrays)
+        pairs = ((slices(each, first[at] + skip, count), slices(each, second[at] + skip, count)) for each in arrays)
         return np.logical_and.reduce([one == other for one, other in pairs])
 
     return _run_lengths(limits, are_equal)

@@ -32,7 +32,7 @@ class TokenInputs:
             if flat is None or not flat.size:
                 inputs[key] = np.full((len(rows), width), pad, np.int64)
                 continue
-            inputs[key] = _slices(flat, starts, width).astype(np.float32 if flat.dtype.kind == "f" else np.int64)
+            inputs[key] = slices(flat, starts, width).astype(np.float32 if flat.dtype.kind == "f" else np.int64)
             if padding is not None:
                 np.putmask(inputs[key], padding, pad)
         if (mask := self.tokens.mask) is not None:
@@ -54,7 +54,7 @@ class TokenInputs:
                 yield key, column.values.get(each.name), each.pad
 
 
-def _slices(flat: Array, starts: Array, width: int) -> Array:
+def slices(flat: Array, starts: Array, width: int) -> Array:
     """``width`` values from each start. Those past a row's end are its neighbours', and get masked."""
     last_start = len(flat) - width
     # Seen as unsigned, a negative start is the largest.

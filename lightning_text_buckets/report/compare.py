@@ -13,6 +13,7 @@ from lightning_text_buckets.batching import (
     mate_repeat,
     step_efficiency,
 )
+from lightning_text_buckets.batching.default_budget import USUAL_BUDGET
 from lightning_text_buckets.batching.epochs import EpochPlanner
 from lightning_text_buckets.batching.measures import distinct_shapes
 from lightning_text_buckets.common.arguments import whole_number
@@ -22,6 +23,7 @@ from lightning_text_buckets.prepare.pipeline import Pipeline
 from lightning_text_buckets.prepare.unknown_tokens import unknown_id
 from lightning_text_buckets.report.findings import FieldSummary, PolicySummary, describe_saving
 from lightning_text_buckets.report.report import Report
+from lightning_text_buckets.report.sharing import shareable_share
 from lightning_text_buckets.store.table import Selection
 
 _ROWS_AT_ONCE = 1 << 16
@@ -32,14 +34,19 @@ class Comparison:
 
     def __init__(self, pipeline: Pipeline, policy: BatchingPolicy, seed: int, world_size: int) -> None:
         self._pipeline, self._seed, self._world_size = pipeline, seed, whole_number("world_size", world_size)
-        ((_, self._selection, self._rows),) = pipeline.prepare("train")
-        self._lengths = self._rows.lengths_of(self._rows.of_epoch(0, seed))
+        ((split, self._selection, self._rows),) = pipeline.prepare("train")
+        rows = self._rows.of_epoch(0, seed)
+        self._lengths = self._rows.lengths_of(rows)
         self._chosen = self._summarize(policy)
         self._rows_per_batch = math.ceil(len(self._rows) / (max(self._chosen.steps, 1) * world_size))
         self._random = self._summarize(FixedSize(self._rows_per_batch))
+        self._shareable = 0.0
+        if self._chosen.shared is None:
+            collator, budget = pipeline.collator("train", split, seed), getattr(policy, "max_tokens", None)
+            self._shareable = shareable_share(self._selection.table, rows, collator, budget or USUAL_BUDGET)
 
     def saving(self) -> str:
-        return describe_saving(self._chosen, self._random)
+        return describe_saving(self._chosen, self._random, self._shareable)
 
     def report(self) -> Report:
         # The policy's own budget, or else one that gives about as many steps.
@@ -55,7 +62,8 @@ class Comparison:
             for name in table.fields
         }
         dropped, truncated = dict(self._selection.dropped), dict(self._selection.truncated)
-        return Report(len(rows), self._world_size, dropped, truncated, fields, policies, self._selection.lost.total())
+        lost = self._selection.lost.total()
+        return Report(len(rows), self._world_size, dropped, truncated, fields, policies, lost, self._shareable)
 
     def _summarize(self, policy: BatchingPolicy) -> PolicySummary:
         planner = EpochPlanner(self._rows, policy, seed=self._seed, world_size=self._world_size, training=True)
@@ -64,7 +72,10 @@ class Comparison:
         repeat = mate_repeat(first.plan.renumber(first.rows), second.plan.renumber(second.rows))
         largest = int((first.plan.sizes * first.plan.widths.sum(axis=2)).max(initial=0))
         efficiency = step_efficiency(first.plan, self._lengths)
-        return PolicySummary(policy, planner.steps, efficiency, repeat, largest, distinct_shapes(first.plan))
+        shared = None
+        if getattr(policy, "share_prefixes", False):
+            shared = first.plan.shared_tokens / int(self._lengths[first.plan.rows_from(0)].sum())
+        return PolicySummary(policy, planner.steps, efficiency, repeat, largest, distinct_shapes(first.plan), shared)
 
     def _unknown_shares(self, field: str) -> dict[str, float]:
         if (unknown := unknown_id(self._pipeline.tokenizers[field])) is None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from lightning_text_buckets.batching import BatchingPolicy
 
+_WORTH_SHARING = 0.1
+
 
 @dataclass(frozen=True)
 class FieldSummary:
@@ -35,6 +37,7 @@ class PolicySummary:
         mate_repeat: The share of pairs of rows in one batch that meet again in the next epoch.
         largest_batch: The padded tokens of the largest batch, all fields added.
         distinct_shapes: The number of different shapes of batch, on the rank that meets most.
+        shared: The share of the rows' tokens that is not computed, since rows share prefixes. None if they may not.
     """
 
     policy: BatchingPolicy
@@ -43,6 +46,7 @@ class PolicySummary:
     mate_repeat: float
     largest_batch: int
     distinct_shapes: int
+    shared: float | None = None
 
     @property
     def name(self) -> str:
@@ -63,6 +67,7 @@ class Findings:
         dropped, truncated: Counts of training rows, by reason.
         policies: The DataModule's policy first, and last random batches that take as many steps.
         tokens_lost: The tokens that are cut off, or dropped with a row over the limit.
+        shareable: If the DataModule's policy shares no prefixes, about what share of the tokens that would save.
     """
 
     rows: int
@@ -72,15 +77,28 @@ class Findings:
     fields: dict[str, FieldSummary]
     policies: list[PolicySummary]
     tokens_lost: int = 0
+    shareable: float = 0.0
 
     @property
     def saving(self) -> str:
-        """A sentence on how the DataModule's policy compares with random batches."""
-        return describe_saving(self.policies[0], self.policies[-1])
+        """In words, how the DataModule's policy compares with random batches, and what shared prefixes save."""
+        return describe_saving(self.policies[0], self.policies[-1], self.shareable)
 
 
-def describe_saving(chosen: PolicySummary, random: PolicySummary) -> str:
+def describe_saving(chosen: PolicySummary, random: PolicySummary, shareable: float) -> str:
     ratio = chosen.step_efficiency / random.step_efficiency if random.step_efficiency else 1.0
+    ratio /= 1 - (chosen.shared or 0)
     waste = f"Padding and waiting take {1 - chosen.step_efficiency:.1%} of each step"
     against = f"against {1 - random.step_efficiency:.1%} with random batches"
-    return f"{waste}, {against}" + (f", which compute on {ratio:.1f} times as many tokens." if ratio >= 1.05 else ".")
+    ending = f", which compute on {ratio:.1f} times as many tokens." if ratio >= 1.05 else "."
+    return f"{waste}, {against}{ending}{_describe_sharing(chosen.shared, shareable)}"
+
+
+def _describe_sharing(shared: float | None, shareable: float) -> str:
+    if shared is None:
+        option = "batching=shared_prefixes, or Packed(share_prefixes=True),"
+        return f" Rows begin alike, so {option} would save about {shareable:.0%} of the tokens." * (
+            shareable >= _WORTH_SHARING
+        )
+    reason = " Rows share only a common beginning that is not learned, such as a prompt's." * (shared < 0.01)
+    return f" Shared prefixes save {shared:.0%} of the tokens.{reason}"

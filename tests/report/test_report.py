@@ -6,15 +6,18 @@ import pytest
 from lightning_text_buckets import (
     BatchingPolicy,
     Buckets,
+    CausalLMDataModule,
     ClassificationDataModule,
     FixedSize,
     MaxTokens,
     Mix,
     NamedSets,
+    Packed,
     Seq2SeqDataModule,
     SortedPool,
 )
-from tests.toys import labelled, pairs
+from lightning_text_buckets.report import sharing
+from tests.toys import labelled, pairs, prompted
 
 
 def of_lengths(*words):
@@ -31,6 +34,29 @@ def test_the_figures_are_those_of_the_loader(train):
     assert (chosen.steps, chosen.largest_batch) == (len(batches), max(padded))
     assert chosen.step_efficiency == pytest.approx(real / sum(padded))
     assert chosen.distinct_shapes == len({(batch["input_ids"].shape, batch["labels"].shape) for batch in batches})
+
+
+def test_the_tokens_that_sharing_saves_are_those_of_the_loader_and_are_foretold(monkeypatch):
+    data = CausalLMDataModule(prompted(300), batching=Packed(256, share_prefixes=True))
+    batches, report = list(data.train_dataloader()), data.report()
+    tokens = sum(int(batch.lengths["text"].sum()) for batch in batches)
+    saved = 1 - sum(int((batch.segment_ids > 0).sum()) for batch in batches) / tokens
+    assert report.policies[0].shared == pytest.approx(saved)
+    assert 0.9 < report.policies[0].step_efficiency <= 1
+    assert report.saving.endswith(f"Shared prefixes save {saved:.0%} of the tokens.")
+    for most_tokens in tokens, tokens // 2:
+        monkeypatch.setattr(sharing, "_MOST_TOKENS", most_tokens)
+        padded = CausalLMDataModule(prompted(300), batching=MaxTokens(256))
+        assert padded.report().shareable == pytest.approx(saved, abs=0.06)
+        assert "batching=shared_prefixes" in padded.describe_saving(1)
+
+
+def test_sharing_is_not_suggested_where_it_saves_little():
+    texts = [{"text": row["prompt"], "label": "a"} for row in prompted(50)]
+    assert "prefix" not in ClassificationDataModule(texts).describe_saving(1)
+    assert "prefix" not in CausalLMDataModule(texts, text="text").describe_saving(1)
+    asked = CausalLMDataModule(texts, text="text", batching=Packed(share_prefixes=True))
+    assert "save 0% of the tokens. Rows share only a common beginning that is not learned" in asked.describe_saving(1)
 
 
 def test_mate_repeat_is_1_where_batches_never_change():
