@@ -94,7 +94,10 @@ class EpochPlanner:
             first_step = self.steps - rest.steps
             return Segment(last.epoch, plan.renumber(slots), last.rows, self.settings, digest, first_step, earlier)
         # The rest would take more steps than the whole. So the whole is planned, and rows already seen become filler.
-        whole = self._plan_all(last.epoch, last.rows)
+        try:
+            whole = self._plan_all(last.epoch, last.rows)
+        except NoRoom as error:
+            raise ValueError(f"{error}. Finish this epoch with the batching, seed and ranks that began it.") from None
         return replace(whole, plan=whole.plan.keep(np.isin(np.arange(len(last.rows)), slots)), earlier=earlier)
 
     def _plan_all(self, epoch: int, rows: Ints, *, as_fitted: bool = False) -> Segment:

@@ -113,7 +113,7 @@ class Packed(BuiltInPolicy):
         elif self.width == "auto":
             widths = tuple(min(width, budget) for width in _auto_widths(columns))
             if isinstance(keys, Prefixes) and len(widths) == 1 and widths[0] < budget:
-                widths = (cheapest_width(columns[0], keys, _wider(widths[0], budget)),)
+                widths = (cheapest_width(columns[0], keys, widths[0], budget),)
         else:
             widths = (self.width if isinstance(self.width, int) else budget,) * len(columns)
         if len(widths) != len(columns):
@@ -148,13 +148,6 @@ class Packed(BuiltInPolicy):
         if self.max_tokens is not None and max(widths) > self.max_tokens:
             raise ValueError(f"{name} must be at most max_tokens, which is {self.max_tokens}, got {value!r}")
         return widths if is_list else widths[0]
-
-
-def _wider(narrowest: int, budget: int) -> list[int]:
-    """The narrowest width, and those above it of which 1, 2, 3, 4, 6, 8, 12, ... sequences fill the budget."""
-    counts = (count << power for power in range(budget.bit_length()) for count in (1, 3))
-    widths = {budget // count // _AUTO_MULTIPLE * _AUTO_MULTIPLE for count in counts}
-    return [narrowest, *sorted(width for width in widths if width > narrowest)]
 
 
 def _auto_widths(columns: Ints) -> list[int]:

@@ -14,6 +14,7 @@ from .trie import Trie
 _WIDTH_MULTIPLE = 8
 _BANDS = 32  # of size. Finer ones would save little padding, and bring the same sequences together in each epoch
 _ATTENTION_WIDTH = 2048  # in a sequence this wide, attention costs a small decoder as much as all else does
+_STEP_TOKENS = 512  # an optimizer's step costs about as much as this many tokens
 _SAMPLE_ROWS, _SAMPLE_RUNS = 4096, 16
 
 
@@ -57,16 +58,28 @@ class PrefixPacker(SequencePacker):
         return np.minimum(round_up(tokens, _WIDTH_MULTIPLE if self._max_sequences > 1 else 1), self._widths[0])
 
 
-def cheapest_width(lengths: Ints, prefixes: Prefixes, widths: list[int]) -> int:
-    """A wider sequence repeats fewer prefixes, but attends over more. Each width is tried on a sample of the trie."""
+def cheapest_width(lengths: Ints, prefixes: Prefixes, narrowest: int, budget: int) -> int:
+    """A wider sequence repeats fewer prefixes, but attends over more. Widths are tried on a sample of the trie."""
     period = 1 << (len(prefixes.common) // _SAMPLE_RUNS).bit_length()
     rows = np.flatnonzero(prefixes.ranks & (period - 1) <= period * _SAMPLE_ROWS // max(len(prefixes), 1))
     order, prefixes = prefixes.take(rows).sorted()
     lengths, costs = lengths[rows[order]], dict[int, int]()
     fewest = int(lengths.sum() - prefixes.common.sum())
-    for width in widths:
-        if costs and fewest * (_ATTENTION_WIDTH + width) >= min(costs.values()):
+    for width in _widths_from(narrowest, budget):
+        if costs and fewest * _token_cost(width, budget) >= min(costs.values()):
             break
         tokens = Trie(lengths, prefixes, width).pack(np.random.default_rng(0), roughly=True).sequence_tokens()
-        costs[width] = int(tokens.sum()) * (_ATTENTION_WIDTH + width)
+        costs[width] = int(tokens.sum()) * _token_cost(width, budget // width * width)
     return min(costs, key=costs.__getitem__)
+
+
+def _widths_from(narrowest: int, budget: int) -> list[int]:
+    """The narrowest, and those above it of which as many sequences, or 1, 2, 3, 4, 6, 8, 12, ..., fill the budget."""
+    counts = [budget // narrowest, *(count << power for power in range(budget.bit_length()) for count in (1, 3))]
+    widths = {budget // count // _WIDTH_MULTIPLE * _WIDTH_MULTIPLE for count in counts}
+    return [narrowest, *sorted(width for width in widths if width > narrowest)]
+
+
+def _token_cost(width: int, batch_tokens: int) -> int:
+    """A token's own work, its attention, and its share of the step. In whole numbers, so that all ranks agree."""
+    return _ATTENTION_WIDTH + width + _ATTENTION_WIDTH * _STEP_TOKENS // batch_tokens

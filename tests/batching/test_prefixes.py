@@ -94,6 +94,18 @@ def test_a_mix_shares_in_every_epoch_and_keeps_the_copies_of_a_row_apart():
         assert sum(len(set(batch.rows)) for batch in batches_of(plan)) > 0.8 * len(epoch_rows)
 
 
+def test_an_epoch_of_a_mix_that_shares_too_little_for_its_steps_takes_the_first_epochs_rows():
+    """The mix draws a twentieth of the second corpus, in which only the rows of one epoch share nothing."""
+    pairs = [([7] * 50, [8])] * 400
+    unlucky = set(epoch_rows_of(Rows(pairs), (0.95, 0.05), first=20).of_epoch(12, 0)) - set(range(20))
+    rows = Rows([([100 + row] * 50, [8]) if row in unlucky else pair for row, pair in enumerate(pairs)])
+    epoch_rows, policy = epoch_rows_of(rows, (0.95, 0.05), first=20), sharing(64)
+    planner = EpochPlanner(epoch_rows, policy, seed=0, world_size=1, training=True)
+    for epoch, drawn_in in (11, 11), (12, 0):
+        seen = checked_rows(rows, policy, planner.plan(epoch), range(planner.steps))
+        assert sorted(seen) == sorted(epoch_rows.of_epoch(drawn_in, 0))
+
+
 def test_rows_behind_one_prefix_meet_at_random():
     """Rows that go on alike for a few tokens stand for texts of one class."""
     rng = np.random.default_rng(0)

@@ -87,11 +87,12 @@ def test_an_epoch_that_was_begun_padded_on_one_rank_ends_shared_on_two(tmp_path)
 
 
 def test_both_finders_run_on_shared_batches():
-    budget, rate = BudgetFinder(search=True, headroom=0), LRFinder(num_steps=30)
+    budget, rate = BudgetFinder(search=True, limit=1024, headroom=0), LRFinder(num_steps=30)
     model = fit(load(), model=Bigrams(most_tokens=300), callbacks=[budget, rate], max_epochs=1)
     assert 256 <= budget.max_tokens < 400
-    assert rows_in(model.batches[-model.trainer.num_training_batches :]) == list(range(60))
-    assert len(model.batches) > 30 and saving(model.batches) > 2
+    assert model.trainer.optimizers[0].param_groups[0]["lr"] != 0.01
+    assert rows_in(model.batches) == list(range(60))
+    assert saving(model.batches) > 2
 
 
 @pytest.mark.parametrize("generates", [False, True])
@@ -104,9 +105,9 @@ def test_evaluation_is_padded_only_for_a_model_that_generates(generates):
 
 
 def test_prefixes_are_found_once(monkeypatch):
-    first = rows_in(load().train_dataloader())
+    load().train_dataloader()
     monkeypatch.setattr(keys, "find_prefixes", None)
-    assert rows_in(load(batching=Packed(share_prefixes=True), train_fraction=0.5).train_dataloader()) != first
+    assert saving(list(load(seed=1, train_fraction=0.5).train_dataloader())) > 1.8
 
 
 def test_what_has_no_decoder_rows_is_refused():
