@@ -91,13 +91,13 @@ class OrderedPredictions(Callback):
         loader = _loader_of(trainer)
         self._parts += row_parts(loader.batch_at(batch_idx), outputs, _text_data(trainer))
         if isinstance(feed := loader.sampler, ChunkedFeed) and (count := feed.rows_complete_at(batch_idx)):
-            self._gather_up_to(count, trainer)
+            self._gather_up_to(count, trainer, commit=True)
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._ask_for_scores(pl_module, False)
         data, dataset = _text_data(trainer), cast(Sized, _loader_of(trainer).dataset)
         count = data.count_input_rows("predict") if data and data.has_split("predict") else len(dataset)
-        self._gather_up_to(count, trainer)
+        self._gather_up_to(count, trainer, commit=False)
         with _writing_together(trainer):  # so that every rank can read the file
             if self._file is not None:
                 self._file.finish()
@@ -132,13 +132,13 @@ class OrderedPredictions(Callback):
                 self._file = PredictionFile(path, data.list_separator if data else ",", job)
         self._rows_done = trainer.strategy.broadcast(self._file.rows if self._file else 0)
 
-    def _gather_up_to(self, count: int, trainer: pl.Trainer) -> None:
+    def _gather_up_to(self, count: int, trainer: pl.Trainer, *, commit: bool) -> None:
         """Take from all ranks the parts of the rows before ``count``, and keep or write those rows."""
         parts, self._parts = list(itertools.chain(*TrainerRun(trainer).gather(self._parts))), []
         with _writing_together(trainer):
             if self._keeps or self._file is not None:
                 self._take(parts, range(self._rows_done, count), _text_data(trainer))
-            if self._file is not None:
+            if self._file is not None and commit:
                 self._file.commit()
         self._rows_done = max(self._rows_done, count)
 

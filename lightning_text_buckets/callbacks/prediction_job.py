@@ -25,6 +25,8 @@ def job_digest(trainer: pl.Trainer, data: TextDataModule, options: Any) -> str |
     """A digest of what decides the predictions, which the batching and the ranks do not. None if that is unknown."""
     model = trainer.lightning_module
     weights = TrainerRun(trainer).gather_from_processes(_weights_digest(model))
+    if None in weights:
+        return None
     objective = getattr(model, "objective", None)
     try:
         code = list(map(_source_digest, (model, objective, data, data.text_task, data.transform)))
@@ -45,12 +47,15 @@ def job_digest(trainer: pl.Trainer, data: TextDataModule, options: Any) -> str |
     )
 
 
-def _weights_digest(model: torch.nn.Module) -> str:
+def _weights_digest(model: torch.nn.Module) -> str | None:
     checksum = xxhash.xxh3_128()
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         own = getattr(tensor, "to_local", tensor.detach)()  # of a sharded tensor, this rank's part
         checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        checksum.update(own.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        try:
+            checksum.update(own.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        except (RuntimeError, TypeError):  # a weight that is offloaded, sparse or packed has no plain bytes
+            return None
     return checksum.hexdigest()
 
 

@@ -59,10 +59,10 @@ class ChunkedFeed(IndexedFeed):
         self._first_slot = self._slot_of(count)
 
     def rows_complete_at(self, step: int) -> int | None:
-        """How many input rows are complete after a step, if that step ends a chunk."""
+        """How many input rows are complete after a step, if that step ends a chunk and another follows."""
         at = bisect.bisect(self._chunks, step, key=lambda chunk: chunk.end_step)
         chunk = self._chunks[at]
-        return self._input_row(chunk.slots.stop - 1) + 1 if chunk.end_step == step + 1 else None
+        return self._input_row(chunk.slots.stop - 1) + 1 if chunk.end_step == step + 1 < len(self) else None
 
     def batches(self, start: Position) -> Iterator[Batch]:
         segments = (self._planner_of(chunk.slots).plan(0) for chunk in self._chunks)
