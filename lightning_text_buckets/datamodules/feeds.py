@@ -78,7 +78,7 @@ def indexed_feeds(
         collator = replace(pipeline.collator(name, split, options.seed), packing=_packing(policy, epoch_rows))
         source = TableSource(table, collator)
         if name == "predict":
-            feeds.append(ChunkedFeed(source, epoch_rows, policy, run, seed=options.seed, input_rows=table.input_rows))
+            feeds.append(ChunkedFeed(source, epoch_rows, policy, run, seed=options.seed, table=table))
         else:
             feeds.append(IndexedFeed(source, epoch_rows, policy, run, seed=options.seed, training=name == "train"))
         try:

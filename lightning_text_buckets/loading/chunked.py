@@ -1,12 +1,10 @@
 """Batches to predict for, planned a chunk of consecutive rows at a time, so that results can be written in order."""
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from lightning_text_buckets.batching import BatchingPolicy, RowTooLong
+from lightning_text_buckets.batching import BatchingPolicy, PlannedBatch, RowTooLong
 from lightning_text_buckets.batching.default_budget import with_budget
 from lightning_text_buckets.batching.epochs import EpochPlanner
 from lightning_text_buckets.batching.mixing import EpochRows
@@ -15,7 +13,8 @@ from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Position, Run
 from lightning_text_buckets.loading.indexed import IndexedFeed
 from lightning_text_buckets.loading.sources import BatchSource
-from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.pages import release_pages
+from lightning_text_buckets.store.table import ExampleTable
 
 # A larger chunk pads less. A smaller one takes less memory, and an interruption loses less.
 ROWS_PER_RANK = 8192
@@ -33,7 +32,7 @@ class ChunkedFeed(IndexedFeed):
     """All ranks finish a chunk in the same step, and a chunk holds all the windows of its input rows.
 
     Args:
-        input_rows: For some rows of the source, the numbers of those that were read to make them.
+        table: The source's table, if it has one.
     """
 
     def __init__(
@@ -44,10 +43,10 @@ class ChunkedFeed(IndexedFeed):
         run: Run,
         *,
         seed: int,
-        input_rows: Callable[[Array], Array] = np.asarray,
+        table: ExampleTable | None = None,
     ) -> None:
         super().__init__(source, rows, with_budget(policy, rows.longest), run, seed=seed, training=False)
-        self._rows, self._input_rows = rows.of_epoch(0, seed), input_rows
+        self._rows, self._table = rows.of_epoch(0, seed), table
         self._first_slot = 0
         self._layouts: dict[tuple[int, int], list[_Chunk]] = {}
 
@@ -65,13 +64,20 @@ class ChunkedFeed(IndexedFeed):
         return self._input_row(chunk.slots.stop - 1) + 1 if chunk.end_step == step + 1 < len(self) else None
 
     def batches(self, start: Position) -> Iterator[Batch]:
-        segments = (self._planner_of(chunk.slots).plan(0) for chunk in self._chunks)
-        planned = (each.batch(step, self.run.rank) for each in segments for step in range(each.plan.steps))
+        planned = self._planned(self._chunks, self.run.rank, self.run.world_size)
         weight = sum(self._source.total_weight(self._rows[chunk.slots]) for chunk in self._chunks)
         return self._source.load_all(planned, 0, weight / (len(self) * self.run.world_size or 1), pin=self.run.pins)
 
     def digest(self) -> str:
         return digest([chunk.digest for chunk in self._chunks])
+
+    def _planned(self, chunks: list[_Chunk], rank: int, world_size: int) -> Iterator[PlannedBatch]:
+        """It may run on a thread, which cannot ask for the ranks."""
+        for chunk in chunks:
+            if self._table is not None:
+                release_pages(self._table)
+            segment = self._planner_of(chunk.slots, world_size).plan(0)
+            yield from (segment.batch(step, rank) for step in range(segment.plan.steps))
 
     @property
     def _chunks(self) -> list[_Chunk]:
@@ -84,7 +90,7 @@ class ChunkedFeed(IndexedFeed):
         while first < len(self._rows):
             last = min(first + size, len(self._rows)) - 1
             slots = slice(first, first := self._slot_of(self._input_row(last) + 1))
-            segment = self._planner_of(slots).plan(0)
+            segment = self._planner_of(slots, self.run.world_size).plan(0)
             steps += segment.plan.steps
             yield _Chunk(slots, steps, segment.digest)
 
@@ -92,19 +98,21 @@ class ChunkedFeed(IndexedFeed):
         if getattr(self._policy, "static_shapes", False):  # each chunk would choose shapes of its own
             return len(self._rows)
         size = min(ROWS_PER_RANK * self.run.world_size, _MOST_ROWS, len(self._rows))
-        return max(size * _MOST_STEPS // max(self._planner_of(slice(0, size)).steps, _MOST_STEPS), 1)
+        steps = self._planner_of(slice(0, size), self.run.world_size).steps
+        return max(size * _MOST_STEPS // max(steps, _MOST_STEPS), 1)
 
-    def _planner_of(self, slots: slice) -> EpochPlanner:
+    def _planner_of(self, slots: slice, world_size: int) -> EpochPlanner:
         rows = EpochRows(self._rows[slots], self._epoch_rows.lengths_of, self._epoch_rows.fields)
         try:
-            return EpochPlanner(rows, self._policy, seed=self._seed, world_size=self.run.world_size, training=False)
+            return EpochPlanner(rows, self._policy, seed=self._seed, world_size=world_size, training=False)
         except RowTooLong as error:
             row = slots.start + error.row
             message = str(error).replace(f"Row {error.row}", f"Row {row}", 1)
             raise RowTooLong(message, row, error.field, error.length) from None
 
     def _input_row(self, slot: int) -> int:
-        return int(self._input_rows(self._rows[slot : slot + 1])[0])
+        row = self._rows[slot : slot + 1]
+        return int((row if self._table is None else self._table.input_rows(row))[0])
 
     def _slot_of(self, input_row: int) -> int:
         return bisect.bisect_left(range(len(self._rows)), input_row, key=self._input_row)

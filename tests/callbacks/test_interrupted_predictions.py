@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -119,6 +120,19 @@ def test_a_run_that_was_killed_on_two_ranks_goes_on_on_three():
     assert set().union(*on_ranks(3, predict_on_rank, None)) == set(range(done, 50))
     predict("whole.jsonl")
     assert content("a.jsonl") == content("whole.jsonl")
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="only Linux says which pages are resident")
+def test_the_tokens_of_finished_chunks_leave_memory():
+    def resident_kilobytes():
+        mappings = re.findall(r"ltb-cache.*\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text())
+        return sum(map(int, mappings))
+
+    rows, tokenizer = [{"text": [5] * 20_000}] * 100, TokenIds(100_000)
+    data = ClassificationDataModule(predict=rows, classes=["a", "b"], tokenizer=tokenizer, max_length=None)
+    before = resident_kilobytes()
+    assert sum(batch.num_rows for batch in data.predict_dataloader()) == 100
+    assert 0 < resident_kilobytes() - before < 4000  # of 8,000
 
 
 def test_parquet_takes_types_that_show_only_in_later_rows():

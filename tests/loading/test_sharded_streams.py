@@ -174,6 +174,17 @@ def test_packed_batches_are_handed_over_with_filler():
     assert not all(batch.num_rows for batch in itertools.chain(*rest))
 
 
+def test_other_batches_are_refused_unless_rows_may_repeat(monkeypatch):
+    data = stream(write_files([40, 40]))
+    _, state = read(data, 2, steps=1)
+    state["buffers"][-1]["plans_digest"] = "of another release"
+    with pytest.raises(ValueError, match="LTB_REPEAT_ROWS=1"):
+        read(data, 1, state)
+    monkeypatch.setenv("LTB_REPEAT_ROWS", "1")
+    with pytest.warns(UserWarning, match="the current buffer starts again"):
+        assert sorted(numbers_in(read(data, 1, state)[0])) == list(range(80))
+
+
 def reverse_lines(path):
     path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
 
