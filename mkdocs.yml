@@ -27,7 +27,7 @@ plugins:
 nav:
   - index.md
   - Start: [tutorial.md, own_module.md, migrating.md]
-  - DataModules: [classification.md, token_classification.md, question_answering.md, embedding.md, seq2seq.md, causal_lm.md, datasets.md, own_task.md]
+  - DataModules: [classification.md, token_classification.md, question_answering.md, embedding.md, seq2seq.md, causal_lm.md, preferences.md, datasets.md, own_task.md]
   - Data: [corpora.md, long_rows.md, formats.md, urls.md, columns.md, tokenizers.md, streaming.md, cache.md]
   - Batching: [policies.md, packing.md]
   - Training: [models.md, callbacks.md, predictions.md, hydra.md, hydra_project.md, trust.md, troubleshooting.md]

@@ -33,6 +33,7 @@ from .store.table import ExampleTable as ExampleTable
 from .tasks.causal_lm.datamodule import CausalLMDataModule as CausalLMDataModule
 from .tasks.classification.datamodule import ClassificationDataModule as ClassificationDataModule
 from .tasks.embedding.datamodule import EmbeddingDataModule as EmbeddingDataModule
+from .tasks.preference.datamodule import PreferenceDataModule as PreferenceDataModule
 from .tasks.question_answering.datamodule import QuestionAnsweringDataModule as QuestionAnsweringDataModule
 from .tasks.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
 from .tasks.token_classification.datamodule import TokenClassificationDataModule as TokenClassificationDataModule

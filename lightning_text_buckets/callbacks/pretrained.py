@@ -17,7 +17,8 @@ def fine_tuning_cap(model: nn.Module, rates: Rates) -> float:
     share = rates.highest_share({each for each in pretrained if each.requires_grad} | adapters)
     if not (pretrained and share):
         return math.inf
-    return float(f"{(LORA_CAP if adapters else FULL_CAP) / share:.3g}")
+    factor = getattr(getattr(model, "objective", None), "lr_factor", 1)
+    return float(f"{factor * (LORA_CAP if adapters else FULL_CAP) / share:.3g}")
 
 
 def _pretrained_parameters(model: nn.Module) -> set[nn.Parameter]:

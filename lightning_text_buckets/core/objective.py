@@ -29,6 +29,10 @@ class Network(Protocol):
     @property
     def training(self) -> bool: ...
 
+    @property
+    def sharing_width(self) -> int | None:
+        """Up to how many tokens a sequence of rows that share prefixes is worth filling, or None if it takes none."""
+
     def __call__(self, **inputs: Tensor) -> Tensor:
         """The logits for other inputs than a batch's own, such as a second field's ids and mask."""
 
@@ -46,6 +50,12 @@ class Network(Protocol):
 
     def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
         """How many of these generated rows were cut off before the model had ended them."""
+
+    def reference_for(self, batch: Batch) -> Tensor:
+        """For a ``ReferenceObjective``, what it measured of each row under the reference's weights."""
+
+    def note(self, batch: Batch, **values: Tensor) -> None:
+        """In a training step, log the mean of each of these values of the rows as ``train/<name>``."""
 
 
 class Results(NamedTuple):
@@ -79,6 +89,8 @@ class Objective:
         head: What the outputs mean, where the data decides that: a choice of one ``"class"``, a yes or no for each of
             the ``"classes"``, or one ``"score"``. The model then matches its head to the data, or makes a new one.
         label_keys: The keys of a batch that the loss reads, and that a pretrained network is not given.
+        dropout: Whether training keeps the network's dropout.
+        lr_factor: What a pretrained model's default rate, and the cap of ``LRFinder``, are multiplied by.
         learned: The fields that say what the model was trained on, and are None while that is unknown. The model
             takes them from its export, then from a checkpoint, and last from the data of each run.
         own_files: What ``export`` writes beside the files of transformers, so that a later export replaces them.
@@ -90,6 +102,8 @@ class Objective:
     logits_per: ClassVar[Literal["row", "token", "next token", "target token"]] = "token"
     head: ClassVar[Literal["class", "classes", "score"] | None] = None
     label_keys: ClassVar[tuple[str, ...]] = ("labels",)
+    dropout: ClassVar[bool] = True
+    lr_factor: ClassVar[float] = 1.0
     learned: ClassVar[tuple[str, ...]] = ()
     own_files: ClassVar[tuple[str, ...]] = ()
     can_be_sharded: ClassVar[bool] = True

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ import torch
 
 from lightning_text_buckets.batching import BatchingPolicy
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET, budget_for_training, with_budget
+from lightning_text_buckets.batching.mixing import EpochRows
 from lightning_text_buckets.batching.policy import key_column_of
 from lightning_text_buckets.common.arguments import one_of, whole_number
 from lightning_text_buckets.common.plain import plain
@@ -35,7 +36,7 @@ from lightning_text_buckets.loading.inputs import Tokens
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.loading.streamed import StreamedFeed
 from lightning_text_buckets.prepare.extras import ExtraColumns, Extras
-from lightning_text_buckets.prepare.pipeline import Pipeline
+from lightning_text_buckets.prepare.pipeline import Pipeline, PreparedSplit
 from lightning_text_buckets.prepare.splits import Splits
 from lightning_text_buckets.prepare.subsets import Subsets
 from lightning_text_buckets.report.compare import Comparison
@@ -145,6 +146,7 @@ class TextDataModule(FeedDataModule):
         given = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         splits = Splits(given, task, columns, header=header, streaming=streaming, cache=cache)
         self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets, (batching, eval_batching))
+        self.cache = cache
         self._logged: set[SplitName] = set()
         self._evaluated: dict[str, Any] | None = None  # the state that was loaded for anything but a resume
 
@@ -261,6 +263,20 @@ class TextDataModule(FeedDataModule):
             log.warning("predict: of %s rows, %s", f"{len(prepared[0].selection.input_rows):,}", counts)
         return loader
 
+    def every_row(self, name: SplitName, run: Run) -> Iterator[Batch]:
+        """One rank's share of a pass over each row of a split, also those that an epoch may leave out."""
+        if name == "train" and self._pipeline.splits.streaming:
+            raise NotImplementedError("A stream has no such pass, so leave out streaming=True.")
+        options = self._feed_options(name)
+        options = replace(options, eval_batching=options.policy(name))
+        for split, selection, _ in self._pipeline.prepare(name):
+            table = selection.table  # the longest rows come first, so that what they cannot pass is found at once
+            order = np.argsort(-table.lengths(selection.rows).sum(1), kind="stable")
+            rows = EpochRows(selection.rows[order], table.lengths, tuple(table.fields))
+            (feed,) = indexed_feeds(self._pipeline, "val", [PreparedSplit(split, selection, rows)], options, run)
+            loader = TextLoader(rows, sampler=feed, transform=self.transform)
+            yield from (loader.apply_transform(replace(batch, split=name)) for batch in feed.batches(feed.start()))
+
     def tokens_lost(self) -> dict[str, int]:
         """For each split that has been read and has lost any, the tokens that the limits cut off or dropped."""
         lost = dict(self._pipeline.tokens_lost)
@@ -370,7 +386,7 @@ class TextDataModule(FeedDataModule):
         longest = 0
         for _, selection, _ in self._pipeline.prepare(name):
             table = selection.table
-            column, lengths = table.fields[field], table.targets
+            column, lengths = table.fields[field], table.columns.get("target_lengths", table.targets)
             if "references" in table.columns:  # they are scored whole, and a token has a byte at least
                 most = np.maximum(lengths, table.columns["references"].sizes.max(initial=0) + 1)
                 lengths = np.minimum(lengths + column.full_lengths - column.lengths, most)

@@ -151,7 +151,7 @@ def _from_pretrained(name: str, model: Any, data: Any, options: Mapping[str, Any
             data = data(**arguments if "tokenizer" in arguments else arguments | {"tokenizer": pretrained.tokenizer})
         pretrained.check(data, "predict", chosen)
         kind: Any = model or HuggingFaceModel
-        return kind.from_data(data, name, **pretrained.model_options | for_model), data
+        return kind.from_data(data, name, **pretrained.model_options(type(data)) | for_model), data
 
 
 def _divided(options: Mapping[str, Any], data: Any) -> tuple[dict[str, Any], dict[str, Any]]:

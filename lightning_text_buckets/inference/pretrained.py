@@ -42,7 +42,7 @@ class Pretrained:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
         self._description = self._describe()
-        if refused := list(options_that_run_code([self._description.get("arguments"), self.model_options])):
+        if refused := list(options_that_run_code([self._description.get("arguments"), self.model_options()])):
             raise ValueError(f"The ltb.json of {self.name} sets {refused!a:.200}, which would run code")
 
     @cached_property
@@ -53,13 +53,17 @@ class Pretrained:
             )
         return tokenizer
 
-    @property
-    def model_options(self) -> dict[str, Any]:
-        """How an export generated and was scored, and the fields of its objective."""
+    def model_options(self, kind: Any = None) -> dict[str, Any]:
+        """How an export generated and was scored and, unless data of this ``kind`` has another task, its objective."""
         saved, fields = (self._description.get(key) or {} for key in ("model", "objective"))
+        if inspect.isclass(kind) and not issubclass(
+            kind, named_datamodules().get(self._description.get("data", ""), kind)
+        ):
+            fields = {}
+        chosen = {"objective": fields["name"]} if fields.get("name") in getattr(kind, "objectives", ()) else {}
         reserved = inspect.signature(HuggingFaceModel).parameters  # such as name and label_smoothing
         fields = {name: value for name, value in fields.items() if name not in reserved and not name.startswith("_")}
-        return fields | {name: value for name, value in saved.items() if name in _MODEL_OPTIONS}
+        return chosen | fields | {name: value for name, value in saved.items() if name in _MODEL_OPTIONS}
 
     def data_class(self) -> Any:
         """The DataModule that an export was trained with, or else the one in the folder of the model's objective."""

@@ -20,8 +20,10 @@ def as_records(rows: Any, task: Task) -> Any:
     needed, trained = (
         {field: want for field, want in task.columns(split).items() if want.required} for split in _SPLITS
     )
+    needed = needed or dict([next(iter(task.columns("predict").items()))])  # a bare text is the first that is read
+    sparse = [column for want in task.columns("predict").values() if want.sparse for column in want.columns]
     columns = list(dict.fromkeys(column for want in needed.values() for column in want.columns))
-    labels = {column for want in trained.values() for column in want.columns}.difference(columns)
+    labels = {column for want in trained.values() for column in want.columns}.difference(columns, sparse)
     records = []
     for number, row in enumerate(rows):
         if (record := _record(row, columns, needed)) is None:

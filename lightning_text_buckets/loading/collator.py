@@ -117,7 +117,9 @@ class Collator:
         )
         if self._shares:
             (keys,) = self._field_keys.values()
-            batch[keys.mask], batch._facts.shared = batch.block_mask(causal=True), int(on_host(tensors["shared"]).sum())
+            batch._facts.shared = int(on_host(tensors["shared"]).sum())
+            if self.packing is not None and self.packing.makes_mask:
+                batch[keys.mask] = batch.block_mask(causal=True)
         return batch
 
     def _pad(self, table: ExampleTable, planned: PlannedBatch, rows: Array) -> _Gathered:

@@ -223,18 +223,18 @@ def compare_rows(
         except (TypeError, ValueError, IndexError, AttributeError, AssertionError, RuntimeError) as error:
             if "memory" in str(error) or "ALLOC" in str(error):
                 raise
-            raise ValueError(f"{subject} cannot take a packed batch ({error!r:.300}). {remedy}") from error
+            raise PackingRefused(f"{subject} cannot take a packed batch ({error!r:.300}). {remedy}") from error
     largest = float(torch.stack([each.abs().max() for each in expected]).max())
     if not math.isfinite(largest):
         return math.nan
     share = difference / (largest or 1)
     if not share <= max(_LEAST_TOLERANCE, _ROUNDINGS * rounding):
-        raise ValueError(
+        raise PackingRefused(
             f"{subject} gives a packed row other results than it gives the row alone: they differ by up to "
             f"{difference:.2g}. Its rows see each other, as in a recurrent model, or get other positions. {remedy}"
         )
     if not leak <= largest * max(_LEAST_TOLERANCE, _ROUNDINGS_AT_ONE_SHAPE * rounding * _rounds_rows_together(model)):
-        raise ValueError(
+        raise PackingRefused(
             f"{subject} gives a packed row other results, by up to {leak:.2g}, when its neighbours have other tokens. "
             f"Its rows see each other. {remedy}"
         )

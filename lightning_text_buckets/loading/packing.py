@@ -210,8 +210,10 @@ class Packing:
         flat: Whether a batch is one sequence.
         static_rows: Under ``static_shapes``, the number of rows that every batch is filled up to.
         shares_prefixes: Whether the rows of a sequence hold their common beginning once.
+        makes_mask: Whether rows that share get their mask at once. Its caller may make it faster, on the device.
     """
 
     flat: bool
     static_rows: int | None
     shares_prefixes: bool = False
+    makes_mask: bool = True

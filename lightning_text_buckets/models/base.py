@@ -12,17 +12,22 @@ from torch import Tensor, nn
 
 from lightning_text_buckets.core.chunked_loss import Targets
 from lightning_text_buckets.core.objective import Objective, Results
+from lightning_text_buckets.core.reference import ReferenceObjective
 from lightning_text_buckets.core.task import SplitName
+from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun, logs_this_batch
 from lightning_text_buckets.loading.batch import Batch, Places
+from lightning_text_buckets.models.dropout import remove_dropout
 from lightning_text_buckets.models.evaluation import Outcome, joined
 from lightning_text_buckets.models.layers import Embedding
 from lightning_text_buckets.models.matching import MatchingModule
 from lightning_text_buckets.models.optimization import Factory, Optimization, gradient_norm
+from lightning_text_buckets.models.reference import Reference
 from lightning_text_buckets.models.sharding import is_sharded
 
 log = logging.getLogger(__name__)
 
+_REFERENCE_KEY = "ltb_reference"
 _VOCABULARY_SIZES = ("vocab_size", "source_vocab_size")
 
 
@@ -67,7 +72,9 @@ class TextModel(MatchingModule):
         if label_smoothing and "label_smoothing" not in objective.options:
             raise ValueError(f"The objective {objective.name!r} has no labels to smooth, so leave out label_smoothing")
         super().__init__(objective.with_options({"label_smoothing": label_smoothing} if label_smoothing else {}))
-        self._optimization = Optimization(optimizer, scheduler, lr, weight_decay, self.default_lr)
+        default_lr = self.default_lr * (objective.lr_factor if getattr(self, "is_pretrained", False) else 1)
+        self._optimization = Optimization(optimizer, scheduler, lr, weight_decay, default_lr)
+        self._reference = Reference()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
         self._predicted_at_limit = 0
         self.details: dict[str, dict[str, Any]] = {}
@@ -112,6 +119,66 @@ class TextModel(MatchingModule):
         """How many rows of generated ids were cut off before the model had ended them."""
         return 0
 
+    @property
+    def sharing_width(self) -> int | None:
+        """Up to how many tokens a sequence of rows that share prefixes is worth filling, or None if it takes none."""
+        return None
+
+    def note(self, batch: Batch, **values: Tensor) -> None:
+        """In a training step, log the mean of each of these values of the rows as ``train/<name>``."""
+        if self.training and self._trainer is not None and self.trainer.training:
+            for name, each in values.items():
+                mean = batch.weighted_sum(each.detach().float()) / (batch.total_weight or 1)
+                self.log(f"train/{name}", mean, batch_size=batch.num_rows)
+
+    # The reference of a ReferenceObjective.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def reference_for(self, batch: Batch) -> Tensor:
+        """What the objective measured of each row under the reference's weights."""
+        return self._reference.values_for(self, batch)
+
+    @property
+    def may_be_own_reference(self) -> bool:
+        """Whether, for all that is known, the weights are yet to be trained for the objective."""
+        return True
+
+    def with_weights_of(self, name: str, data: TextDataModule) -> "TextModel":
+        """Another model, which computes as this one does, with pretrained weights."""
+        raise ValueError(f"A {type(self).__name__} cannot load {name} as its reference, so leave out reference=")
+
+    def describe_network(self) -> Any:
+        """Plain values for what decides the network's outputs, beside its weights."""
+        return repr(self)
+
+    def _prepare_reference(self, split: SplitName) -> None:
+        if isinstance(self.objective, ReferenceObjective):
+            for data in self._owners_of_bare_loaders(split) or filter(None, [self._data()]):
+                self._reference.prepare(self, data, split)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if not self.objective.dropout:
+            remove_dropout(self)
+        self._prepare_reference("train")
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._prepare_reference("val")
+
+    def on_test_start(self) -> None:
+        super().on_test_start()
+        self._prepare_reference("test")
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._reference.end_run()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._reference.weights is not None:
+            checkpoint[_REFERENCE_KEY] = self._reference.state()
+
     # Training.
 
     def summed_loss(self, batch: Batch) -> Tensor:
@@ -143,6 +210,8 @@ class TextModel(MatchingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A DataModule that takes the checkpoint's vocabulary may have counted another, when this model was sized."""
         super().on_load_checkpoint(checkpoint)
+        if _REFERENCE_KEY in checkpoint:
+            self._reference.load_state(checkpoint[_REFERENCE_KEY])
         if (data := self._data()) is None or type(data).__qualname__ not in checkpoint:
             return
         for name, part in self.named_modules():

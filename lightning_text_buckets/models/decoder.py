@@ -66,6 +66,8 @@ class TransformerDecoder(TextModel):
     def from_data(cls, data: TextDataModule, **options: Any) -> Self:
         """A model with the vocabulary size and the end tokens of ``data``."""
         cls._objective_of(data, "next token", "a CausalLMDataModule")
+        if "labels" not in data.text_task.inputs(data.context()):
+            raise ValueError(f"{cls.__name__} takes a CausalLMDataModule, got a {type(data).__name__}")
         options.setdefault("end_ids", getattr(data, "end_ids", []))
         model = cls(data.vocab_size, **options)
         model._follow_targets(data)

@@ -34,6 +34,7 @@ from lightning_text_buckets.loading.packing import PackedBatch
 from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
 from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.base_weights import FINGERPRINT
+from lightning_text_buckets.models.dropout import remove_dropout
 from lightning_text_buckets.models.experts import balancing_losses
 from lightning_text_buckets.models.export import objective_of
 from lightning_text_buckets.models.optimization import Factory
@@ -42,6 +43,7 @@ from lightning_text_buckets.models.pretrained_net import NetLoader, describe_con
 from lightning_text_buckets.models.running import Runner
 from lightning_text_buckets.models.search import check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
+from lightning_text_buckets.models.shared_inputs import sharing_width
 from lightning_text_buckets.models.unused_weights import allow_unused_weights
 from lightning_text_buckets.models.weights import NetWeights
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics
@@ -201,6 +203,8 @@ class HuggingFaceModel(TextModel):
     def _adapt(self, lora: bool | Mapping[str, Any] | None) -> None:
         outputs = self._head.layer if self.objective.head else None
         self.hparams.lora = self._hparams_initial["lora"] = self._weights.adapt(lora, outputs, self._has_new_tokens)
+        if not self.objective.dropout:
+            remove_dropout(self.net)
 
     def _plain_hyperparameters(self) -> dict[str, Any]:
         return super()._plain_hyperparameters() | self._stored
@@ -265,6 +269,10 @@ class HuggingFaceModel(TextModel):
         self._check(batch)
         return self(**batch, at=places, targets=targets)
 
+    @property
+    def sharing_width(self) -> int | None:
+        return sharing_width(self.net)
+
     def generate_for(self, batch: Batch) -> Tensor:
         inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}
         positions.check_batch(inputs, self._runner.limits, batch.indices.tolist())
@@ -318,6 +326,22 @@ class HuggingFaceModel(TextModel):
             return generating.complete(self.net, inputs, config, self._written_positions(), sharded=sharded)
         inputs = positions.as_if_alone(inputs, self.net.config, self._runner.limits)
         return generating.generate(self.net, inputs, config, sharded=sharded)
+
+    # The reference of a ReferenceObjective.
+
+    @property
+    def may_be_own_reference(self) -> bool:
+        name = self.hparams.name
+        trained_for = export.description_of(name).get("objective", {}).get("name") if name else None
+        return self._is_downloaded and trained_for != self.objective.name
+
+    def with_weights_of(self, name: str, data: TextDataModule) -> "HuggingFaceModel":
+        options = {key: self.hparams[key] for key in ("dtype", "attn_implementation")}
+        options["pretrained_options"] = self._weights.options if name == self.hparams.name else None
+        return HuggingFaceModel.from_data(data, name, objective=self.objective, **options)
+
+    def describe_network(self) -> Any:
+        return describe_config(self.net.config) | {"_name_or_path": None}
 
     # Exporting.
 

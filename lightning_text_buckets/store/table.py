@@ -29,6 +29,7 @@ class ExampleTable:
         columns: Other values by name: an array with a number for each row, ``Ragged`` numbers, ``Strings`` or
             ``Values``. One called ``weights`` says how much each of a row's targets weighs. A task that makes
             several rows of one that it read adds ``input_rows``, with the number of that one for each.
+            ``target_lengths`` has the tokens that a model would write for a row, where those are not its targets.
         locate: Gives the place that a row was read from, such as ``train.csv, line 17``.
         untrainable, dropped, noted: Masks of rows by their reason, which the log counts: those to leave out of
             training, those to leave out of any split, and those that are used but that the user should hear of.

@@ -28,6 +28,7 @@ PRINTS = {
     "masked_lm": "rain wind snow rain wind",
     "packed_lstm": r"loss 0\.0\d",
     "plain_pytorch": "500 of 500",
+    "preferences": r"accuracy 100%.*\n.*with",
     "speech_frames": r"(9\d|100) of 100 clips",
     "streaming_ddp": r"the ranks saw 1000 rows",
     "tagging": r"B-PER I-PER O B-PER O B-LOC I-LOC",

@@ -22,6 +22,7 @@ from lightning_text_buckets import (
     Mix,
     Packed,
     PadCollate,
+    PreferenceDataModule,
     QuestionAnsweringDataModule,
     Seq2SeqDataModule,
     TextDataModule,
@@ -64,6 +65,11 @@ TASKS = {
         {"question": "source"},
     ),
     "embedding": (EmbeddingDataModule, lambda row: {}, {"anchor": "source", "positive": "target", "negatives": "text"}),
+    "preference": (
+        PreferenceDataModule,
+        lambda row: {"other": "w1 " * (row % 5) + "w2 w1 w2"},
+        {"prompt": "source", "chosen": "target", "rejected": "other"},
+    ),
     "masked": (TextDataModule, lambda row: {}, {"task": MaskedLM(share=0.4, mask_token="w1")}),
     "dataset": (DatasetDataModule, lambda row: {}, {"lengths": len, "targets": len}),
 }

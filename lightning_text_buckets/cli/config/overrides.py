@@ -22,7 +22,7 @@ def typed_values() -> dict[str, Any]:
 
 def was_typed(key: str) -> bool:
     """Whether an override sets this key, or one below it."""
-    return any(f"{typed}.".startswith(f"{key}.") for typed in typed_values())
+    return any(f"{typed.lstrip('+')}.".startswith(f"{key}.") for typed in typed_values())
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -61,9 +61,10 @@ def take_settings(config: DictConfig, split: SplitName) -> "Pretrained":
     if inspect.isclass(kind := get_object(config.data._target_)):
         arguments = pretrained.data_arguments(kind, typed_data_options(config), split)
         _fill(config.data, "data", arguments, inspect.signature(kind).parameters)
+    options = pretrained.model_options(kind)
     with open_dict(config.model):  # which has no keys for the fields of an objective
-        config.model.update(dict.fromkeys(pretrained.model_options.keys() - config.model.keys()))
-    _fill(config.model, "model", pretrained.model_options, {})
+        config.model.update(dict.fromkeys(options.keys() - config.model.keys()))
+    _fill(config.model, "model", options, {})
     return pretrained
 
 

@@ -88,8 +88,8 @@ def chat_in(cells: Cells, roles: Mapping[str, str] | None, *, is_question: bool 
             parts, given = [[Message("user", first)]], given[1:]
         parts += [read_messages(value, roles) for value in given]
     elif cells["prompt"]:
-        parts = [_side(cells["prompt"], "user", roles)]
-        parts += [] if is_question else [_side(cells["completion"], "assistant", roles)]
+        parts = [read_side(cells["prompt"], "user", roles)]
+        parts += [] if is_question else [read_side(cells["completion"], "assistant", roles)]
     else:
         raise ValueError(
             "a chat must be a list of messages, but is missing, and so is a prompt. If the corpus has them in other "
@@ -110,12 +110,16 @@ def each_row(block: Block, rows: Sequence[Any], function: Callable[[Any], T]) ->
     return results
 
 
-def _side(values: Sequence[Any], role: str, roles: Mapping[str, str] | None) -> list[Message]:
-    """A prompt or a completion, which is messages, perhaps as their JSON, or else the text of one."""
-    if len(values) == 1 and isinstance(values[0], dict):
-        return read_messages(list(values), roles)
-    if len(values) == 1 and is_messages(values[0]):
-        return read_messages(values[0], roles)
-    if len(values) == 1 and isinstance(values[0], str) and _JSON_ROLES.match(values[0]):
-        return read_messages(values[0], roles)
-    return read_messages([{"role": role, "content": join_texts(values)}])
+def holds_messages(values: Sequence[Any]) -> bool:
+    """Whether the cells of a prompt or a completion are one message, or several, perhaps as their JSON."""
+    if len(values) != 1:
+        return False
+    (value,) = values
+    return bool(_JSON_ROLES.match(value)) if isinstance(value, str) else isinstance(value, dict) or is_messages(value)
+
+
+def read_side(values: Sequence[Any], role: str, roles: Mapping[str, str] | None) -> list[Message]:
+    """A prompt or a completion, which is messages, or else the text of one."""
+    if not holds_messages(values):
+        return read_messages([{"role": role, "content": join_texts(values)}])
+    return read_messages(list(values) if isinstance(values[0], dict) else values[0], roles)

@@ -46,7 +46,7 @@ class DecoderTask(Task):
         labels = PerToken("text", "labels", pad=IGNORED_LABEL, causal=True)
         if context.split not in SCORED_SPLITS or not self.has_references:
             return {"input_ids": tokens, "labels": labels}
-        prompts = PerRow("prompts", to_model=False, convert=partial(_padded_prompts, replace(tokens, left=True)))
+        prompts = PerRow("prompts", to_model=False, convert=partial(padded_prompts, replace(tokens, left=True)))
         references = PerRow("references", to_model=False)
         return {"input_ids": tokens, "labels": labels, "prompts": prompts, "references": references}
 
@@ -97,7 +97,7 @@ def count_targets(tokens: TokenColumn) -> Array:
     return Ragged(is_target, tokens.lengths).keep(is_target).lengths.astype(np.int32)
 
 
-def _padded_prompts(tokens: Tokens, prompts: Ragged) -> dict[str, Array]:
+def padded_prompts(tokens: Tokens, prompts: Ragged) -> dict[str, Array]:
     lengths = prompts.lengths
     column = TokenColumn(prompts.values, prompts.starts, lengths, lengths, lengths == 0)
     return TokenInputs("input_ids", tokens).padded(column, np.arange(len(lengths)), lengths, max(int(lengths.max()), 1))

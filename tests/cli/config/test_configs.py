@@ -59,14 +59,14 @@ def server():
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith(("data", "batching", "token"))])
 def test_every_data_config_builds(option):
     needed = {"tokenizer=huggingface": ["tokenizer.name=a/b"], "data=own_task": [f"data.task._target_={MASKED_LM}"]}
-    needed["data=question_answering"] = needed["data=embedding"] = ["model.name=a/b"]
+    needed["data=question_answering"] = needed["data=embedding"] = needed["data=preference"] = ["model.name=a/b"]
     config = composed("data=classification", option, *needed.get(option, ()))
     kind = type(build_data(config)).__name__
     assert config.model._target_.endswith("Seq2Seq.from_data") == (kind == "Seq2SeqDataModule")
 
 
 @pytest.mark.parametrize(
-    "kind", ["classification", "seq2seq", "causal_lm", "question_answering", "embedding", "own_task"]
+    "kind", ["classification", "seq2seq", "causal_lm", "question_answering", "preference", "embedding", "own_task"]
 )
 def test_every_argument_of_a_datamodule_is_a_key(kind):
     data = composed(f"data={kind}").data
