@@ -11,6 +11,7 @@ import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -60,6 +61,7 @@ def measure(case, is_whole, labels, vocabulary, width):
     net.lm_head.requires_grad_(not case.is_frozen)
     assert batch.num_targets == labels, batch.num_targets
 
+    Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets the peak of making the network
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     with whole_logits() if is_whole else nullcontext(), torch.autocast("cpu", enabled=case.autocast):
         loss = token_losses(model, batch).sum() if case.by_label else model.summed_loss(batch)

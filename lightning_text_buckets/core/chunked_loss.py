@@ -12,6 +12,8 @@ from lightning_text_buckets.loading.batch import widened
 
 CHUNK_LOGITS = 2**24  # 64 MiB in float32
 LEAST_CHUNK_LABELS = 256  # with fewer, reading the layer's weights would take longer than multiplying by them
+_MOST_CHUNK_LABELS = 1024
+_PARTS_OF_PRODUCT = 4
 
 
 class Targets(NamedTuple):
@@ -134,6 +136,8 @@ class _Job(NamedTuple):
             states.new_zeros(shape, dtype=wide) if need else None for shape, need in zip(shapes, needed, strict=True)
         ]
         of_states, of_weight, of_bias = gradients
+        if of_weight is not None:  # each chunk rewrites that gradient, beside which a larger one is still small
+            size = max(size, min(states.shape[1] // 2, _MOST_CHUNK_LABELS))
         losses = states.new_empty(len(states), dtype=wide)
         factors = torch.ones_like(losses) if factors is None else factors
         states, weight, bias = (
@@ -158,7 +162,7 @@ class _Job(NamedTuple):
                 if of_states is not None:
                     of_states[chunk] = narrow @ weight
                 if of_weight is not None:
-                    of_weight.addmm_(narrow.T, part) if wide is self.dtype else of_weight.add_(narrow.T @ part)
+                    _add_product(of_weight, narrow.T, part)
         return losses, gradients
 
     def _score(self, values: Tensor, chunk: slice, factors: Tensor | None) -> Tensor:
@@ -184,3 +188,12 @@ class _Job(NamedTuple):
             if cap is not None:
                 values *= slopes
         return totals.log() - expected
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In half precision the product needs memory of its own, so it is taken in parts."""
+    if total.dtype is left.dtype:
+        total.addmm_(left, right)
+        return
+    for sums, lines in zip(total.chunk(_PARTS_OF_PRODUCT), left.chunk(_PARTS_OF_PRODUCT), strict=True):
+        sums += lines @ right
