@@ -79,14 +79,14 @@ class Job:
     def side(self, name, seed, after_step):
         if SIDES[name] is None:
             return side_by_side.train(
-                partial(self.new_trainer, seed), after_step, epochs=1, lr=LEARNING_RATE, seed=seed
+                self.new_trainer, after_step, epochs=1, lr=LEARNING_RATE, seed=seed
             )
         data = new_data(self.rows(seed), self.batch_size, SIDES[name], self.cache, seed)
         model = HuggingFaceModel.from_data(data, MODEL, lr=LEARNING_RATE, weight_decay=0.0)
         return side_by_side.fit(model, data, after_step, epochs=1)
 
-    def new_trainer(self, seed, **options):
-        model, rows = peer(), datasets.Dataset.from_list(self.rows(seed))
+    def new_trainer(self, **options):
+        model, rows = peer(), datasets.Dataset.from_list(self.rows(options["seed"]))
         options |= {"per_device_train_batch_size": self.batch_size, "batch_sampler": "no_duplicates"}
         arguments = st.SentenceTransformerTrainingArguments(**options)
         return st.SentenceTransformerTrainer(model, arguments, rows, loss=MultipleNegativesRankingLoss(model))
