@@ -78,9 +78,7 @@ class Job:
 
     def side(self, name, seed, after_step):
         if SIDES[name] is None:
-            return side_by_side.train(
-                self.new_trainer, after_step, epochs=1, lr=LEARNING_RATE, seed=seed
-            )
+            return side_by_side.train(self.new_trainer, after_step, epochs=1, lr=LEARNING_RATE, seed=seed)
         data = new_data(self.rows(seed), self.batch_size, SIDES[name], self.cache, seed)
         model = HuggingFaceModel.from_data(data, MODEL, lr=LEARNING_RATE, weight_decay=0.0)
         return side_by_side.fit(model, data, after_step, epochs=1)

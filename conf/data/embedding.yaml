@@ -1,6 +1,7 @@
 # Your own pairs of texts whose vectors should be near. Give model.name a pretrained encoder.
 defaults:
-  - optional reference_model: huggingface
+  - optional reference_model: huggingface # only a name, by which the commands choose their default model
+  - optional own_tokenizer: huggingface # and their default tokenizer
   - _self_
 
 _target_: lightning_text_buckets.EmbeddingDataModule

@@ -52,6 +52,7 @@ class RowFacts:
         causal: Whether each label is predicted from the place before it.
         rows_are_targets: Whether each real row adds one term to the loss, however many labels it has.
         shared: The tokens that rows take from other rows, and that are not computed again.
+        computed: The real tokens and all tokens of the step, where it has laid out the rows anew.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class RowFacts:
         self.causal, self.weight, self.rows_are_targets = causal, weight, rows_are_targets
         self.divisor = np.array(weight or 1, np.float32)
         self.usage, self.shared = Usage(), 0
+        self.computed: tuple[int, int] | None = None
 
 
 class SideTensors:
@@ -384,7 +386,12 @@ def has_weights(batch: Batch) -> bool:
 def count_tokens(batch: Batch) -> tuple[int, int]:
     """The real tokens that a batch computes and all its tokens, found without waiting for its device."""
     real = sum(int(lengths[: batch.num_rows].sum()) for lengths in batch._facts.lengths.values())
-    return real - batch._facts.shared, batch._facts.places
+    return batch._facts.computed or (real - batch._facts.shared, batch._facts.places)
+
+
+def note_computed(batch: Batch, real: int, places: int) -> None:
+    """Tell ``count_tokens`` what a step computes on, where that is not the batch as it was padded."""
+    batch._facts.computed = real, places
 
 
 def exact_extras(batch: Batch) -> dict[Any, list[Any]]:

@@ -16,6 +16,7 @@ from lightning_text_buckets.batching import (
 from lightning_text_buckets.batching.default_budget import USUAL_BUDGET
 from lightning_text_buckets.batching.epochs import EpochPlanner
 from lightning_text_buckets.batching.measures import distinct_shapes
+from lightning_text_buckets.batching.no_repeats import NoRepeats
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.spans import spans
 from lightning_text_buckets.core.task import SplitName
@@ -54,7 +55,12 @@ class Comparison:
         budget = getattr(policy, "max_tokens", None) or math.ceil(self._rows_per_batch * longest.mean())
         budget = max(budget, int(longest.max()), 1)
         others = MaxTokens(budget), Buckets(max_tokens=budget), SortedPool(max_tokens=budget)
-        policies = [self._chosen, *(self._summarize(other) for other in others if other != policy), self._random]
+        is_free = not isinstance(policy, NoRepeats)  # rows that are each other's negatives must not go by length
+        policies = [
+            self._chosen,
+            *(self._summarize(each) for each in others if is_free and each != policy),
+            self._random,
+        ]
         table, rows = self._selection.table, self._rows.of_epoch(0, self._seed)
         rows = rows[table.pieces(rows) == 0]
         fields = {

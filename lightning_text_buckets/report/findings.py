@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_text_buckets.batching import BatchingPolicy
+from lightning_text_buckets.batching.no_repeats import NoRepeats
 
 _WORTH_SHARING = 0.1
 
@@ -86,6 +87,8 @@ class Findings:
 
 
 def describe_saving(chosen: PolicySummary, random: PolicySummary, shareable: float) -> str:
+    if isinstance(chosen.policy, NoRepeats):
+        return "Rows are drawn at random. Their texts are then grouped or packed, so a step's padding is not computed."
     ratio = chosen.step_efficiency / random.step_efficiency if random.step_efficiency else 1.0
     ratio /= 1 - (chosen.shared or 0)
     waste = f"Padding and waiting take {1 - chosen.step_efficiency:.1%} of each step"

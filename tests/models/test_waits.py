@@ -9,6 +9,7 @@ from benchmarks.stand_ins import Waits, kernels_in_plain_torch
 from lightning_text_buckets import (
     IGNORED_LABEL,
     Buckets,
+    EmbeddingDataModule,
     FixedSize,
     MaxTokens,
     Packed,
@@ -81,6 +82,13 @@ def test_our_models_never_wait(task, family, policy, options):
 def test_a_reader_never_waits():
     rows = [{"question": "w1", "context": f"{text} w3", "answers": "w3"} for text in sentences(24)]
     data = QuestionAnsweringDataModule(rows, tokenizer=save_tiny("bert"), batching=PACKED)
+    assert waits_in_fit(models.HuggingFaceModel.from_data(data, "./tiny-bert"), data)[0].ours == {}
+
+
+@pytest.mark.parametrize("policy", [MaxTokens(64), Packed(64)])
+def test_an_embedding_model_never_waits(policy):
+    rows = [{"anchor": text, "positive": "w1", "negatives": ["w2", "w3"]} for text in sentences(24)]
+    data = EmbeddingDataModule(rows, tokenizer=save_tiny("bert"), batching=policy, batch_size=4)
     assert waits_in_fit(models.HuggingFaceModel.from_data(data, "./tiny-bert"), data)[0].ours == {}
 
 

@@ -73,6 +73,3 @@ class EmbeddingDataModule(TextDataModule):
             shared["min_length"] = dict.fromkeys(SIDES, shortest)
         task = EmbeddingTask(anchor, positive, negatives, embed=embed, parts=parts)
         super().__init__(task, train, val, test, predict, **shared)
-
-    def describe_saving(self, world_size: int) -> None:
-        """The padding of a step is never computed on."""

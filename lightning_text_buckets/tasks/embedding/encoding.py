@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_text_buckets.batching import MaxTokens, Packed, PlannedBatch, Planner
 from lightning_text_buckets.batching.arrays import round_up
 from lightning_text_buckets.batching.default_budget import with_budget
-from lightning_text_buckets.loading.batch import Batch
+from lightning_text_buckets.loading.batch import Batch, note_computed
 from lightning_text_buckets.loading.collator import Collator
 from lightning_text_buckets.loading.host import to_device
 from lightning_text_buckets.loading.inputs import Tokens
@@ -37,15 +37,16 @@ class Encoding:
     policy: MaxTokens | Packed
     pad_id: int
 
-    def vectors(self, texts: Ragged, embed: Callable[[Batch], Tensor], device: torch.device) -> Tensor:
-        """``embed`` of each text, in order.
+    def vectors(self, texts: Ragged, embed: Callable[[Batch], Tensor], whole: Batch) -> Tensor:
+        """``embed`` of each text, in order. The texts are those of the batch ``whole``.
 
         The parts that go beyond the budget are computed again in the backward pass, one at a time, with the same
         dropout and autocast. They come first, so that the others have freed their activations by then.
         """
-        policy = self._policy_for(texts.lengths)
+        policy, device = self._policy_for(texts.lengths), whole.row_mask.device
         parts = sorted(_plan(policy, texts.lengths, device), key=_places)
         held = np.cumsum([_places(part) for part in parts][::-1])[::-1]
+        note_computed(whole, len(texts.values) if whole.num_rows else 0, int(held[0]))
         packing = Packing(flat=policy.width is None, static_rows=None) if isinstance(policy, Packed) else None
         collator, table, vectors = (
             Collator({"input_ids": Tokens("text", self.pad_id)}, packing=packing),

@@ -120,7 +120,7 @@ class Contrastive(Objective):
             ids.append(padded[is_there.nonzero()][is_real])
             lengths.append(is_real.sum(1))
         texts = Ragged(np.concatenate(ids), np.concatenate(lengths))
-        vectors = F.normalize(batch.side["encoding"].vectors(texts, partial(self._embed, net), batch.row_mask.device))
+        vectors = F.normalize(batch.side["encoding"].vectors(texts, partial(self._embed, net), batch))
         keys, end = keys[keys != 0], len(vectors) if rows else 0
         return Encoded(vectors[:rows], vectors[rows:end], keys[:rows], keys[rows:end])
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_text_buckets.loading.host import to_device
+from lightning_text_buckets.loading.host import on_host, to_device
 
 
 def _sum(states: Tensor, weights: Tensor) -> Tensor:
@@ -29,5 +29,5 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def pooled(states: Tensor, lengths: Tensor, modes: Sequence[str]) -> Tensor:
     """The vectors of several modes, end to end. ``states`` are ``[rows, positions, width]``, padded on the right."""
-    mask = to_device(np.arange(states.shape[1]) < lengths.numpy().clip(1)[:, None], states.device)
+    mask = to_device(np.arange(states.shape[1]) < on_host(lengths).clip(1)[:, None], states.device)
     return torch.cat([POOLINGS[mode](states, mask) for mode in modes], 1)

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_text_buckets import EmbeddingDataModule, MaxTokens, Packed
+from lightning_text_buckets.loading.batch import count_tokens
 from lightning_text_buckets.models import TextModel
 from lightning_text_buckets.tasks.embedding import encoding, metrics
 from tests.models.pretrained import save_tiny
@@ -98,9 +99,12 @@ def test_a_step_is_encoded_with_little_padding():
     model, data = made(save_tiny("bert"), rows)
     masks = []
     model.register_forward_pre_hook(lambda _, __, inputs: masks.append(inputs["attention_mask"]), with_kwargs=True)
-    model.summed_loss(next(iter(data.train_dataloader())))
+    model.summed_loss(batch := next(iter(data.train_dataloader())))
+    real, places = count_tokens(batch)  # as PaddingMonitor logs them
+    assert (real, places) == (sum(mask.sum() for mask in masks), sum(mask.numel() for mask in masks))
+    assert real > 0.8 * places
     assert len(masks) < 10
-    assert sum(mask.sum() for mask in masks) > 0.8 * sum(mask.numel() for mask in masks)
+    assert [each.name for each in data.report().policies] == ["NoRepeats(batch_size=32)", "FixedSize(batch_size=32)"]
 
 
 class Bag(torch.nn.Module):
