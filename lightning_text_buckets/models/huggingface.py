@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 from typing_extensions import Self
 
 try:
@@ -23,40 +22,29 @@ except ImportError as error:
 
 from lightning_text_buckets.common.arguments import flag
 from lightning_text_buckets.common.plain import plain
-from lightning_text_buckets.core.chunked_loss import Targets
 from lightning_text_buckets.core.objective import Objective
-from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
-from lightning_text_buckets.loading.batch import Batch, Places
-from lightning_text_buckets.loading.host import on_all_ranks, on_host
 from lightning_text_buckets.loading.leaks import PackingGuard
-from lightning_text_buckets.loading.packing import PackedBatch
-from lightning_text_buckets.models import export, generation as generating, packed_inputs, positions, token_ids
-from lightning_text_buckets.models.base import TextModel
-from lightning_text_buckets.models.base_weights import FINGERPRINT
+from lightning_text_buckets.models import export, generation as generating, positions
 from lightning_text_buckets.models.dropout import remove_dropout
-from lightning_text_buckets.models.experts import balancing_losses
 from lightning_text_buckets.models.export import objective_of
 from lightning_text_buckets.models.optimization import Factory
 from lightning_text_buckets.models.pretrained_head import PretrainedHead
+from lightning_text_buckets.models.pretrained_matching import PretrainedMatching
 from lightning_text_buckets.models.pretrained_net import NetLoader, describe_config, dtype_name, storable
 from lightning_text_buckets.models.running import Runner
-from lightning_text_buckets.models.search import check_search, count_unended
-from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
-from lightning_text_buckets.models.shared_inputs import sharing_width
-from lightning_text_buckets.models.unused_weights import allow_unused_weights
+from lightning_text_buckets.models.search import check_search
+from lightning_text_buckets.models.sharding import is_sharded
 from lightning_text_buckets.models.weights import NetWeights
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS, check_text_metrics
-from lightning_text_buckets.tokens.encoder import LACKS_LANGUAGES
 
 __all__ = ["HuggingFaceModel", "objective_of"]
 
 _EXPORTED_OPTIONS = ("num_beams", "length_penalty", "generation", "text_metrics", "bleu_tokenizer")
 _MAY_NAME_EMBEDDINGS = {"target_modules", "target_parameters", "trainable_token_indices"}
-_OF_GENERATED_TEXTS = re.compile("|".join([*TEXT_METRICS, "rows_at_limit"]))
 
 
-class HuggingFaceModel(TextModel):
+class HuggingFaceModel(PretrainedMatching):
     """Fine-tunes a model of transformers for the objective of any text DataModule.
 
     Example::
@@ -92,8 +80,6 @@ class HuggingFaceModel(TextModel):
 
     default_lr = 5e-5
     is_pretrained = True  # tells LRFinder so, also where a checkpoint brings the weights
-    _head: PretrainedHead
-    _vocabulary: dict[str, int] | None  # the id of each token that the weights know; None is unknown
 
     def __init__(
         self,
@@ -139,8 +125,8 @@ class HuggingFaceModel(TextModel):
         self.save_hyperparameters(ignore=["head_classes", "new_head"])  # the architecture has what came of them
         self._head = PretrainedHead(self)
         self._packing_guard = PackingGuard()
-        self._encoding: export.Encoding | None = None
-        self._is_downloaded = architecture is None  # and has been neither trained nor loaded since
+        self._encoding = None
+        self._is_downloaded = architecture is None
         self._read_facts(architecture or {})
         self._weights = NetWeights(loader, ready or name, objective, architecture)
         self.net, self.untrained_weights = self._weights.net, self._weights.untrained
@@ -154,7 +140,7 @@ class HuggingFaceModel(TextModel):
                 is_trained = self._head.weight_name not in self.untrained_weights and not new_head
                 self._head.read_config(is_trained, num_classes, head_classes)
             if objective.generates:  # such as the one after a call of a tool, which the data may never show
-                self._own_end_ids: list[int] | None = generating.all_end_ids(self.net.generation_config.eos_token_id)
+                self._own_end_ids = generating.all_end_ids(self.net.generation_config.eos_token_id)
             self._vocabulary = self._weights.own_vocabulary(loader)
             if objective.learned:
                 self.objective = self.objective.for_pretrained(partial(self._weights.own_file, loader), self.net.config)
@@ -215,117 +201,6 @@ class HuggingFaceModel(TextModel):
         is_uniform = is_sharded(self) or re.search("FSDP|DeepSpeed", strategy)
         with nullcontext() if is_uniform else self._weights.keeping_float32():
             return super().to(*args, **kwargs)
-
-    # Training and evaluation.
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        with balancing_losses(self.net, lambda: self._runner.withheld_mask) as losses:
-            loss = super().training_step(batch, batch_idx)
-        return loss + torch.stack(losses).mean() * batch.loss_scale if losses else loss
-
-    @property
-    def defers_generation(self) -> bool:
-        """Whether the validations of a fit leave out the metrics of generated texts."""
-        monitors = " ".join(str(getattr(each, "monitor", "")) for each in getattr(self._trainer, "callbacks", ()))
-        is_wanted = self.hparams.generate_in_validation or _OF_GENERATED_TEXTS.search(monitors)
-        return bool(self.objective.options.get("text_metrics")) and not is_wanted
-
-    def _scoring_objective(self) -> Objective:
-        is_deferred = self._trainer is not None and self.trainer.state.fn == "fit" and self.defers_generation
-        return self.objective.with_options({"text_metrics": ()}) if is_deferred else self.objective
-
-    # The network, as an objective sees it.
-
-    def forward(self, *, at: Places | Tensor | None = None, targets: Targets | None = None, **inputs: Any) -> Tensor:
-        """The logits: of each row for classification, of each label for seq2seq, or else of each token.
-
-        Args:
-            at: For a language model, the only places to give logits for. For a packed classifier, the place that its
-                head reads in each row. ``logits_at`` and ``logits_for`` pass it.
-            targets: Gives the cross-entropy of those logits in their place, for ``cross_entropy_at``.
-        """
-        if not torch.compiler.is_compiling():
-            self._probe()
-        return self._runner.run(self.net, inputs, at, targets, sharded=is_sharded(self))
-
-    def logits_for(self, batch: Batch) -> Tensor:
-        self._check(batch)
-        logits, positive = self._logits(batch), self._head.positive_class
-        # Beside a logit of 0, a softmax is the sigmoid, and cross-entropy is binary cross-entropy.
-        return logits if positive is None else F.pad(logits, (positive, 1 - positive))
-
-    def logits_at(self, batch: Batch, places: Places) -> Tensor:
-        if self.objective.logits_per != "next token":
-            return super().logits_at(batch, places)
-        self._check(batch)
-        return self(**batch, at=places.nonzero(as_tuple=True) if isinstance(places, Tensor) else places)
-
-    def cross_entropy_at(self, batch: Batch, places: Places, targets: Targets) -> Tensor:
-        expects_logits = type(self).forward is not HuggingFaceModel.forward or (
-            self._forward_hooks and not is_sharded(self)
-        )
-        if expects_logits or not self.objective.generates:
-            return super().cross_entropy_at(batch, places, targets)
-        self._check(batch)
-        return self(**batch, at=places, targets=targets)
-
-    @property
-    def sharing_width(self) -> int | None:
-        return sharing_width(self.net)
-
-    def generate_for(self, batch: Batch) -> Tensor:
-        inputs = {key: (batch.prompts or batch)[key] for key in ("input_ids", "attention_mask")}
-        positions.check_batch(inputs, self._runner.limits, batch.indices.tolist())
-        return call_as_forward(self, "_generate", inputs)  # either this module or the network may be the sharded one
-
-    def count_at_limit(self, batch: Batch, ids: Tensor) -> int:
-        config = self._generation_config()
-        limits, ends = config.max_new_tokens, config.eos_token_id
-        if self._has_two_sides:
-            ids = ids[..., 1:]  # the decoder's first input, which may be the end token
-        else:
-            lengths = (batch.prompts or batch)["attention_mask"].sum(1)[: len(ids)]
-            limits = generating.room_after(lengths, limits, self._written_positions())
-        is_forced = config.forced_eos_token_id is not None  # the last place then has an end token in any case
-        return count_unended(ids, [ends] if isinstance(ends, int) else ends or [], limits - int(is_forced))
-
-    @property
-    def _has_two_sides(self) -> bool:
-        return self.objective.logits_per == "target token"
-
-    def _probe(self) -> None:
-        if self._runner.sees_padding is None and not is_sharded(self):
-            self._runner.probe(self.net)
-
-    def _logits(self, batch: Batch) -> Tensor:
-        if batch.packed and self.objective.logits_per == "row":
-            return self(**batch, at=packed_inputs.read_places(self.net, batch))
-        return self(**batch)
-
-    def _check(self, batch: Batch) -> None:
-        """Refuse a row that is too long, and a network that mixes packed rows."""
-        positions.check_batch(batch, self._runner.limits, on_host(batch.indices))
-        if isinstance(batch, PackedBatch):
-            is_known = not self._packing_guard.is_new(batch)
-            if not (on_all_ranks(is_known) if is_sharded(self) else is_known):
-                self._packing_guard.check(self, batch, self._logits)
-
-    def _written_positions(self) -> int | None:
-        limit = self._runner.limits.get("target" if self._has_two_sides else "text")
-        return limit.size if limit and limit.has_table else None
-
-    def _generation_config(self) -> Any:
-        end_ids = self._end_ids and generating.all_end_ids(self._own_end_ids, self._end_ids)
-        config = generating.settings(self.net, self.hparams, self.generation_limit, end_ids)
-        config.max_new_tokens = min(config.max_new_tokens, self._written_positions() or config.max_new_tokens)
-        return config
-
-    def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
-        config, sharded = self._generation_config(), is_sharded(self)
-        if not self._has_two_sides:
-            return generating.complete(self.net, inputs, config, self._written_positions(), sharded=sharded)
-        inputs = positions.as_if_alone(inputs, self.net.config, self._runner.limits)
-        return generating.generate(self.net, inputs, config, sharded=sharded)
 
     # The reference of a ReferenceObjective.
 
@@ -404,177 +279,3 @@ class HuggingFaceModel(TextModel):
             f"The export would have no tokenizer, since {reason}, or pass save_pretrained a tokenizer=, which may be "
             "False. With ltb-train, export=false leaves out the export."
         )
-
-    # Checkpoints.
-
-    def describe_architecture(self) -> None:
-        """Note in the hyperparameters all that building the model again takes."""
-        configs = {"model": self.net.config}
-        if self.objective.generates:
-            configs["generation"] = self.net.generation_config
-        self.hparams.architecture = {key: describe_config(each) for key, each in configs.items()} | {
-            **self._weights.describe(),
-            "classes": self.classes,
-            "positive_class": self._head.positive_class,
-            "vocabulary": self._vocabulary and token_ids.sample(self._vocabulary),
-            "has_new_tokens": self._has_new_tokens,
-            "end_ids": self._end_ids,
-            "own_end_ids": self._own_end_ids,
-            "tokenizer_options": self._tokenizer_options,
-            "trained_on": self._trained_on,
-        }
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        # A sharded strategy and Lightning's WeightAveraging load the weights in their own way, and need them all.
-        if not (is_sharded(self) or self.device_mesh is not None or "current_model_state" in checkpoint):
-            checkpoint["state_dict"] = self._weights.without_base(checkpoint["state_dict"])
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if saved := checkpoint.get("hyper_parameters", {}).get("architecture"):
-            self._read_facts(saved | {key: each for key, each in self._facts_of_data().items() if each is not None})
-            if self.objective.head:
-                if (width := len(saved["model"]["id2label"])) != self.net.config.num_labels:
-                    self._head.renew(width)
-                if self.classes:
-                    self._head.name_outputs(self.classes)
-            if (size := saved["model"].get("vocab_size")) != getattr(self.net.config, "vocab_size", size):
-                self.net.resize_token_embeddings(size, mean_resizing=False)
-            self._weights.follow(saved)
-            self.describe_architecture()
-        self.untrained_weights, self._is_downloaded = [], False
-        super().on_load_checkpoint(checkpoint)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """The weights may be those of a checkpoint that leaves out the base's, which must then be in place."""
-        if FINGERPRINT in state_dict:
-            self._weights.check_base(self.state_dict(), state_dict)
-        self._head.forget_unmatched_classes()
-        self.untrained_weights, self._is_downloaded = [], False
-        if FINGERPRINT not in state_dict:
-            return super().load_state_dict(state_dict, strict, assign)
-        trained = {name: each for name, each in state_dict.items() if name != FINGERPRINT}
-        return super().load_state_dict(trained, False, assign)._replace(missing_keys=[])
-
-    def _read_facts(self, architecture: Mapping[str, Any]) -> None:
-        self._head.classes, self._head.positive_class = architecture.get("classes"), architecture.get("positive_class")
-        self._head.awaits_classes = False
-        self._vocabulary = architecture.get("vocabulary")
-        self._has_new_tokens = bool(architecture.get("has_new_tokens"))
-        self._end_ids: list[int] | None = architecture.get("end_ids")
-        self._own_end_ids = architecture.get("own_end_ids")
-        self._tokenizer_options: dict[str, Any] | None = architecture.get("tokenizer_options")
-        self._trained_on: dict[str, Any] | None = architecture.get("trained_on")
-
-    def _facts_of_data(self) -> dict[str, Any]:
-        """What a checkpoint does not replace, since the DataModule that the model has met gave it."""
-        return {"end_ids": self._end_ids, "tokenizer_options": self._tokenizer_options}
-
-    # Matching the data.
-
-    def check_lengths(self, data: TextDataModule, *splits: SplitName) -> None:
-        """Refuse a row of these splits that is longer than the model's positions."""
-        limits = self._runner.limits
-        for split in filter(data.has_split, splits if limits else ()):
-            for field, (length, locate) in data.longest_rows(split).items():
-                limit = limits.get(field if self._has_two_sides else "text")
-                if limit and length > limit.size:
-                    limit.refuse(field, length, locate())
-
-    def prepare_to_predict(self, data: TextDataModule) -> None:
-        self._start_run(data, "predict")
-        self._learn_from(data)
-        self._check_trained()
-
-    def setup(self, stage: str) -> None:
-        self._probe()  # before any sharding
-        # Training needs the final weights for its optimizer. Other runs wait for the checkpoint, which may bring
-        # the tokenizer and the classes.
-        if stage == "fit":
-            if data := self._data():
-                self._start_run(data)
-                if self._head.awaits_classes:
-                    self.match_classes(data, "train")
-            self._head.forget_unmatched_classes()
-            self.untrained_weights, self._is_downloaded = [], False
-            self._weights.check_trainable(self.trainer.precision)
-            allow_unused_weights(self.trainer, self.net)
-
-    def on_fit_start(self) -> None:
-        if data := self._data():  # only now has a checkpoint given it the limit of its run
-            self.check_lengths(data, "train")
-            if self.trainer.limit_val_batches:
-                self.check_lengths(data, "val")
-        super().on_fit_start()
-
-    def _start_evaluation(self, split: SplitName) -> None:
-        for data in self._owners_of_bare_loaders(split) or filter(None, [self._data()]):
-            self._start_run(data, split)
-            if not data.has_split("train"):
-                self._check_trained()
-        super()._start_evaluation(split)
-
-    def _check_trained(self) -> None:
-        """With nothing to train on, the model is meant to be used as it was downloaded."""
-        config, name = self.net.config, self.hparams.name
-        if self.untrained_weights and not self._head.former_classes:
-            raise ValueError(
-                f"{name} has no trained {', '.join(self.untrained_weights[:3])} for the task {self.objective.name!r}, "
-                "so its results would be random. Fine-tune it first, or name a model that was trained for this task."
-            )
-        is_as_loaded = self._is_downloaded and self.objective.head and self._head.positive_class is None
-        if is_as_loaded and getattr(config, "problem_type", None) and not self.objective.fits_config(config):
-            raise ValueError(
-                f"{name} was trained for {config.problem_type}, but the task is {self.objective.name!r}. Give the "
-                "DataModule the model's own as task=."
-            )
-
-    def _check_vocabularies(self, data: TextDataModule) -> None:
-        """Refuse a tokenizer that is not the model's, by the tokens themselves. It may have further tokens."""
-        if self._vocabulary is None:
-            return
-        embeddings = token_ids.count_embeddings(self.net.config)
-        found = {
-            key: token_ids.difference(data.tokenizers[key], self._vocabulary, embeddings) for key in self._fields(data)
-        }
-        wrong = [(field, difference) for field, difference in found.items() if difference]
-        # A model that was joined from two has a vocabulary for each side, and comes with one of them.
-        if len(wrong) > hasattr(self.net.config, "decoder"):
-            remedy = f"tokenizer={self.hparams.name!r}" if self._vocabulary else "the model's own as tokenizer="
-            raise ValueError(
-                f"The tokenizer of the {wrong[0][0]} is not that of {self.hparams.name}: {wrong[0][1]}. "
-                f"Give the DataModule {remedy}."
-            )
-
-    def _start_run(self, data: TextDataModule, *splits: SplitName) -> None:
-        with torch.inference_mode(False):  # new weights must stay trainable after a test
-            self._match(data)
-        if self._has_two_sides and "predict" in splits and data.encoder("target").lacks_languages:
-            raise ValueError(LACKS_LANGUAGES)
-        self.check_lengths(data, *splits)
-
-    def _match(self, data: TextDataModule) -> None:
-        """Take the data's added tokens, its pad id and its language."""
-        self._check_vocabularies(data)
-        fields = self._fields(data)
-        for field in () if hasattr(self.net.config, "decoder") else fields:
-            is_own = bool(self._vocabulary)
-            self._has_new_tokens |= token_ids.add_embeddings(self.net, data.tokenizers[field], is_own=is_own)
-        if self._has_new_tokens:
-            self._weights.train_new_tokens()
-        exported = fields[0] if self._has_two_sides else export.field_with_most_room(data.context().encoders)
-        encoder = data.encoder(exported)
-        self._encoding = export.Encoding(data.given_tokenizer(exported), encoder)
-        self._tokenizer_options = export.tokenizer_options(encoder, getattr(data, "chat_template", None))
-        self._end_ids = getattr(data, "end_ids", None)
-        if data.has_split("train"):
-            self._trained_on = {"data": type(data).__qualname__, "arguments": data.arguments()}
-        self.hparams.pad_id = data.pad_id
-        if not positions.has_pad_id(self.net.config):
-            self.net.config.pad_token_id = data.pad_id
-        if self._has_two_sides and not (target := data.encoder("target")).lacks_languages:
-            token_ids.start_in_language(self.net, target, getattr(data, "decoder_start_id", None))
-        self.describe_architecture()
-
-    def _fields(self, data: TextDataModule) -> list[str]:
-        return ["source", "target"] if self._has_two_sides else list(data.tokenizers)
