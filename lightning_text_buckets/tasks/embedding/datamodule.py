@@ -32,7 +32,7 @@ class EmbeddingDataModule(TextDataModule):
         anchor, positive: Their columns: names, positions from 0, or a ``Template``. A list of positives gives a pair
             for each.
         negatives: One column of hard negatives or several, each with a text or a list. By default ``negative``,
-            ``negatives``, ``negative_1`` and so on, where the corpus has them. They take the positives' ``Template``.
+            ``negatives``, ``negative_1`` and so on, where the first rows have them. They get the positives' template.
         batch_size: The pairs that each rank has in a step.
         embed: What the rows to predict for are, and so which column and ``Template`` they have.
 

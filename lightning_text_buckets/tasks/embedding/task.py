@@ -11,7 +11,7 @@ from lightning_text_buckets.batching import MaxTokens
 from lightning_text_buckets.batching.no_repeats import TEXT_KEYS
 from lightning_text_buckets.common.arguments import one_of
 from lightning_text_buckets.core.context import Context, SplitName
-from lightning_text_buckets.core.field import Field, as_text_columns, columns_in
+from lightning_text_buckets.core.field import Field, TextColumn, as_text_columns, columns_in
 from lightning_text_buckets.core.objective import Objective
 from lightning_text_buckets.core.task import Peek, Task
 from lightning_text_buckets.core.template import Template
@@ -26,7 +26,8 @@ from lightning_text_buckets.tasks.embedding.texts import Texts
 from lightning_text_buckets.tokens import Text
 
 SIDES = ("anchor", "positive")
-_USUAL_NEGATIVES = ("negative", "negatives", *(f"negative_{number}" for number in range(1, 101)))
+_USUAL_NEGATIVES = ("negative", "negatives", "negative_1")
+_FURTHER_NEGATIVES = tuple(f"negative_{number}" for number in range(2, 257))
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class EmbeddingTask(Task):
     """Each pair of an anchor and a positive adds one term to the loss. Its DataModule describes the options.
 
     Attributes:
-        needs_negatives: Whether every corpus to train on must have the columns of ``negatives``.
+        needs_negatives: Whether every row to train on must have the columns of ``negatives``.
         parts: The policy by which the texts of a training batch are encoded.
     """
 
@@ -65,15 +66,14 @@ class EmbeddingTask(Task):
         return {"anchor": Field(self.anchor), "positive": Field(self.positive), "negative": Field()}
 
     def for_corpus(self, peek: Peek) -> Task:
-        """Finds the usual columns of negatives. In a mix, not every corpus need have them."""
-        is_by_position = any(isinstance(column, int) for column in columns_in([self.anchor, self.positive]))
-        wanted = self.negatives if self.negatives is not None else () if is_by_position else _USUAL_NEGATIVES
-        optional = {_negatives(at): Wanted(columns_in([each]), required=False) for at, each in enumerate(wanted)}
-        blocks = peek(self._sides(SIDES) | optional, several_only=self.negatives is not None) if wanted else []
-        found = [each for name, each in zip(optional, wanted, strict=True) if any(name in b.fields for b in blocks)]
-        if self.negatives is None:
-            return replace(self, negatives=found, needs_negatives=False)
-        return replace(self, needs_negatives=len(found) < len(wanted))
+        """Finds the usual columns of negatives. Named ones that some row has need not be in every row or corpus."""
+        if any(isinstance(column, int) for column in columns_in([self.anchor, self.positive, *(self.negatives or ())])):
+            return self
+        if self.negatives is not None:
+            return replace(self, needs_negatives=self._found(peek, self.negatives) != list(self.negatives))
+        found = self._found(peek, _USUAL_NEGATIVES)
+        found += self._found(peek, _FURTHER_NEGATIVES) if _USUAL_NEGATIVES[-1] in found else []
+        return replace(self, negatives=found, needs_negatives=False)
 
     def inherit(self, saved: Mapping[str, Any]) -> Task:
         return replace(self, negatives=saved["negatives"], needs_negatives=False) if self.negatives is None else self
@@ -81,11 +81,10 @@ class EmbeddingTask(Task):
     def columns(self, split: SplitName) -> WantedColumns:
         if split == "predict":
             return self._sides([self.embed])
-        required = split == "train" and self.needs_negatives
-        negatives = enumerate(self.negatives or ())
-        return self._sides(SIDES) | {
-            _negatives(at): Wanted(columns_in([each]), required=required) for at, each in negatives
-        }
+        is_sparse = not self.needs_negatives
+        wanted = partial(Wanted, required=split == "train" and not is_sparse, sparse=is_sparse)
+        negatives = {_negatives(at): wanted(columns_in([each])) for at, each in enumerate(self.negatives or ())}
+        return self._sides(SIDES) | negatives
 
     def texts(self, block: Block, name: str) -> list[Text]:
         if name == "negative":
@@ -135,6 +134,15 @@ class EmbeddingTask(Task):
     def objective(self, context: Context) -> Objective:
         fixed = {"query": _fixed(self.anchor), "document": _fixed(self.positive)}
         return Contrastive(templates={role: each for role, each in fixed.items() if each})
+
+    def _found(self, peek: Peek, texts: Sequence[TextColumn]) -> list[TextColumn]:
+        """The texts for which any of the first rows has a value, of whatever form."""
+        sparse = partial(Wanted, kind="value", required=False, sparse=True)
+        wanted = {_negatives(at): sparse(columns_in([each])) for at, each in enumerate(texts)}
+        blocks = peek(self._sides(SIDES) | wanted) if texts else []
+        columns = ((name, column) for block in blocks for name, own in block.fields.items() for column in own)
+        present = {name for name, column in columns if any(cell != b"null" for cell in column.to_pylist())}
+        return [each for name, each in zip(wanted, texts, strict=True) if name in present]
 
     def _sides(self, names: Sequence[str]) -> dict[str, Wanted]:
         return {name: Wanted(columns_in([getattr(self, name)])) for name in names}

@@ -15,6 +15,8 @@ from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.ragged import Array, row_lengths
 from lightning_text_buckets.tokens import BadRow, Joined, Text
 
+_SAVED_LIST = r"""(?s)^\[(['"].*['"])?\]$"""
+
 
 class Texts(NamedTuple):
     """Texts before they are tokenized.
@@ -38,6 +40,8 @@ class Texts(NamedTuple):
         if lists and len(columns) == 1 and holds_text_lists(cells := columns[0]):
             cells = pc.if_else(row_lengths(cells) > 0, cells, pa.scalar([""], cells.type))
             columns, rows = [cells.flatten()], rows.repeat(row_lengths(cells))
+        elif lists and len(columns) == 1 and pa.types.is_string(cells.type):
+            _refuse_saved_lists(cells, block, name)
         for column in (column for column in columns if not pa.types.is_string(column.type)):
             row = int((row_lengths(column) > 0).argmax())
             raise CorpusError(f"{block.locate(row)}: {name} must be a text, got the list {column[row].as_py()!r:.80}")
@@ -66,3 +70,13 @@ class Texts(NamedTuple):
             return context.encoders[field].encode([self.text])
         except BadRow as error:
             raise CorpusError(f"{block.locate(int(self.rows[error.row]))}: in the {field}, {error}") from None
+
+
+def _refuse_saved_lists(cells: pa.Array, block: Block, name: str) -> None:
+    """A corpus of code may have such a text here and there, but not in every row."""
+    is_list = pc.match_substring_regex(cells, _SAVED_LIST)
+    if pc.any(is_list).as_py() and pc.all(pc.or_(is_list, pc.equal(cells, ""))).as_py():
+        raise CorpusError(
+            f"{block.locate(pc.index(is_list, True).as_py())}: the column of {name} holds lists that were saved as "
+            "text, and each would be taken for one text. Save the file as JSON Lines or Parquet"
+        )

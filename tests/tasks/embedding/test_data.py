@@ -49,6 +49,12 @@ def test_the_usual_columns_of_negatives_are_found_in_whichever_corpus_has_them()
     numbered = write_csv("numbered.csv", [pair | {"negative_1": "c", "negative_2": "d e"}])
     assert rows_of(EmbeddingDataModule(numbered)) == [("a", "b", "c", "d e")]
     assert rows_of(EmbeddingDataModule(numbered, negatives=[])) == [("a", "b")]
+    for rows in [pair, pair | {"negative": "c"}], [pair | {"negative": "c"}, pair]:
+        assert rows_of(EmbeddingDataModule(write_jsonl("some.jsonl", rows))) == [("a", "b"), ("a", "b", "c")]
+    with pytest.raises(CorpusError, match="negatives"):
+        rows_of(EmbeddingDataModule([pair | {"negatives": [{"text": "c"}]}]))
+    with pytest.raises(CorpusError, match="line 2: the column of negatives holds lists that were saved as text"):
+        rows_of(EmbeddingDataModule(write_csv("lists.csv", [pair | {"negatives": ["c", "d"]}])))
     mix = Mix({"pairs": write_csv("pairs.csv", [pair]), "triplets": [pair | {"negative": "c"}]})
     for negatives in None, "negative":
         assert rows_of(EmbeddingDataModule(mix, negatives=negatives)) == [("a", "b"), ("a", "b", "c")]
