@@ -1,7 +1,7 @@
 """Time and memory to plan an epoch of pairs, beside the sorting that fairseq does for the same job.
 
     python -m benchmarks.planning [--data ../shared] [--millions 1 10 100]
-    python -m benchmarks.planning --shared [--millions 0.1 1 4]
+    python -m benchmarks.planning --shared [--millions 1 3]
 
 The baseline is a NumPy permutation and two stable argsorts; fairseq's cut into batches would come on top. Ours is
 everything from the lengths to every rank's batches. The baseline is timed on 32-bit lengths, as fairseq stores
@@ -27,7 +27,7 @@ from lightning_text_buckets.store.columns import TokenColumn
 from lightning_text_buckets.store.table import ExampleTable
 
 # The tokens of a prefix that all rows have, and how many rows have each passage.
-KINDS = {"one system prompt": (64, 0), "5 rows a passage": (8, 5), "200 rows a passage": (8, 200), "nothing": (0, 1)}
+KINDS = {"one system prompt": (64, 0), "5 rows a passage": (8, 5), "200 rows a passage": (8, 200), "by chance": (0, 1)}
 
 
 def resampled(pairs, count):
@@ -141,7 +141,7 @@ def main():
     parser.add_argument("--baseline-up-to", type=float, default=10, help="in millions; it takes minutes at 100")
     options = parser.parse_args()
     if options.shared:
-        print_shared(options.millions or [0.1, 1, 4])
+        print_shared(options.millions or [1, 3])
         return
 
     pairs = np.load(options.data / "lengths" / f"{options.corpus}.npy")

@@ -1,6 +1,5 @@
 """How a ``HuggingFaceModel`` takes to the data of a run, or refuses it."""
 
-
 import torch
 
 from lightning_text_buckets.core.task import SplitName

@@ -326,9 +326,8 @@ class Pipeline:
 
         if column != PREFIXES:  # the table has the others
             return self.row_keys(name, table, column)
-        return Prefixes(
-            **self._cached(PREFIXES, split, [key, causal_labels(self.task.inputs(self.context(name)))], build).arrays
-        )
+        labels = causal_labels(self.task.inputs(self.context(name)))
+        return Prefixes(**self._cached(PREFIXES, split, [key, labels], build).arrays)
 
     def _weighted(self, selection: Selection) -> Selection:
         labels, by_class = self.task.labelling, self.class_weights()
