@@ -6,7 +6,17 @@ import sys
 
 BATCHING = ["efficiency", "planning", "packing", "loader", "packed_loader", "training", "quality"]
 BESIDE_TRAINERS = ["finetuning", "decoder", "shared_prefixes", "preference", "embedding", "labels", "chat_templates"]
-OTHERS = ["step", "tokenizing", "streaming", "stream_ranks", "predicting", "long_rows", "lr_finder", "workers"]
+OTHERS = [
+    "step",
+    "tokenizing",
+    "preparing",
+    "streaming",
+    "stream_ranks",
+    "predicting",
+    "long_rows",
+    "lr_finder",
+    "workers",
+]
 ON_A_CPU = ["lengths", *BATCHING, *BESIDE_TRAINERS, *OTHERS]
 WITHOUT_DATA = ["step", "loader", "packed_loader", "long_rows", "workers", "gpu"]
 

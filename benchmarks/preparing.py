@@ -89,8 +89,12 @@ def loader(paths, folder):
     """The view over units against the same rows in one unit."""
     (folder / "one.tsv").write_bytes(b"\n".join(path.read_bytes() for path in paths[:4]))
     loaders = [pairs(files, folder / "cache").train_dataloader() for files in (paths[:4], folder / "one.tsv")]
-    view, whole = zip(*([seconds_for(lambda each=each: sum(1 for _ in each)) for each in loaders] for _ in range(7)), strict=True)
-    print(f"An epoch over four units takes {statistics.median(view) / statistics.median(whole):.2f} of the time over one.")
+    view, whole = zip(
+        *([seconds_for(lambda each=each: sum(1 for _ in each)) for each in loaders] for _ in range(7)), strict=True
+    )
+    print(
+        f"An epoch over four units takes {statistics.median(view) / statistics.median(whole):.2f} of the time over one."
+    )
 
 
 def workers(paths, folder, repeats):
@@ -129,7 +133,7 @@ def main():
     parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--lines", type=int, default=25_000, help="in each of the thirteen files")
-    parser.add_argument("--small-files", type=int, default=2000)
+    parser.add_argument("--small-files", type=int, default=400)
     parser.add_argument("--repeats", type=int, default=3, help="of the runs on workers, whose median is reported")
     options = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

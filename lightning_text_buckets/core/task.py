@@ -60,6 +60,7 @@ class Task(ABC):
             which are held out of the training split are tokenized once.
         learns_from_sample: Whether ``learn`` makes do with the first block of each corpus of a stream, and with no
             block where there is no training split. Otherwise those need a checkpoint.
+        caches_facts: Whether ``learn`` uses no tokenizer, so that its result is cached and a warm start reads no row.
         windows: When a long row is split, by an ``encode`` that calls ``context.windows``: ``"never"``, ``"on
             request"`` by ``overlong="split"``, ``"by default"``, or ``"always"``, even in place of a truncation.
         default_overlap: The share of ``max_length`` that windows have in common, unless the user gave ``overlap``.
@@ -68,6 +69,7 @@ class Task(ABC):
     augmented_splits: ClassVar[Sequence[SplitName]] = ("train",)
     evaluates_as_trained: ClassVar[bool] = False
     learns_from_sample: ClassVar[bool] = False
+    caches_facts: ClassVar[bool] = False
     windows: ClassVar[WindowUse] = "never"
     default_overlap: ClassVar[float] = 0.0
 

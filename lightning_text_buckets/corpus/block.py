@@ -1,7 +1,8 @@
 """The unit in which every reader hands over its rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -76,3 +77,35 @@ class Block:
         }
         numbers = None if self.row_numbers is None else self.row_numbers[rows]
         return replace(self, fields=fields, locate=self.locate[rows], row_numbers=numbers)
+
+
+@dataclass(frozen=True)
+class _PlacesInFiles(Places):
+    """The numbers count through the rows of several `parts`."""
+
+    parts: Sequence[Places] = ()
+
+    def __call__(self, row: int) -> str:
+        return locate_row(self.parts, int(self.numbers[row]))
+
+
+def merge_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Join neighbours of one kind, since a block costs a task nearly as much with few rows as with many."""
+
+    def kind(block: Block) -> object:
+        types = {name: [array.type for array in arrays] for name, arrays in block.fields.items()}
+        is_alone = block.possible_header_line is not None  # which stands for a line of one file
+        return object() if is_alone else (types, block.class_names, block.has_schema)
+
+    for _, alike in groupby(blocks, kind):
+        first, *others = run = list(alike)
+        if not others:
+            yield first
+            continue
+        fields = {
+            name: [pa.concat_arrays(column) for column in zip(*(block.fields[name] for block in run), strict=True)]
+            for name in first.fields
+        }
+        places = [block.locate for block in run]
+        locate = _PlacesInFiles(first.locate.name, "row", range(sum(map(len, run))), parts=places)
+        yield replace(first, fields=fields, locate=locate)

@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from lightning_text_buckets.common.verification import RECEIPT_SECONDS
 from lightning_text_buckets.corpus import READER_VERSION
 from lightning_text_buckets.corpus.sources.files import Stamp, StoredFile
 from lightning_text_buckets.store.builder import Builder, Job, runs_of
 from lightning_text_buckets.store.cache import Recipe
-from lightning_text_buckets.store.verification import RECEIPT_SECONDS
 from lightning_text_buckets.store.writer import Writer
 
 LEAST_BYTES = 1 << 20  # less is read as quickly as it is looked up

@@ -113,7 +113,7 @@ class Pipeline:
     def context(self, name: SplitName) -> Context:
         """What the task is given for a split. It has the classes only once `learn_classes` has found them."""
         if not self._knows_facts:
-            self.learned = replace(self.learned, facts=plain(self.task.learn(self._blocks_to_learn(), self.tokenizers)))
+            self.learned = replace(self.learned, facts=self._learn_facts())
             self._knows_facts = True
         return Context(self.task, name, self.tokenizers, self.limits, self.learned)
 
@@ -386,11 +386,25 @@ class Pipeline:
                 yield from (whole(text) for name in fields for text in task.texts(block, name))
 
         key: list[Any] = [trainable.fingerprint, list(fields), cache_key(task), self.tokenizers.functions_key(split)]
-        key.append([self.subsets.settings(), task.labelling and cache_key(task.labelling)] if self.subsets else None)
+        key.append(self._subset_key())
         entry = self._cached("vocabulary", split, key, lambda writer: trainable.fit(texts(writer)).state())
         tokenizer = restore_tokenizer(entry.meta, like=trainable)
         assert tokenizer is not None
         return tokenizer
+
+    def _learn_facts(self) -> dict[str, Any]:
+        def learn() -> dict[str, Any]:
+            return plain(self.task.learn(self._blocks_to_learn(), self.tokenizers))
+
+        if not self.task.caches_facts or self.splits.streaming or not self.has("train"):
+            return learn()
+        with _reporting(split := self.splits["train"][0]):
+            return self._cached("facts", split, [cache_key(self.task), self._subset_key()], lambda writer: learn()).meta
+
+    def _subset_key(self) -> Any:
+        """What, beside the task and the corpus, decides the rows to train on."""
+        labels = self.task.labelling
+        return [self.subsets.settings(), labels and cache_key(labels)] if self.subsets else None
 
     def _blocks_to_learn(self) -> Iterator[Block]:
         """A generator, so that a task which reads none of it needs no training split."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_text_buckets.corpus import Block, Corpus
+from lightning_text_buckets.corpus.block import merge_blocks
 from lightning_text_buckets.corpus.units import Unit
 from lightning_text_buckets.prepare.splits import FileCheck, Split
 from lightning_text_buckets.store.builder import Job
@@ -17,10 +18,16 @@ from lightning_text_buckets.store.writer import Writer
 
 Encode = Callable[[Block], ExampleTable]
 
+# An entry costs as much as a tiny file does. So where there are many of those, about 32 share one, and a block.
+MANY_FILES, _TINY_BYTES = 256, 1 << 16
+_USUAL_GROUP, _LARGEST_GROUP = 32, 128
+
 
 class _Planned(NamedTuple):
+    """The job of one entry, which holds one unit or a group of tiny ones."""
+
     corpus: Corpus
-    unit: Unit
+    units: list[Unit]
     job: Job
 
 
@@ -32,16 +39,15 @@ def table_entry(split: Split, key: Mapping[str, Any], encode: Encode, descriptio
     recipe = partial(Recipe, description=description, corpus=split.files)
     planned, jobs = list[_Planned](), list[Job]()
     for number, corpus in enumerate(split.corpora):
-        for index, part in enumerate(corpus.parts):
-            units, content = corpus.units_of(index), corpus.fingerprint_of([part])
-            if len(units) > 1 and split.check(blocks := iter(())) is not blocks:  # it judges a file as a whole
-                check = recipe({"checked": content, "by": check_key}, partial(_check_file, part, split.check))
-                jobs.append(Job(check._replace(description=f"{split.title}: check"), 0))
-            for unit in units:
-                own_key = {**key, "unit": [number, content, repr(unit.span)]}
-                build = partial(_build_unit, unit, number, split.check if unit.is_whole else iter, encode)
-                jobs.append(Job(recipe(own_key, build), unit.nbytes, in_memory=not part.stored_files))
-                planned.append(_Planned(corpus, unit, jobs[-1]))
+        for units, contents in _groups(corpus):
+            part, span = units[0].part, units[0].span
+            if span and not span.start and split.check(blocks := iter(())) is not blocks:  # it judges a whole file
+                check = partial(_check_file, part, split.check)
+                jobs.append(Job(Recipe([check_key, contents], check, f"{split.title}: check", split.files), 0))
+            build = partial(_build_units, units, number, iter if span else split.check, encode)
+            own = recipe({**key, "units": [number, contents, repr(span)]}, build)
+            jobs.append(Job(own, sum(unit.nbytes for unit in units), in_memory=not part.stored_files))
+            planned.append(_Planned(corpus, units, jobs[-1]))
     builder.build(jobs, description)
     entries = _entries_with_rows(split, planned)
     if len(planned) == 1:
@@ -50,31 +56,47 @@ def table_entry(split: Split, key: Mapping[str, Any], encode: Encode, descriptio
     return builder.cache.open(recipe(joined_key, partial(join_tables, entries)), JoinedEntry)
 
 
+def _groups(corpus: Corpus) -> Iterator[tuple[list[Unit], list[str]]]:
+    """The units of each entry, and their files' fingerprints. Those end the groups, so a new file changes only one."""
+    units = [unit for index in range(len(corpus.parts)) for unit in corpus.units_of(index)]
+    is_tiny = [unit.is_whole and 0 < unit.nbytes < _TINY_BYTES for unit in units]
+    are_many, start, contents = sum(is_tiny) >= MANY_FILES, 0, list[str]()
+    for stop, unit in enumerate(units, 1):
+        contents.append(corpus.fingerprint_of([unit.part]))
+        has_room = len(contents) < _LARGEST_GROUP and int(contents[-1], 16) % _USUAL_GROUP
+        if not (are_many and has_room and is_tiny[stop - 1 : stop + 1] == [True, True]):
+            yield units[start:stop], contents
+            start, contents = stop, []
+
+
 def _check_file(part: Any, check: FileCheck, writer: Writer) -> None:
     deque(check(part.blocks()), 0)
 
 
-def _build_unit(unit: Unit, corpus: int, check: FileCheck, encode: Encode, writer: Writer) -> dict[str, Any]:
-    rows, fields = 0, dict[tuple[str, ...], None]()
+def _build_units(units: list[Unit], corpus: int, check: FileCheck, encode: Encode, writer: Writer) -> dict[str, Any]:
+    """Returns the number of `rows` that were read, and each set of `fields` with the first unit that gave it."""
+    rows, fields = 0, dict[tuple[str, ...], int]()
 
     def blocks() -> Iterator[Block]:
         nonlocal rows
-        for block in check(unit.blocks()):
-            yield replace(block, corpus=corpus)
-            rows, fields[tuple(block.fields)] = rows + len(block), None
-            writer.advance(len(block))
+        for number, unit in enumerate(units):
+            for block in check(unit.blocks()):
+                rows += len(block)
+                fields.setdefault(tuple(block.fields), number)
+                yield replace(block, corpus=corpus)
+                writer.advance(len(block))
 
-    build_table(blocks(), encode, writer)
-    return {"rows": rows, "fields": list(fields)}
+    build_table(merge_blocks(blocks()) if len(units) > 1 else blocks(), encode, writer)
+    return {"rows": rows, "fields": list(fields.items())}
 
 
 def _entries_with_rows(split: Split, planned: list[_Planned]) -> Iterator[Entry]:
     """Open one unit at a time, and raise for what only several of them show."""
     rows, arrays, rows_before = 0, set[str](), 0
-    for (corpus, unit, job), following in zip(planned, [*planned[1:], None], strict=True):
+    for (corpus, units, job), following in zip(planned, [*planned[1:], None], strict=True):
         entry = split.builder.cache.open(job.recipe)
-        for fields in entry.meta["fields"]:
-            corpus.check_fields(fields, unit.part.name)
+        for fields, number in entry.meta["fields"]:
+            corpus.check_fields(fields, units[number].part.name)
         if entry.meta["rows"]:
             arrays = arrays or set(entry.arrays)
             refuse_other_arrays(arrays, entry.arrays, partial(split.locate, rows))

@@ -26,8 +26,8 @@ from tqdm.auto import tqdm
 
 from lightning_text_buckets.common import locks
 from lightning_text_buckets.common.plain import digest
+from lightning_text_buckets.common.verification import verify
 from lightning_text_buckets.corpus.sources.urls import withhold
-from lightning_text_buckets.store.verification import verify
 from lightning_text_buckets.store.writer import Writer as Writer
 
 # Raise this when the same key comes to mean other arrays.

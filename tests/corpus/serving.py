@@ -123,4 +123,8 @@ def server(monkeypatch):
 
 
 def kept():
-    return [path for path in Path("downloads").rglob("*") if path.is_file() and path.suffix not in (".lock", ".json")]
+    return [
+        path
+        for path in Path("downloads").rglob("*")
+        if path.is_file() and path.suffix not in (".lock", ".json", ".verified")
+    ]

@@ -23,6 +23,7 @@ from lightning_text_buckets import (
     CorpusError,
     ExampleTable,
     MaxTokens,
+    QuestionAnsweringDataModule,
     Task,
     TextDataModule,
 )
@@ -155,6 +156,22 @@ def test_a_new_file_costs_only_itself_and_copies_no_large_unit(small_units, monk
     assert batches == batches_of(shards(cache_dir="fresh"))
 
 
+def test_many_tiny_files_share_entries_and_a_new_one_costs_only_its_group(monkeypatch):
+    write_shards(100, rows=2, first=1)
+    apart = batches_of(shards(cache_dir="apart"))
+    monkeypatch.setattr("lightning_text_buckets.prepare.units.MANY_FILES", 100)
+    monkeypatch.setattr("lightning_text_buckets.prepare.units._USUAL_GROUP", 8)
+    assert batches_of(shards()) == apart
+    assert 4 < len(list_entries(Cache())) < 30
+    encoded()
+    write_shards(1)
+    shards().setup()
+    assert len(encoded()) == 1
+    write_jsonl("50.jsonl", [{"text": "w1", "label": "a"}, {"text": "w1", "label": "d"}])
+    with pytest.raises(CorpusError, match=r"50\.jsonl, line 2: "):
+        ClassificationDataModule("*.jsonl", classes=list("abc")).setup()
+
+
 def test_a_killed_build_keeps_its_finished_units():
     write_shards(5)
     Path("stop").write_text("3.jsonl")
@@ -222,6 +239,13 @@ def test_a_warm_start_reads_no_file_and_a_change_of_the_same_size_and_time_is_fo
     assert classes() == list("abce")
     with pytest.raises(CorpusError, match=r"1\.jsonl has changed"):
         begun.setup()
+
+
+def test_what_a_task_learns_from_the_rows_is_not_read_again(monkeypatch):
+    write_jsonl("a.jsonl", [{"question": "w1", "context": "w1 w2", "answers": "w2"}] * 3)
+    QuestionAnsweringDataModule("a.jsonl").setup()
+    monkeypatch.setattr("lightning_text_buckets.prepare.splits.Split.blocks", lambda *_: iter(()))
+    assert QuestionAnsweringDataModule("a.jsonl").context().learned.facts == {"no_answer": False}
 
 
 def test_a_worker_that_does_not_see_the_cache_says_so():

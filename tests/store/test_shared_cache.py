@@ -8,8 +8,7 @@ from threading import Barrier
 import pytest
 from filelock import FileLock
 
-from lightning_text_buckets.common import locks
-from lightning_text_buckets.store import verification
+from lightning_text_buckets.common import locks, verification
 from lightning_text_buckets.store.cache import Cache
 from tests.corpus.reading import read
 from tests.corpus.serving import CONTENT, ROWS, kept, server  # noqa: F401
@@ -114,6 +113,15 @@ def test_a_receipt_holds_for_one_machine_and_a_few_minutes(readings, monkeypatch
     be_machine("elsewhere", monkeypatch.setattr)
     open_entry(never)
     assert len(readings) == 2
+
+
+def test_a_download_has_a_receipt_too(server, readings):  # noqa: F811
+    server.files["/large.csv"] = b"text,label\n" + b"some more text,a\n" * 5000
+    rows = read(f"{server.url}/large.csv")
+    time.sleep(0.02)
+    read(f"{server.url}/large.csv")
+    readings.clear()
+    assert (read(f"{server.url}/large.csv"), len(readings)) == (rows, 0)
 
 
 def test_damage_that_keeps_the_size_and_the_time_voids_the_receipt():

@@ -144,6 +144,9 @@ def read_json_lines(text: Iterator[bytes], file: StoredFile, request: Request) -
             more, runs = peek(runs) if len(rows) == 1 else (lines, runs)
             reader = records.start(rows, numbers, is_lone=not more)
             schema = _arrow_schema(rows[0], reader)
+            if len(lines) <= SAMPLE_ROWS:  # all are parsed already
+                yield from records.blocks(reader, rows, numbers)
+                continue
         if schema and (table := _parse_with_arrow(lines, schema, reader)):
             columns: dict[str, list[Values]] = {
                 field: [table[key].combine_chunks() for (key,) in paths] for field, paths in reader.paths.items()

@@ -18,6 +18,7 @@ import xxhash
 
 from lightning_text_buckets.common import locks
 from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.common.verification import verify
 from lightning_text_buckets.corpus.block import BLOCK_BYTES
 from lightning_text_buckets.corpus.sources.remote import (
     Validators,
@@ -32,6 +33,7 @@ from lightning_text_buckets.corpus.spec import CorpusError
 log = logging.getLogger(__name__)
 
 EMPTY = Path(os.devnull)
+_COPY = "[!.]" * 32  # and no receipt beside it
 _LAUNCH_SECONDS = 600  # the ranks of one launch ask within this time; later, its process id may be another's
 
 # Opens the URL, and fills in the validators of what it opened.
@@ -119,10 +121,10 @@ class Download:
 
     def copies(self) -> list[Path]:
         """What is stored for the URL, be it intact or not."""
-        return list(self._folder.glob("*"))
+        return list(self._folder.glob(_COPY))
 
     def earliest_copy(self) -> Path | None:
-        return _first_intact([*self._superseded(0).glob("*"), *self.copies()])
+        return _first_intact([*self._superseded(0).glob(_COPY), *self.copies()])
 
     def fetch(self, open_remote: OpenRemote, silent: dict[str, str]) -> Path:
         """The copy, which is downloaded unless an intact and current one is there. An empty file is not kept."""
@@ -244,10 +246,10 @@ def _digest_of(content: BinaryIO) -> str:
 
 def _first_intact(copies: list[Path]) -> Path | None:
     for copy in copies:
-        with suppress(FileNotFoundError), copy.open("rb") as stored:  # another process may have just moved it
-            if checksum(stored) == copy.name:
-                locks.note_use(copy.parent)
-                return copy
+        with suppress(FileNotFoundError, ValueError), copy.open("rb") as stored:  # another process may have moved it
+            verify(copy.parent, {stored: copy.name})
+            locks.note_use(copy.parent)
+            return copy
     return None
 
 

@@ -42,6 +42,7 @@ class QuestionAnsweringTask(Task):
     windows = "by default"
     default_overlap = 0.25
     learns_from_sample = True
+    caches_facts = True
 
     def __post_init__(self) -> None:
         for name in "question", "context":
