@@ -53,6 +53,10 @@ def _private_cache_and_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _usual_log_level():
-    """A Hydra app that an earlier test ran has lowered it for every library."""
-    logging.root.setLevel(logging.WARNING)
+def _logging_as_it_was():
+    """A Hydra app sets up logging for the whole process, with handlers whose streams close as its test ends."""
+    level, handlers = logging.root.level, set(logging.root.handlers)
+    yield
+    logging.root.setLevel(level)
+    for handler in set(logging.root.handlers) - handlers:
+        logging.root.removeHandler(handler)
