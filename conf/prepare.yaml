@@ -3,8 +3,8 @@ defaults:
   - common
   - _self_
   - engine: local
-  - batching: max_tokens
-  - tokenizer: word
+  - batching: auto
+  - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
   - optional recipe: ${oc.select:model,none}_${oc.select:data/reference_model,classifier}

@@ -2,11 +2,13 @@
 
 import os
 import re
+from importlib.resources import files
 from pathlib import Path
 
 import dask
 import psutil
 import pytest
+import yaml
 
 from lightning_text_buckets.cli.cluster.engines import dask_engine, stand_ins
 from lightning_text_buckets.store.cache import Cache
@@ -34,6 +36,14 @@ def test_the_job_finds_all_that_it_needs_and_the_listing_joins_the_units(capsys)
     assert entries() == prepared
     ltb("cache")
     assert re.search(r"train: tokens \([45] entries\)", capsys.readouterr().out)  # the joined one may be in use
+
+
+def test_the_groups_have_the_defaults_of_ltb_train():
+    def groups(command):
+        defaults = yaml.safe_load((files("lightning_text_buckets.conf") / f"{command}.yaml").read_bytes())["defaults"]
+        return [each for each in defaults if isinstance(each, dict) and "engine" not in each]
+
+    assert groups("prepare") == groups("train")[-len(groups("prepare")) :]
 
 
 @pytest.mark.parametrize(
