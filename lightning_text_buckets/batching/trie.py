@@ -143,7 +143,7 @@ def _fill_bins(sizes: Ints, level: _Level, width: int, best_fits: int, rng: np.r
 
 
 def _next_fit(sizes: Ints, level: _Level, rooms: Ints, rng: np.random.Generator) -> Ints:
-    """Shuffle each node's branches, and begin a bin wherever the next has no room. Runs of them are cut side by side."""
+    """Shuffle each node's branches, and begin a bin wherever the next has no room. Long runs are cut side by side."""
     order = sort_rows(len(sizes), lambda chunk: level.nodes[chunk], len(rooms), rng)
     before = _running_totals(sizes.take(order))
     reach = rooms.astype(np.int64) * _BINS_IN_RUN

@@ -47,7 +47,7 @@ def find_prefixes(table: ExampleTable, inputs: Inputs, rows: Array) -> Prefixes:
     order = _sorted(column.ids, starts + root, stems - root)
     starts, stems = starts[order] + root, stems[order]
     common = root + _common(compared, starts[:-1], starts[1:], np.minimum(stems[:-1], stems[1:]) - root)
-    ranks = np.empty(len(rows), np.int32 if len(rows) < 2**31 else np.int64)
+    ranks: Array = np.empty(len(rows), np.int32 if len(rows) < 2**31 else np.int64)
     ranks[order] = np.arange(len(rows))
     dtype = np.int16 if stems.max() < 2**15 else np.int32
     return Prefixes(ranks, stems.astype(dtype), np.append(0, common).astype(dtype))

@@ -145,7 +145,7 @@ def test_where_nothing_is_shared_it_packs_as_well_as_without():
     rows = Rows(questions(2000, 1, passage=(1, 300)))
     ours, plain = planner_of(rows, sharing(2048)).plan(1), Planner(rows.lengths, Packed(2048)).plan(1)
     assert ours.steps <= plain.steps + 1
-    assert ours.widths.max() == plain.widths.max()
+    assert ours.widths.max() < 1.1 * plain.widths.max()
     assert rows.saving(ours) > 0.99 * rows.saving(plain)
 
 

@@ -113,7 +113,7 @@ def test_prefixes_are_found_once(monkeypatch):
 def test_what_has_no_decoder_rows_is_refused():
     with pytest.raises(ValueError, match="share_prefixes needs"):
         Seq2SeqDataModule(pairs(9), batching=Packed(share_prefixes=True)).train_dataloader()
-    with pytest.raises(ValueError, match="share_prefixes needs .* LengthBatchSampler"):
+    with pytest.raises(ValueError, match=r"share_prefixes needs .* LengthBatchSampler"):
         LengthBatchSampler([3, 4], SHARING)
-    with pytest.raises(ValueError, match="share_prefixes needs .* DatasetDataModule"):
+    with pytest.raises(ValueError, match=r"share_prefixes needs .* DatasetDataModule"):
         DatasetDataModule([[1]], lengths=len, collate=lambda rows, sequences: rows, batching=SHARING).train_dataloader()
