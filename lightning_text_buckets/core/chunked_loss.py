@@ -67,7 +67,7 @@ def linear_cross_entropy(
     job = _Job(targets, transform, torch.get_autocast_dtype(device) if is_autocast else weight.dtype)
     if not torch.is_grad_enabled():
         return targets.reduce(job.run(states, weight, bias)[0])
-    return _ChunkedLoss.apply(states, weight, bias, job)  # type: ignore[no-untyped-call]
+    return _ChunkedLoss.apply(states, weight, bias, job)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -219,13 +219,13 @@ class Batch:
 
     def label_places(self, key: str = "labels") -> LabelPlaces:
         """Where the labels of tokens are, found without waiting for the device as ``labels != -100`` would."""
-        labels, shift = self.inputs.get(key, self.side.get(key)), int(self._facts.causal)
-        lines, columns, before = _find_labels(labels, shift)
+        labels = (self.side | self.inputs)[key]
+        lines, columns, before = _find_labels(labels, int(self._facts.causal))
         return LabelPlaces((lines, columns), (lines, before), labels[lines, columns])
 
     def label_weights(self, key: str = "labels") -> Tensor:
         """In the shape of the labels of tokens, what ``weighted_sum`` multiplies each one's loss by."""
-        labels = self.inputs.get(key, self.side.get(key))
+        labels = (self.side | self.inputs)[key]
         return self._by_label(labels, labels, key)[1]
 
     def _with_weights(self, losses: Tensor, key: str) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 # For each tensor on a device: the tensor that it was copied from, and the versions of both at that time.
-_originals: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_originals: Any = WeakIdKeyDictionary()
 
 
 def moved(tensor: Tensor, device: torch.device | str | int, non_blocking: bool) -> Tensor:
