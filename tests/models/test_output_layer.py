@@ -154,28 +154,25 @@ class Sharded(models.HuggingFaceModel):
             return super().training_step(batch, batch_idx)
 
 
-def losses_after_a_step(rows_a_batch):
-    """Under DDP, and with the output layer sharded with the network, by itself, and with the LightningModule."""
-    found = []
-    for units in (), ["net"], ["net.lm_head", "net"], [""]:
-        data = make_data("causal", "ours", 6, tokenizer="./tiny-gemma2", batching=FixedSize(rows_a_batch))
-        model = Sharded.from_data(data, "./tiny-gemma2", text_metrics=[])
-        model.units = units
-        trainer = (parallel_trainer if units else make_trainer)(max_epochs=2)
-        trainer.fit(model, data)
-        found.append((trainer.callback_metrics["val/loss"].item(), model.most.lines))
-    return found
+def after_a_step(rows_a_batch, units=()):
+    data = make_data("causal", "ours", 6, tokenizer="./tiny-gemma2", batching=FixedSize(rows_a_batch))
+    model = Sharded.from_data(data, "./tiny-gemma2", text_metrics=[])
+    model.units = units
+    trainer = (parallel_trainer if units else make_trainer)(max_epochs=1, num_sanity_val_steps=0)
+    trainer.fit(model, data)
+    return trainer.callback_metrics["val/loss"].item(), model.most.lines
 
 
 def in_chunks():
+    """Under DDP, and with the output layer sharded with the network, by itself, and with the LightningModule."""
     with small_chunks():
-        return losses_after_a_step(3)
+        return [after_a_step(3, units) for units in ((), ["net"], ["net.lm_head", "net"], [""])]
 
 
 @pytest.mark.ranks
 def test_on_two_ranks_it_trains_as_one_process_does_with_whole_logits():
     make_data("causal", "gemma2", config={"tie_word_embeddings": False})
-    (expected, lines), *_ = losses_after_a_step(6)
+    expected, lines = after_a_step(6)
     assert lines > CHUNK
     for found in on_ranks(2, in_chunks, timeout=120):
         assert found == [(pytest.approx(expected, rel=1e-5), CHUNK)] * 4

@@ -14,6 +14,7 @@ from lightning_text_buckets import (
     MaxTokens,
     Packed,
     PaddingMonitor,
+    PreferenceDataModule,
     QuestionAnsweringDataModule,
     models,
 )
@@ -90,6 +91,14 @@ def test_an_embedding_model_never_waits(policy):
     rows = [{"anchor": text, "positive": "w1", "negatives": ["w2", "w3"]} for text in sentences(24)]
     data = EmbeddingDataModule(rows, tokenizer=save_tiny("bert"), batching=policy, batch_size=4)
     assert waits_in_fit(models.HuggingFaceModel.from_data(data, "./tiny-bert"), data)[0].ours == {}
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward"])
+def test_a_model_of_preferences_never_waits(objective):
+    rows = [{"prompt": text, "chosen": " w1 w2", "rejected": " w3"} for text in sentences(24)]
+    data = PreferenceDataModule(rows, tokenizer=save_tiny("llama", causal=True), batching=PADDED)
+    model = models.HuggingFaceModel.from_data(data, "./tiny-llama", objective=objective)
+    assert waits_in_fit(model, data)[0].ours == {}
 
 
 class Ordinary(Toy):
