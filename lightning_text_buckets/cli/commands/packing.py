@@ -44,6 +44,7 @@ def _is_left_to_us(config: DictConfig) -> bool:
     return (
         HydraConfig.get().runtime.choices.get("batching") == "auto"
         and OmegaConf.select(config, "batching._target_") == _PADDED
+        and "batching" in config.data
         and OmegaConf.is_interpolation(config.data, "batching")
         and has_our_target(config.data)
         and has_our_target(config.model)
