@@ -30,7 +30,7 @@ def ltb(command, folder, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared"))
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 500_000])
     parser.add_argument("--format", default="parquet", choices=["parquet", "jsonl", "csv"])
     options = parser.parse_args()
 

@@ -50,7 +50,7 @@ def microseconds_a_row(files, world_size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared"))
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 16, 256])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 256])
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -53,7 +53,7 @@ def _weights_digest(model: torch.nn.Module) -> str | None:
         own = getattr(tensor, "to_local", tensor.detach)()  # of a sharded tensor, this rank's part
         checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         try:
-            checksum.update(own.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            checksum.update(own.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         except (RuntimeError, TypeError):  # a weight that is offloaded, sparse or packed has no plain bytes
             return None
     return checksum.hexdigest()

@@ -112,8 +112,8 @@ class Buffers:
         buffer = self._plan(start, text_digest, shares, max(steps), first_step) if has_rows else None
 
         cursors = tuple(each.advance([it.progress for it in read]) for each, read in zip(lanes, readings, strict=True))
-        loads = even_loads(loads, steps, dry, again=False) if has_lanes else (1.0,) * len(steps)
-        following = BufferStart(cursors, start.number + 1, loads, start.size)
+        next_loads = even_loads(loads, steps, dry, again=False) if has_lanes else (1.0,) * len(steps)
+        following = BufferStart(cursors, start.number + 1, next_loads, start.size)
         if not self._is_mix and ends_cycle(cursors[0], len(self._readers[0].units)):
             if not self._endless:
                 return buffer, None
@@ -175,7 +175,7 @@ class Buffers:
 
         order = _even_order(np.sum(by_corpus, axis=0)) if self._is_mix else list(range(steps))
         if start.handovers:
-            done, dealt = hand_over(np.array(by_corpus).any(axis=2)[:, order], start.handovers)
+            done, dealt = hand_over(np.sum(by_corpus, axis=2)[:, order] > 0, start.handovers)
             batches = self._taken_over(start, shares, order, dealt)
         else:
             table, plan = _planned(shares[self._rank], order)

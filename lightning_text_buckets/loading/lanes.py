@@ -78,7 +78,7 @@ class Lanes:
         first, end = np.rint(totals[lane : lane + 2] / totals[-1] * count)
         return int(end - first)
 
-    def shared_evenly(self, loads: Sequence[float]) -> list[float]:
+    def shared_evenly(self, loads: Sequence[float]) -> Sequence[float]:
         """The load that each rank really has, since a lane's ranks take its rows in turn."""
         means = [sum(loads[rank] for rank in ranks) / len(ranks) for ranks in self.ranks]
         return [means[self._lane_of[rank]] for rank in range(self._world_size)]

@@ -67,7 +67,7 @@ class BufferStart:
             for cycle, begun, unfinished, held in state["cursors"]
         )
         handovers = tuple(map(Handover._make, state["handovers"]))
-        return cls(**state | {"cursors": cursors, "loads": tuple(state["loads"]), "handovers": handovers})
+        return replace(cls(**state), cursors=cursors, loads=tuple(state["loads"]), handovers=handovers)
 
     @property
     def world_size(self) -> int:

@@ -1,6 +1,5 @@
 """The units of a streamed corpus: its files, and the spans of those that are large and can be split."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ class StreamUnits:
     def __init__(self, corpus: Corpus, cuts: Sequence[FileCut], first: int) -> None:
         self.corpus, self.cuts, self.first = corpus, cuts, first
         self._starts = np.cumsum([0, *(cut.units for cut in cuts)])
-        self._split: dict[int, tuple[list[Unit], tuple[int, ...]]] = {}
+        self._split: dict[int, list[Unit]] = {}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -42,17 +41,11 @@ class StreamUnits:
         file = int(self._starts.searchsorted(number, "right")) - 1
         if self.cuts[file].units == 1:
             return self.corpus.blocks_of(file)
-        part = self.corpus.parts[file]
-        status = os.stat(part.stored_files[0].source)  # noqa: PTH116
-        stamp = status.st_size, status.st_mtime_ns
         if file not in self._split:
-            self._split[file] = self.corpus.units_of(file, UNIT_BYTES), stamp
-            if _describe(self._split[file][0]) != self.cuts[file]:
-                raise changed_in_use(part.name)
-        units, first_stamp = self._split[file]
-        if stamp != first_stamp:  # the units of two versions would not fit together
-            raise changed_in_use(part.name)
-        return self.corpus.blocks_of_unit(units[number - self._starts[file]])
+            self._split[file] = self.corpus.units_of(file, UNIT_BYTES)
+            if _describe(self._split[file]) != self.cuts[file]:
+                raise changed_in_use(self.corpus.parts[file].name)
+        return self.corpus.blocks_of_unit(self._split[file][number - self._starts[file]])
 
 
 def list_units(corpora: Sequence[Corpus], run: Run, *, split: bool) -> list[StreamUnits]:
