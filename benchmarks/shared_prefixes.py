@@ -150,6 +150,10 @@ def tokens_in(steps):
     return sum(len(row["input_ids"]) for rows in steps for row in rows)
 
 
+def median_speed(steps, seconds):
+    return np.median([tokens_in([rows]) / each for rows, each in zip(steps, seconds, strict=True)])
+
+
 def timed(train, seed, end_turn):
     """The seconds of each step but the first."""
     stamps = []
@@ -195,6 +199,8 @@ def measure(name, job):
     ours, theirs = in_turns(partial(job.ours, True), side)
     print(f"  seconds of each step: {np.round(ours, 2)} and {np.round(theirs, 2)}", flush=True)
     speeds = tokens_in(steps[1:]) / sum(ours), tokens_in(peer_steps[1:]) / sum(theirs)
+    if name == "gsm8k":  # both sides have packing checks, which in a few steps would decide the ratio
+        speeds = median_speed(steps[1:], ours), median_speed(peer_steps[1:], theirs)
     saving, ratio = of_rows / computed, speeds[0] / speeds[1]
     return f"| {name} | {saving:.2f} | {speeds[0]:,.0f} | {peer} | {speeds[1]:,.0f} | {ratio:.2f} |"
 
