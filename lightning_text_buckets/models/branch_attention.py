@@ -71,6 +71,8 @@ def _add_branches(branches: list[Branch], positions: Any) -> None:
 
 def _attend(branches: list[Branch], *tensors: Tensor, **options: Any) -> Tensor:
     """The tensors are ``[sequences, heads, places, width]``. One ``split`` has a cheaper gradient than many slices."""
+    if torch.is_autocast_enabled(device := tensors[0].device.type):  # causal_lower_right checks types before autocast
+        tensors = tuple(each.to(torch.get_autocast_dtype(device)) for each in tensors)
     lengths, outputs = [branch.length for branch in branches], []
     queries, keys, values = (each.transpose(1, 2).flatten(0, 1).split(lengths) for each in tensors)
     for number, (length, ancestors) in enumerate(branches):

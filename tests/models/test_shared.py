@@ -169,6 +169,17 @@ def test_a_row_that_outgrows_a_window_late_is_refused_though_the_network_has_pas
         trainer.validate(model, loaders)
 
 
+def test_long_branches_are_exact_and_run_under_autocast():
+    rows = [{"prompt": "w1 w2 w3", "completion": f" w{n} w9" * 80} for n in range(3)]
+    policies = FixedSize(3), Packed(512, width=None, share_prefixes=True)
+    alone, shared = (CausalLMDataModule(rows, tokenizer=tiny_tokenizer(), batching=policy) for policy in policies)
+    model = models.HuggingFaceModel.from_data(shared, network("llama"))
+    expected = loss_and_gradients(model, alone, model.summed_loss)
+    torch.testing.assert_close(loss_and_gradients(model, shared, model.summed_loss), expected, atol=1e-5, rtol=1e-5)
+    with torch.autocast("cpu"):
+        assert loss_and_gradients(model, shared, model.summed_loss)[0].item() == pytest.approx(expected[0].item(), 0.02)
+
+
 def test_evaluation_shares_too_and_gives_the_loss_of_separate_rows():
     losses = []
     for policy in FixedSize(4), SHARING:
