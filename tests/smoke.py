@@ -33,6 +33,7 @@ def test_a_dataset_and_a_tokenizer_from_the_hub(monkeypatch, tmp_path):
     files |= {f"data/{n}.parquet": shard.getvalue() for n in (1, 2)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "[UNK]": 1, "w1": 2}, unk_token="[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.add_special_tokens(["[PAD]"])
     model = {"tokenizer.json": words.to_str().encode(), "tokenizer_config.json": b'{"pad_token": "[PAD]"}'}
 
     with mock_hub({"acme/private": {"main": files}, "acme/model": {"main": model}}) as hub:
