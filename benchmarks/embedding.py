@@ -1,13 +1,13 @@
 """Fine-tunes MiniLM on pairs, with `EmbeddingDataModule` and with sentence-transformers' trainer.
 
-    python -m benchmarks.embedding [--data ../shared] [--corpora xquad banking77] [--steps 12] [--seeds 1]
+    python -m benchmarks.embedding [--data ../shared] [--corpora xquad banking77] [--steps 6] [--seeds 1]
 
 Both sides train for one epoch on `steps` × `batch-size` pairs, drawn at random, from the same weights and with the same
 optimizer. The trainer uses `MultipleNegativesRankingLoss`, and its sampler without duplicates. sentence-transformers
 then encodes held-out texts for both. xquad's are the questions of 8 articles, which search those articles' 40
 passages. banking77's are texts of its test file, which search one other text of each class.
 
-First, without dropout, the loss and the gradient of a step are compared on one rank and on two.
+First, without dropout, the loss and the gradient of a step are compared on one rank and on two. xquad takes 6 GB.
 """
 
 import argparse
@@ -158,7 +158,7 @@ def main():
     parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--corpora", nargs="+", choices=CORPORA, default=list(CORPORA))
     parser.add_argument("--only", nargs="+", choices=[*SIDES, "gradient"], default=["gradient", "grouped", "trainer"])
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
