@@ -43,7 +43,9 @@ def as_texts(record, tokenizer):
 
 def new_network(seed, **sizes):
     torch.manual_seed(seed)
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(NAME, **sizes)).float()
+    config = transformers.AutoConfig.from_pretrained(NAME, **sizes)
+    config.name_or_path = ""  # or the model would expect SmolLM2's tokenizer
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
 def compare_gradients(records, tokenizer):
