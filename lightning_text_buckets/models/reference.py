@@ -37,7 +37,7 @@ class Reference:
         self.name: str | None = None
         self.weights: str | None = None
         self._rows, self._values = np.zeros(0, np.int64), np.zeros(0, np.float32)
-        self._prepared: set[tuple[int, SplitName]] = set()
+        self._prepared: set[tuple[int, int, SplitName]] = set()  # with the ids of a Trainer and of the data
 
     def values_for(self, model: Any, batch: Batch) -> Tensor:
         """With 0 for filler."""
@@ -52,7 +52,8 @@ class Reference:
 
     def prepare(self, model: Any, data: TextDataModule, split: SplitName) -> None:
         """Before a split is first used in a run, on all ranks. Training also covers the splits that will score it."""
-        if (id(data), split) in self._prepared or not data.has_split(split):
+        trainer = id(model.trainer)
+        if (trainer, id(data), split) in self._prepared or not data.has_split(split):
             return
         if type(model.trainer.model).__name__ == "FullyShardedDataParallel":
             raise ValueError(
@@ -60,10 +61,11 @@ class Reference:
             )
         splits: tuple[SplitName, ...] = ("train", "val", "test") if split == "train" else (split,)
         with kept_generators(model.device), torch.inference_mode(False):
-            source = None if self._prepared else self._choose(model, data)
+            is_settled = any(each[0] == trainer for each in self._prepared)  # an interrupted run leaves its own
+            source = None if is_settled else self._choose(model, data)
             for name in filter(data.has_split, splits):
                 source = self._cover(model, source, data, name)
-                self._prepared.add((id(data), name))
+                self._prepared.add((trainer, id(data), name))
 
     def end_run(self) -> None:
         self._prepared.clear()

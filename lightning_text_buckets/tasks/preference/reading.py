@@ -27,8 +27,9 @@ class TextPair(NamedTuple):
 
     @property
     def beginning(self) -> str:
-        """The prompt, or else the whole words with which both answers begin."""
-        return self.prompt or commonprefix(self.answers).rpartition(" ")[0]  # noqa: RUF071 - these are no paths
+        """The prompt, or else what both answers begin with: whole words, unless the script may have no spaces."""
+        common = commonprefix(self.answers)  # noqa: RUF071 - these are no paths
+        return self.prompt or (common.rpartition(" ")[0] if common.isascii() or " " in common else common)
 
 
 class ChatPair(NamedTuple):

@@ -43,8 +43,6 @@ from lightning_text_buckets.tokens import BadRow, Text, whole
 from lightning_text_buckets.tokens.base import Side
 from lightning_text_buckets.tokens.huggingface import HuggingFace
 
-_LEAST_TO_JUDGE = 8  # pairs, of which most must begin alike where no column holds a prompt
-
 
 @dataclass(frozen=True)
 class PreferenceTask(Task):
@@ -126,7 +124,7 @@ class PreferenceTask(Task):
         for number, block in enumerate(blocks):
             pairs = [] if number else self._pairs(block[:256])
             lacking = [at for at, pair in enumerate(pairs) if isinstance(pair, TextPair) and not pair.beginning]
-            if len(pairs) >= _LEAST_TO_JUDGE and len(lacking) > len(pairs) / 2:
+            if len(lacking) > len(pairs) / 2:
                 raise CorpusError(
                     f"{block.locate(lacking[0])}: this pair has no prompt, nor have most others: there is no column "
                     f"{' or '.join(map(repr, PROMPTS))}, and the answers do not begin alike. Name the column as "
@@ -239,7 +237,9 @@ class PreferenceTask(Task):
         rejected = Tokens("rejected", chosen.pad, mask="rejected_mask", positions="rejected_position_ids")
         tokens = {"input_ids": chosen, "rejected_ids": rejected}
         if context.split != "predict":
-            return tokens | {f"{name}_labels": PerToken(name, "labels", pad=IGNORED_LABEL) for name in ANSWERS}
+            return tokens | {
+                f"{name}_labels": PerToken(name, "labels", pad=IGNORED_LABEL, causal=True) for name in ANSWERS
+            }
         prompts = PerRow("prompts", to_model=False, convert=partial(padded_prompts, replace(chosen, left=True)))
         return tokens | {"prompts": prompts, "num_answers": PerRow("num_answers", to_model=False)}
 

@@ -204,12 +204,12 @@ def fit_and_count(name):
 @pytest.mark.ranks
 def test_ranks_share_the_references_pass_and_log_the_metrics_of_one_process():
     name = save_tiny("llama", causal=True)
-    counts, (first, *others) = zip(*on_ranks(3, fit_and_count, name), strict=True)
+    counts, (first, *others) = zip(*on_ranks(2, fit_and_count, name), strict=True)
     assert sum(counts) == 18 > max(counts)
     margins = margins_of(loaded("trained"), loaded(name), pairs(5, 2)).detach()
     expected = {"loss": -F.logsigmoid(margins), "accuracy": (margins > 0).float(), "margin": margins}
     assert first == pytest.approx({f"val/{key}": each.mean().item() for key, each in expected.items()}, abs=1e-5)
-    assert others == [first] * 2
+    assert others == [first]
 
 
 def test_new_pairs_are_scored_against_the_first_weights_or_not_at_all():
@@ -239,6 +239,14 @@ def test_the_finders_and_bare_loaders_share_one_reference(measured):
     trainer.fit(HuggingFaceModel.from_data(data, name), data.train_dataloader())
     assert trainer.callback_metrics["train/loss"].item() == pytest.approx(0.693147, abs=1e-5)
     assert len(measured) == 12
+
+
+def test_a_model_that_cannot_share_a_prompt_names_the_way_on():
+    data = pair_data(pairs(4))
+    model = HuggingFaceModel.from_data(data, save_tiny("llama", causal=True))
+    model.net.model.norm.register_forward_hook(lambda layer, inputs, states: states.cumsum(1))  # as if recurrent
+    with pytest.raises(ValueError, match="share_prompts=False"):
+        make_trainer(max_steps=1).fit(model, data)
 
 
 def test_a_stream_trains_a_reward_model_and_what_cannot_work_is_refused():

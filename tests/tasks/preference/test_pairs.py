@@ -81,6 +81,12 @@ def test_every_layout_of_texts_gives_the_same_pair(row, options):
     assert shown(pair_data([row], **options)) == [("q: «yes<end>»", "q: «no<end>»")]
 
 
+def test_a_common_beginning_needs_no_space():
+    assert shown(pair_data([{"chosen": "你好吗？ok", "rejected": "你好吗？no"}])) == [
+        ("你好吗？«ok<end>»", "你好吗？«no<end>»")
+    ]
+
+
 def test_both_answers_are_scored_from_a_token_that_joins_one_to_the_prompt():
     texts = {"prompt": "q:", "chosen": "A", "rejected": "B"}
     assert shown(pair_data([texts])) == [("q«:A<end>»", "q«:B<end>»")]
@@ -144,7 +150,7 @@ THOUGHT = {"content": "a", "reasoning_content": "t"}
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"question": "q", "chosen": "yes", "rejected": "no"}] * 8, {}, "row 0: this pair has no prompt.*prompt="),
+        ([{"question": "q", "chosen": "yes", "rejected": "no"}], {}, "row 0: this pair has no prompt.*prompt="),
         ([{"chosen": YES, "rejected": NO}], {}, "row 0: the answers have no prompt"),
         ([{"chosen": turns("q", "a"), "rejected": turns("r", "a")}], {}, "row 0: an answer begins with .*'user'"),
         ([{"prompt": "q", "chosen": [1, 2], "rejected": [3]}], {}, "row 0: .* must be a text or messages"),
@@ -160,6 +166,13 @@ THOUGHT = {"content": "a", "reasoning_content": "t"}
 def test_a_pair_that_cannot_be_read_is_named(rows, options, message):
     with pytest.raises(CorpusError, match=message):
         pair_data(rows, **options).setup()
+
+
+@pytest.mark.parametrize(("chat", "prompt"), [(False, "q"), (True, ASKED)])
+def test_a_file_of_lines_holds_prompts_to_predict_for(chat, prompt):
+    Path("prompts.txt").write_text("q\n")
+    (batch,) = pair_data(predict="prompts.txt", chat=chat).predict_dataloader()
+    assert byte_tokenizer().decode(batch.prompts["input_ids"][0]) == prompt
 
 
 def test_the_answers_cannot_have_limits_of_their_own():
