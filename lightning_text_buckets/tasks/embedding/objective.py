@@ -108,8 +108,8 @@ class Contrastive(Objective):
 
     def _embed(self, net: Network, batch: Batch) -> Tensor:
         """A vector for each row of a batch of one field."""
-        states = widened(net.logits_for(batch))
-        return states if states.ndim == 2 else pooled(batch.unpack(states), *batch.lengths.values(), self._modes)
+        states, (lengths,) = widened(net.logits_for(batch)), batch.lengths.values()
+        return states if states.ndim == 2 else pooled(batch.unpack(states), lengths, self._modes)
 
     def _encoded(self, net: Network, batch: Batch) -> Encoded:
         """The real rows. Where there are none, one of filler is encoded, so that every weight has a gradient."""
