@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 
@@ -39,7 +40,7 @@ def waiting_for_all() -> Iterator[None]:
         is_done.set()
 
 
-def _leave(store: dist.Store, is_done: threading.Event, heart: threading.Thread) -> None:
+def _leave(store: Any, is_done: threading.Event, heart: threading.Thread) -> None:
     is_done.set()
     heart.join()
     left = store.add("left", 1)  # it counts on through each later set-up

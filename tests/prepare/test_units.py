@@ -13,7 +13,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
 
 from lightning_text_buckets import (
@@ -259,15 +258,20 @@ def test_a_worker_that_does_not_see_the_cache_says_so():
         shards().fill_cache(executor)
 
 
+class Impatient(TextDataModule):
+    def setup(self, stage):
+        torch.distributed.barrier()
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2.5))
+        super().setup(stage)
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+
+
 def fit_with_short_timeout():
     """First the ranks share a cache. Then each has its own, and only one of them is warm."""
-    strategy = pl.strategies.DDPStrategy(process_group_backend="gloo", timeout=timedelta(seconds=60))
-    trainer = make_trainer(strategy=strategy, max_steps=1)
-    trainer.fit(OneWeight(), datamodule=shards(0.25))
-    shared = Path("encoded.log").read_text()
-    torch.distributed.barrier()
-    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
-    make_trainer(max_steps=1).fit(OneWeight(), datamodule=shards(0.25, cache_dir="own" * trainer.global_rank))
+    for cache_dir in "0", os.environ["RANK"]:
+        shared = Path("encoded.log").read_text() if Path("encoded.log").exists() else ""
+        data = Impatient(Logged(0.3), "*.jsonl", tokenizer="words.json", cache_dir=cache_dir)
+        make_trainer(max_steps=1).fit(OneWeight(), datamodule=data)
     return shared
 
 
@@ -275,7 +279,7 @@ def fit_with_short_timeout():
 def test_ranks_share_the_units_and_wait_longer_than_a_collective_would():
     write_shards(12)
     processes, paths = zip(
-        *(line.split()[:2] for line in on_ranks(2, fit_with_short_timeout)[0].splitlines()), strict=True
+        *(line.split()[:2] for line in on_ranks(2, fit_with_short_timeout)[1].splitlines()), strict=True
     )
     assert (len(set(processes)), len(set(paths)), len(paths)) == (2, 12, 12)
     assert len(encoded()) == 24
