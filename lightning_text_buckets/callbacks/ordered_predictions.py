@@ -18,6 +18,7 @@ from lightning_text_buckets.callbacks.gathering import (
     row_parts,
 )
 from lightning_text_buckets.callbacks.overwriting import refuse_overwriting
+from lightning_text_buckets.callbacks.partial_output import take_over
 from lightning_text_buckets.callbacks.prediction_files import PredictionFile, check_suffix
 from lightning_text_buckets.callbacks.prediction_job import job_digest
 from lightning_text_buckets.common.arguments import flag
@@ -64,6 +65,10 @@ class OrderedPredictions(Callback):
     def job_options(self) -> Any:
         """Plain values that must be the same for an interrupted file to be taken up. A subclass may add to them."""
         return {"scores": self._wants_scores}
+
+    def earlier_paths(self) -> list[Path]:
+        """Other names under which an interrupted run of this job may have written. A subclass may know some."""
+        return []
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         feed = _loader_of(trainer).sampler
@@ -129,6 +134,8 @@ class OrderedPredictions(Callback):
         with _writing_together(trainer):
             if trainer.is_global_zero:
                 path.parent.mkdir(parents=True, exist_ok=True)
+                if job is not None:
+                    take_over(path, job, self.earlier_paths())
                 self._file = PredictionFile(path, data.list_separator if data else ",", job)
         self._rows_done = trainer.strategy.broadcast(self._file.rows if self._file else 0)
 

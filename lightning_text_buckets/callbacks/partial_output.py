@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -21,6 +21,25 @@ VERSION = 1
 _READ_BYTES = 1 << 20
 
 
+def take_over(target: Path, job: str, others: Iterable[Path]) -> None:
+    """Move beside ``target`` what an ended run of this job has left beside another final name, if any has."""
+    for rows, record in map(_paths_of, others):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if json.loads(record.read_bytes())["job"] == job and _is_free(rows):
+                for old, new in zip((rows, record), _paths_of(target), strict=True):
+                    old.replace(new)
+                return
+
+
+def _paths_of(target: Path) -> tuple[Path, Path]:
+    return Path(f"{target.resolve()}.partial"), Path(f"{target.resolve()}.partial.json")
+
+
+def _is_free(path: Path) -> bool:
+    with path.open("r+b") as file:
+        return locks.try_lock(file.fileno())
+
+
 class PartialOutput:
     """``NAME.partial``, and ``NAME.partial.json``, which says how much of it holds whole rows, and of which job.
 
@@ -35,8 +54,7 @@ class PartialOutput:
     def __init__(self, target: Path, job: str | None) -> None:
         self._is_pipe = target.exists() and not target.is_file()  # such as /dev/stdout, beside which nothing may lie
         self._target, self._job = target, None if self._is_pipe else job
-        self._path = Path(f"{target.resolve()}.partial")
-        self._record = Path(f"{self._path}.json")
+        self._path, self._record = _paths_of(target)
         self.rows, self._checksum = 0, xxhash.xxh3_128()
         self._file: BinaryIO = TemporaryFile(buffering=0) if self._is_pipe else self._open_alone()  # noqa: SIM115
         if not self._is_pipe and not self._take_up():

@@ -32,11 +32,12 @@ def job_digest(trainer: pl.Trainer, data: TextDataModule, options: Any) -> str |
         code = list(map(_source_digest, (model, objective, data, data.text_task, data.transform)))
         code += sorted(map(_source_digest, set(map(type, model.modules()))))
         code.append(xxhash.xxh3_64_hexdigest(pickle.dumps(data.transform)))  # with what it holds
-    except (OSError, TypeError, AttributeError, pickle.PicklingError):  # a lambda, or a class typed into a notebook
-        return None
+        release = metadata.version("lightning-text-buckets")
+    except (OSError, TypeError, AttributeError, pickle.PicklingError, metadata.PackageNotFoundError):
+        return None  # a lambda, a class typed into a notebook, or a copy of this package that is not installed
     return digest(
         {
-            "release": metadata.version("lightning-text-buckets"),
+            "release": release,
             "weights": list(dict.fromkeys(weights)),  # replicas count once
             "model": [*map(_settings, (*model.modules(), objective)), dict(_json_items(model.hparams))],
             "code": code,

@@ -12,7 +12,9 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, OrderedPredictions, TokenIds
+from lightning_text_buckets.callbacks.partial_output import take_over
 from lightning_text_buckets.callbacks.prediction_files import PredictionFile
+from lightning_text_buckets.common import locks
 from lightning_text_buckets.loading import chunked
 from tests.cli.running import QUICK, classification, ltb
 from tests.ranks import make_trainer, on_ranks
@@ -107,6 +109,19 @@ def test_another_job_starts_again(change, caplog):
     assert len(Path("a.csv").read_text().splitlines()) == 51
 
 
+def test_rows_are_taken_over_only_from_a_run_of_the_same_job_that_has_ended(monkeypatch):
+    for name, job in ("other", "another job"), ("running", "job"), ("ended", "job"):
+        file = PredictionFile(Path(name), job=job)
+        file.append([name], {}, {})
+        file.commit()
+        file.abandon()
+    running = Path("running.partial").stat()
+    monkeypatch.setattr(locks, "try_lock", lambda descriptor: not os.path.samestat(os.fstat(descriptor), running))
+    take_over(Path("new"), "job", map(Path, ["missing", "other", "running", "ended"]))
+    PredictionFile(Path("new"), job="job").finish()
+    assert content("new") == "ended\n"
+
+
 def predict_on_rank(last):
     chunked.ROWS_PER_RANK = 8
     return predict("a.jsonl", Scorer(last, lambda: os.kill(os.getpid(), signal.SIGKILL)))
@@ -151,16 +166,18 @@ def stop_at_fourth_batch(self, trainer, model, batch, batch_idx):
         raise KeyboardInterrupt
 
 
-def test_the_command_goes_on(monkeypatch):
+@pytest.mark.parametrize("output", [["output=a.jsonl"], []], ids=["named", "default"])
+def test_the_command_goes_on(output, monkeypatch):
     ltb("train", *classification(), *QUICK, "trainer.max_epochs=1", "hydra.run.dir=run")
     write_csv("new.csv", labelled(60, seed=2))
     arguments = "predict", "ckpt_path=run/last.ckpt", "data.predict=new.csv"
-    ltb(*arguments, "output=whole.txt")
+    ltb(*arguments, "output=whole")
     monkeypatch.setattr(OrderedPredictions, "on_predict_batch_start", stop_at_fourth_batch)
     with pytest.raises((SystemExit, KeyboardInterrupt)):
-        ltb(*arguments, "output=a.txt")
-    first, rest = Path("a.txt.partial").read_text(), []
+        ltb(*arguments, *output)
+    first, rest = next(Path().rglob("*.jsonl.partial")).read_text(), []
     monkeypatch.setattr(OrderedPredictions, "on_predict_batch_start", lambda *args: rest.extend(args[3].indices))
-    ltb(*arguments, "output=a.txt")
-    assert 0 < len(first.split()) == 60 - len(rest)
-    assert content("a.txt") == content("whole.txt")
+    ltb(*arguments, *output)
+    assert 0 < len(first.splitlines()) == 60 - len(rest)
+    (path,) = [*Path().glob("a.jsonl*"), *Path().glob("runs/*/predictions.jsonl*")]
+    assert [json.loads(line)["prediction"] for line in path.read_text().splitlines()] == content("whole").split()

@@ -1,5 +1,6 @@
 """The job of ``ltb-predict``."""
 
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -24,12 +25,18 @@ class _Writer(OrderedPredictions):
     def job_options(self) -> Any:
         return super().job_options() | self._typed | {"seed": self._seed}
 
+    def earlier_paths(self) -> list[Path]:
+        """By default each run has a new folder, so the command that is run again looks in the others, latest first."""
+        assert self.path is not None
+        runs = self.path.resolve().parent.parent
+        if was_typed("output") or runs != Path("runs").resolve():
+            return []
+        return [folder / self.path.name for folder in sorted(runs.iterdir(), reverse=True)]
+
 
 def run(config: DictConfig) -> None:
     if OmegaConf.select(config, "batching.static_shapes") and not was_typed("batching.static_shapes"):
-        config.batching.static_shapes = (
-            False  # nothing is compiled here, and they would be planned for all rows at once
-        )
+        config.batching.static_shapes = False  # nothing is compiled, and all rows would be one chunk
     data = restored_data(config, "predict")
     writer = _Writer(config, data)
     trainer, model = trainer_to_evaluate(config, writer), build_model(config, data)
