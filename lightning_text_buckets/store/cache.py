@@ -202,12 +202,13 @@ class Cache:
 
     @contextmanager
     def scratch_file(self, content: bytes) -> Iterator[Path]:
-        """After `clear_up`, a file for other processes to read during the block."""
+        """After `clear_up`, a file for this user's other processes to read during the block. It may hold secrets."""
         path = locks.partial_of(self._folder / uuid.uuid4().hex)
         with ExitStack() as stack:
             with self._explaining_errors():
                 stack.enter_context(locks.writer_lock(path))
                 stack.callback(path.unlink, missing_ok=True)
+                path.touch(0o600)
                 path.write_bytes(content)
             yield path
 

@@ -247,6 +247,12 @@ def test_what_a_task_learns_from_the_rows_is_not_read_again(monkeypatch):
     assert QuestionAnsweringDataModule("a.jsonl").context().learned.facts == {"no_answer": False}
 
 
+def test_the_file_for_the_workers_is_private_since_a_url_may_have_a_password():
+    Cache().clear_up()
+    with Cache().scratch_file(b"secret") as path:
+        assert (path.read_bytes(), path.stat().st_mode & 0o077) == (b"secret", 0)
+
+
 def test_a_worker_that_does_not_see_the_cache_says_so():
     class Elsewhere(ThreadPoolExecutor):
         def map(self, *arguments):
