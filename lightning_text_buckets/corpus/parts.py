@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_text_buckets.corpus.block import Block
-from lightning_text_buckets.corpus.formats.columnar import read_arrow, read_parquet, row_group_spans
+from lightning_text_buckets.corpus.formats.columnar import read_arrow, read_parquet, row_group_sizes, row_group_spans
 from lightning_text_buckets.corpus.formats.conll import read_conll
 from lightning_text_buckets.corpus.formats.decoding import read_utf8
 from lightning_text_buckets.corpus.formats.delimited import read_delimited
 from lightning_text_buckets.corpus.formats.detection import text_format
 from lightning_text_buckets.corpus.formats.json_files import has_record_a_line, read_json, read_json_lines
-from lightning_text_buckets.corpus.formats.line_spans import line_spans, read_span
+from lightning_text_buckets.corpus.formats.line_spans import bytes_before, line_spans, read_span
 from lightning_text_buckets.corpus.formats.lines import read_fasttext, read_label_text, read_lines
 from lightning_text_buckets.corpus.formats.text import peek
 from lightning_text_buckets.corpus.formats.workbooks import read_workbook
@@ -103,15 +103,20 @@ class FilePart:
     def blocks(self) -> Iterator[Block]:
         return self._filtered(self._read(self._unfiltered_request))
 
-    def spans(self, count: int) -> list[range]:
-        """Up to `count` spans that `blocks_in` reads apart, or none if the file cannot be split."""
+    def spans(self, step: int) -> list[range]:
+        """Spans of about `step` bytes that `blocks_in` reads apart, or none if the file cannot be split."""
         file = self.file
         if not file.can_seek or self._format in ("arrow", "xlsx"):
             return []
         if self._format == "parquet":
-            return row_group_spans(file, count)
+            return row_group_spans(file, step)
         is_utf8 = codecs.lookup(file.options.encoding).name in ("utf-8", "utf-8-sig")
-        return line_spans(file, count) if is_utf8 and self._line_reader() else []
+        return line_spans(file, step) if is_utf8 and self._line_reader() else []
+
+    def landmarks(self, spans: list[range]) -> object:
+        """Values that change if a row moves to another of the `spans`, but seldom if a row is mended in its place."""
+        found = row_group_sizes(self.file) if self._format == "parquet" else bytes_before(self.file, spans[-1].start)
+        return [span.start for span in spans], found
 
     def blocks_in(self, span: range) -> Iterator[Block]:
         """The rows of one of the `spans`."""

@@ -43,11 +43,12 @@ def units_of(part: Any, size: int | None = None) -> list[Unit]:
     By default, a file of 100 MiB has 10 units and one of 10 GiB has 101, so that they stay both few and short.
     """
     nbytes = sum(file.size() for file in part.stored_files)
-    by_default = math.isqrt(8 * nbytes // LEAST_BYTES_TO_SPLIT) * (nbytes >= LEAST_BYTES_TO_SPLIT)
-    count = by_default if size is None else math.ceil(nbytes / size)
-    if count < 2 or not hasattr(part, "spans"):
+    if size is None:
+        count = math.isqrt(8 * nbytes // LEAST_BYTES_TO_SPLIT) if nbytes >= LEAST_BYTES_TO_SPLIT else 1
+        size = math.ceil(nbytes / count)
+    if nbytes <= size or not hasattr(part, "spans"):
         return [Unit(part, nbytes)]
     cut_from = part.file.stamp()[:3] if part.file.stream else None
-    if len(spans := part.spans(count)) < 2:
+    if len(spans := part.spans(size)) < 2:
         return [Unit(part, nbytes)]
     return [Unit(part, nbytes * len(span) // spans[-1].stop, span, cut_from) for span in spans]

@@ -22,7 +22,11 @@ def migrate(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_stream(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A stream's position in today's layout. With a ``mark``, all ranks read all files, and counted all rows."""
+    """A stream's position in today's layout. With a ``mark``, all ranks read all files, and counted all rows.
+
+    No file is read here, so three things are left open: the buffer has no ``size``, its bookmarks have no digest
+    and count on through the files, and the stream is not ``sharded``, which keeps its order and its rows' numbers.
+    """
     if (mark := state.get("mark")) is None:
         return dict(state)
     settings = dict(state["settings"])
@@ -34,6 +38,7 @@ def migrate_stream(state: Mapping[str, Any]) -> dict[str, Any]:
         "first_step": mark["first_step"],
         "handovers": [],
         "tokens_lost": state.get("tokens_lost", 0),
+        "listing": None,
         "text_digest": state.get("text_digest"),
         "plans_digest": mark["digest"],
     }

@@ -56,9 +56,9 @@ class Buffers:
     def __init__(self, stream: Stream, run: Run, *, endless: bool) -> None:
         self._stream, self._run, self._endless, self._is_mix = stream, run, endless, len(stream.corpora) > 1
         self._rank, self._world_size = run.rank, run.world_size  # a thread cannot ask for them
-        units, shuffle = list_units(stream.corpora, run, split=stream.sharded), getattr(stream.policy, "shuffle", True)
+        units, self._listing = list_units(stream.corpora, run, split=stream.sharded)
+        shuffle = getattr(stream.policy, "shuffle", True)
         self._readers = [StreamReader(each, at, seed=stream.seed, shuffle=shuffle) for at, each in enumerate(units)]
-        self._units_digest = digest([each.cuts for each in units])
         self._thread = ThreadPoolExecutor(1)  # on which no tokenizer forks, as it might on the main thread
 
     def read(self, start: BufferStart, first_step: int) -> Iterator[Buffer]:
@@ -66,7 +66,7 @@ class Buffers:
 
         The next is tokenized on a thread while this one is trained on.
         """
-        if start.units_digest not in (None, self._units_digest):
+        if start.listing and not self._listing.has_units_of(start.listing):
             raise stream_changed()
         if start.plans_digest is None:
             start = self._for_these_ranks(start)
@@ -165,12 +165,13 @@ class Buffers:
     ) -> Buffer:
         mine = [_summary(share, steps, len(start.cursors)) for share in shares.values()]
         digests, by_corpus, weights, filtered, lost = zip(*itertools.chain(*self._run.gather(mine)), strict=True)
-        copies = 1 if self._stream.sharded else self._run.processes // self._world_size  # it hashes every process's
+        # A stream that is not sharded hashes the plan of every process, also of those that share a rank.
+        copies = 1 if self._stream.sharded else self._run.processes // self._world_size
         plans_digest = xxhash.xxh3_64_hexdigest("".join(each * copies for each in digests).encode())
         if start.plans_digest not in (None, plans_digest):
             refuse_other_batches("the stream", "the current buffer", text_may_differ=start.text_digest is None)
             start = replace(start, first_step=first_step, handovers=())
-        start = replace(start, units_digest=self._units_digest, text_digest=text_digest, plans_digest=plans_digest)
+        start = replace(start, listing=self._listing, text_digest=text_digest, plans_digest=plans_digest)
         start = self._handed_over(start, max(first_step - start.first_step, 0))
 
         order = _even_order(np.sum(by_corpus, axis=0)) if self._is_mix else list(range(steps))

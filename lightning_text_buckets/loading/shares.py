@@ -13,6 +13,7 @@ from lightning_text_buckets.corpus import Block, Corpus
 from lightning_text_buckets.loading.handover import Handover
 from lightning_text_buckets.loading.lanes import Bookmark, Cursor, Lanes
 from lightning_text_buckets.loading.stream_reader import LaneReading, StreamReader, hash_text
+from lightning_text_buckets.loading.stream_units import Listing
 from lightning_text_buckets.store.table import ExampleTable, Selection
 
 
@@ -46,7 +47,7 @@ class BufferStart:
         loads: For each rank that the buffer was made for, the part of a full share that it reads.
         size: The rows of all shares, if they were full.
         tokens_lost: By the buffers before it.
-        units_digest, text_digest, plans_digest: Hashes of how the files are cut, of the rows and of their batches.
+        listing, text_digest, plans_digest: Hashes of the files, of the rows and of their batches.
     """
 
     cursors: tuple[Cursor, ...]
@@ -56,7 +57,7 @@ class BufferStart:
     first_step: int = 0
     handovers: tuple[Handover, ...] = ()
     tokens_lost: int = 0
-    units_digest: str | None = None
+    listing: Listing | None = None
     text_digest: str | None = None
     plans_digest: str | None = None
 
@@ -67,7 +68,8 @@ class BufferStart:
             for cycle, begun, unfinished, held in state["cursors"]
         )
         handovers = tuple(map(Handover._make, state["handovers"]))
-        return replace(cls(**state), cursors=cursors, loads=tuple(state["loads"]), handovers=handovers)
+        listing = state["listing"] and Listing._make(state["listing"])
+        return replace(cls(**state), cursors=cursors, loads=tuple(state["loads"]), handovers=handovers, listing=listing)
 
     @property
     def world_size(self) -> int:

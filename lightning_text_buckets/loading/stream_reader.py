@@ -143,5 +143,6 @@ def hash_text(block: Block, digest: xxhash.xxh3_64) -> None:
 def stream_changed(name: str = "The training stream") -> ValueError:
     return ValueError(
         f"{name} has changed since this position in it was saved. Restore the stream's files, or load "
-        "the weights alone (load_from_checkpoint) and start a new run."
+        "the weights alone (load_from_checkpoint) and start a new run. To take a bad row out of a large file, "
+        "overwrite its line with spaces, so that the other rows keep their places."
     )

@@ -1,6 +1,7 @@
 """The units of a streamed corpus: its files, and the spans of those that are large and can be split."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,25 @@ from lightning_text_buckets.corpus.units import Unit
 from lightning_text_buckets.loading.feed import Run
 
 UNIT_BYTES = 8 << 20  # saved positions count units, so this may never change
-_SAMPLE_BYTES = 1 << 12
 
 
 class FileCut(NamedTuple):
-    """Into how many units a file is cut and, if into several, a hash of its size, its two ends and the cuts."""
+    """Into how many units a file is cut and, if into several, a hash of what keeps each row in its unit."""
 
     units: int = 1
     version: str = ""
+
+
+class Listing(NamedTuple):
+    """Hashes of a stream's files: of how they are cut, of their names without the folders, and of their sizes."""
+
+    cuts: str
+    names: str
+    sizes: str
+
+    def has_units_of(self, other: "Listing") -> bool:
+        """Files may be renamed or mended. If both names and sizes differ, a unit's number may mean another file."""
+        return self.cuts == other.cuts and (self.names == other.names or self.sizes == other.sizes)
 
 
 class StreamUnits:
@@ -48,22 +60,25 @@ class StreamUnits:
         return self.corpus.blocks_of_unit(self._split[file][number - self._starts[file]])
 
 
-def list_units(corpora: Sequence[Corpus], run: Run, *, split: bool) -> list[StreamUnits]:
+def list_units(corpora: Sequence[Corpus], run: Run, *, split: bool) -> tuple[list[StreamUnits], Listing]:
     """The units of each corpus. Each rank cuts some of the files, and all learn the result."""
     files = [(corpus, file) for corpus in corpora for file in range(len(corpus.parts))]
-    cuts = [FileCut()] * len(files)
+    cuts, names, sizes = [FileCut()] * len(files), "", ""
     if split:
         with run.failing_together():
-            sizes = digest([[each.size() for each in corpus.parts[file].stored_files] for corpus, file in files])
+            stored = [each for corpus, file in files for each in corpus.parts[file].stored_files]
+            names, sizes = digest([PurePath(each.name).name for each in stored]), digest([f.size() for f in stored])
             mine = [_describe(corpus.units_of(file, UNIT_BYTES)) for corpus, file in files[run.rank :: run.world_size]]
-        refuse_differences(run.gather_from_processes(sizes))
+        everyone = run.gather_from_processes((names, sizes))
+        refuse_differences([their_sizes for _, their_sizes in everyone])
+        names = everyone[0][0]  # each machine may have a copy of its own
         for rank, theirs in enumerate(run.gather(mine)):
             cuts[rank :: run.world_size] = theirs
-    found, first = list[StreamUnits](), 0
+    found, first, listing = list[StreamUnits](), 0, Listing(digest(cuts), names, sizes)
     for corpus in corpora:
         found.append(StreamUnits(corpus, cuts[: len(corpus.parts)], first))
         cuts, first = cuts[len(corpus.parts) :], first + len(found[-1])
-    return found
+    return found, listing
 
 
 def refuse_differences(by_rank: Sequence[object]) -> None:
@@ -77,8 +92,5 @@ def refuse_differences(by_rank: Sequence[object]) -> None:
 def _describe(units: Sequence[Unit]) -> FileCut:
     if len(units) == 1:
         return FileCut()
-    (file,) = units[0].part.stored_files
-    size = file.size()
-    ends = range(min(_SAMPLE_BYTES, size)), range(max(size - _SAMPLE_BYTES, 0), size)
-    sample = b"".join(chunk for span in ends for chunk in file.chunks(span))
-    return FileCut(len(units), xxhash.xxh3_64_hexdigest(ascii([size, [each.span for each in units], sample]).encode()))
+    landmarks = units[0].part.landmarks([each.span for each in units])
+    return FileCut(len(units), xxhash.xxh3_64_hexdigest(ascii(landmarks).encode()))

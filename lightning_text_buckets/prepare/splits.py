@@ -1,9 +1,10 @@
 """The splits that a user gives, opened as corpora when they are first needed."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from lightning_text_buckets.core.learned import Rules
@@ -62,18 +63,35 @@ class Split:
         return locate_row((block.locate for block in self.blocks()), row)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _CheckedPart:
     """A stream reads each file by itself and shuffles its rows, so the check goes with the file."""
 
     part: Any
     check: FileCheck
+    _is_sound: bool = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "part"), name)
 
     def blocks(self) -> Iterator[Block]:
         return self.check(self.part.blocks())
+
+    def blocks_in(self, span: range) -> Iterator[Block]:
+        """A fault of a span counts only if the whole file has it too, since a column may be in other spans alone."""
+        passed = 0
+        try:
+            for block in self.check(self.part.blocks_in(span)):
+                passed += 1
+                yield block
+        except CorpusError:
+            self._check_whole()
+            yield from islice(self.part.blocks_in(span), passed, None)
+
+    def _check_whole(self) -> None:
+        if not self._is_sound:
+            deque(self.blocks(), 0)
+            self._is_sound = True
 
 
 def _checked(task: Task, name: SplitName, blocks: Iterator[Block]) -> Iterator[Block]:

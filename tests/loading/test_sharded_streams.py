@@ -13,7 +13,15 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from lightning_text_buckets import ClassificationDataModule, MaxTokens, Mix, Packed, TokenIds
+from lightning_text_buckets import (
+    CausalLMDataModule,
+    ClassificationDataModule,
+    CorpusError,
+    MaxTokens,
+    Mix,
+    Packed,
+    TokenIds,
+)
 from lightning_text_buckets.corpus import Corpus
 from lightning_text_buckets.loading import stream_units
 from lightning_text_buckets.loading.feed import Run
@@ -223,3 +231,59 @@ def test_a_file_may_be_mended_or_added_before_it_is_begun():
     assert sorted(numbers_in(first) + numbers_in(rest)) == list(range(120))
     write_files([30] * 5)
     assert len(numbers_in(read(stream("0-*.jsonl"), 2, state)[0])) == 150
+
+
+def test_a_file_may_be_renamed_but_not_swapped_for_another():
+    paths = write_files([30, 31, 32, 33])
+    _, state = read(stream("*.jsonl", batching=MaxTokens(48, shuffle=False)), 1, steps=1)
+    paths = [path.rename(f"new-{path}") for path in paths]
+    assert read(stream("*.jsonl", batching=MaxTokens(48, shuffle=False)), 1, state)[0][0]
+    paths[2].unlink()
+    write_files([9], first=500)[0].rename("z.jsonl")
+    with pytest.raises(ValueError, match="has changed since"):
+        read(stream("*.jsonl", batching=MaxTokens(48, shuffle=False)), 1, state)
+
+
+@pytest.mark.parametrize("mend", ["last line deleted", "line blanked", "cell of Parquet"])
+def test_a_run_that_met_a_bad_row_in_a_split_file_goes_on_once_it_is_mended(mend, monkeypatch):
+    monkeypatch.setattr(stream_units, "UNIT_BYTES", 1000 if "Parquet" in mend else 5000)
+    (path,) = write_files([400])
+    lines, bad = path.read_text().splitlines(keepends=True), 399 if "last" in mend else 150
+    before, after = "".join(lines[:bad]), "".join(lines[bad + 1 :])
+    if "Parquet" in mend:
+        rows, path = pd.read_json(path, lines=True), Path("a.parquet")
+        rows.assign(label=["a"] * bad + ["c"] + ["a"] * 249).to_parquet(path, row_group_size=100)
+    else:
+        path.write_text(before + "{" * len(lines[bad].strip()) + "\n" + after)
+    options = {"batching": MaxTokens(48, shuffle=False)}
+    first, state = read(stream(path, **options), 1, steps=2)
+    with pytest.raises(CorpusError, match=r"line 151|line 400|row 150"):
+        read(stream(path, **options), 1, state)
+    if "Parquet" in mend:
+        rows.to_parquet(path, row_group_size=100)
+    else:
+        path.write_text(before + after)
+    if "blanked" in mend:
+        with pytest.raises(ValueError, match="with spaces"):
+            read(stream(path, **options), 1, state)
+        path.write_text(before + " " * len(lines[bad].strip()) + "\n" + after)
+    rest, _ = read(stream(path, **options), 2, state)
+    assert sorted(numbers_in(first) + numbers_in(rest)) == [n for n in range(400) if n != bad or "Parquet" in mend]
+
+
+def test_a_column_that_a_split_file_lacks_is_refused_but_one_unit_may_lack_it(monkeypatch):
+    def rows_read(*columns):
+        options = {
+            "completion": "answer",
+            "tokenizer": TokenIds(64, eos_id=1, encode=lambda text: [5]),
+            "streaming": True,
+        }
+        data = CausalLMDataModule("a.jsonl", prompt=list(columns), **options)
+        return sum(batch.num_rows for batch in data.train_dataloader())
+
+    monkeypatch.setattr(stream_units, "UNIT_BYTES", 2000)
+    rows = [{"task": "add", "answer": "two"} | ({"input": "one"} if row == 290 else {}) for row in range(300)]
+    Path("a.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert rows_read("task", "input") == 300
+    with pytest.raises(CorpusError, match="no row has the column 'inputs'"):
+        rows_read("task", "inputs")

@@ -1,6 +1,7 @@
 """Reading data that is already in columns: Parquet, Arrow files, and Arrow tables in memory."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -39,12 +40,18 @@ def read_parquet(file: StoredFile, wanted: WantedColumns, span: range | None = N
         yield from _file_blocks(batches, parquet.schema_arrow, file, wanted, first_row)
 
 
-def row_group_spans(file: StoredFile, count: int) -> list[range]:
-    """Up to `count` ranges of the row groups of a Parquet file."""
+def row_group_sizes(file: StoredFile) -> list[int]:
+    """The number of rows in each row group of a Parquet file."""
     import pyarrow.parquet as pq
 
     with file.seekable() as stored:
-        groups = pq.read_metadata(stored).num_row_groups
+        metadata = pq.read_metadata(stored)
+    return [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+
+
+def row_group_spans(file: StoredFile, step: int) -> list[range]:
+    """Ranges of the row groups of a Parquet file, of about `step` bytes each."""
+    groups, count = len(row_group_sizes(file)), math.ceil(file.size() / step)
     return [range(*bounds) for bounds in pairwise(sorted({groups * number // count for number in range(count + 1)}))]
 
 

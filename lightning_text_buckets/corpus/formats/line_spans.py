@@ -14,6 +14,7 @@ from lightning_text_buckets.corpus.block import BLOCK_BYTES, Block
 from lightning_text_buckets.corpus.formats.headers import SAMPLE_ROWS
 from lightning_text_buckets.corpus.sources.files import StoredFile
 
+_LANDMARK_BYTES = 1 << 12
 _END_OF_ROW = re.compile(rb"[0-9A-Za-z\xc3-\xee][^\n]*\n")  # of a line with a letter or a digit in it
 
 
@@ -24,15 +25,20 @@ def _first_rows(head: bytes) -> bytes:
     return head[: ends[-1]] if len(ends) > 1 else b""
 
 
-def line_spans(file: StoredFile, count: int) -> list[range]:
-    """Up to `count` ranges of bytes. None ends with an empty line, which would pass for the end of the file."""
+def line_spans(file: StoredFile, step: int) -> list[range]:
+    """Ranges of about `step` bytes. None ends with an empty line, which would pass for the end of the file."""
     with file.seekable() as stored:
         size = stored.seek(0, 2)
         stored.seek(0)
         if not (top := len(_first_rows(stored.read(BLOCK_BYTES)))):
             return []
-        cuts = {_end_of_next_row(stored, max(top, size * number // count)) for number in range(1, count)}
+        cuts = {_end_of_next_row(stored, max(top, place)) for place in range(step, size, step)}
     return [range(*bounds) for bounds in pairwise(sorted({0, *cuts, size}))]
+
+
+def bytes_before(file: StoredFile, cut: int) -> bytes:
+    """The text that ends at a cut. It is other text once a line above has changed its length."""
+    return b"".join(file.chunks(range(max(cut - _LANDMARK_BYTES, 0), cut)))
 
 
 def _end_of_next_row(stored: BinaryIO, position: int) -> int:
