@@ -25,6 +25,7 @@ from lightning_text_buckets.models import HuggingFaceModel, TransformerDecoder
 from lightning_text_buckets.tasks.preference.objective import DPO
 from tests.cli.running import ltb, metrics_in
 from tests.models.pretrained import save_tiny, tiny_tokenizer
+from tests.models.test_sharded import parallel_trainer, sharded
 from tests.ranks import make_trainer, on_ranks
 
 transformers = pytest.importorskip("transformers")
@@ -201,10 +202,22 @@ def fit_and_count(name):
     return len(rows), metrics
 
 
+def fit_whole_and_sharded(name):
+    whole, found = fit_and_count(name), []
+    for make in parallel_trainer, make_trainer:
+        data = pair_data(pairs(5, 3), pairs(3, 4), batching=FixedSize(1), cache_dir=f"cache {len(found)}")
+        trainer = make(max_epochs=1)
+        trainer.fit(sharded(HuggingFaceModel, "net").from_data(data, name), data)
+        found.append(trainer.callback_metrics["val/margin"].item())
+    assert found[0] == pytest.approx(found[1], abs=1e-5)
+    assert abs(found[0]) > 1e-4
+    return whole
+
+
 @pytest.mark.ranks
 def test_ranks_share_the_references_pass_and_log_the_metrics_of_one_process():
     name = save_tiny("llama", causal=True)
-    counts, (first, *others) = zip(*on_ranks(2, fit_and_count, name), strict=True)
+    counts, (first, *others) = zip(*on_ranks(2, fit_whole_and_sharded, name), strict=True)
     assert sum(counts) == 18 > max(counts)
     margins = margins_of(loaded("trained"), loaded(name), pairs(5, 2)).detach()
     expected = {"loss": -F.logsigmoid(margins), "accuracy": (margins > 0).float(), "margin": margins}
