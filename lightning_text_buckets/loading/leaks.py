@@ -71,9 +71,9 @@ class PackingGuard:
     def is_new(self, batch: PackedBatch) -> bool:
         return bool((_reach_of(batch) > self._reach).any())
 
-    def check(self, model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> None:
-        """It takes as many passes on any batch, so that the ranks of a sharded model stay in step."""
-        if not math.isnan(_compare(model, batch, run)):  # a model that has diverged tells nothing
+    def check(self, model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any], sharded: bool = True) -> None:
+        """For a ``sharded`` model it takes as many passes on any batch, so that the ranks stay in step."""
+        if not math.isnan(_compare(model, batch, run, sharded)):  # a model that has diverged tells nothing
             self._reach = np.maximum(self._reach, covered(_reach_of(batch), batch))
 
 
@@ -137,9 +137,10 @@ def telling_rows(batch: PackedBatch) -> list[int]:
     return rows
 
 
-def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any]) -> float:
+def _compare(model: nn.Module, batch: PackedBatch, run: Callable[[Batch], Any], sharded: bool = True) -> float:
     rows = telling_rows(batch)
     rows += [int(lengths.argmax()) for lengths in list(batch._facts.lengths.values())[1:]]
+    rows = rows if sharded else list(dict.fromkeys(rows))
     outputs: list[Tensor] = []
 
     def output_for(batch: Batch) -> Tensor:

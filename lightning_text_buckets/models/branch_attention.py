@@ -84,6 +84,6 @@ def _attend(branches: list[Branch], *tensors: Tensor, **options: Any) -> Tensor:
             mask: Any = {"attn_mask": torch.eye(length, dtype=torch.bool, device=seen[0].device)}
         else:
             mask = {"attn_mask": causal_lower_right(length, len(seen[0]))} if ancestors else {"is_causal": True}
-        inputs = (each[None].transpose(1, 2) for each in (queries[number], *seen))
-        outputs.append(F.scaled_dot_product_attention(*inputs, **mask, **options).transpose(1, 2)[0])
+        query, key, value = (each[None].transpose(1, 2) for each in (queries[number], *seen))
+        outputs.append(F.scaled_dot_product_attention(query, key, value, **mask, **options).transpose(1, 2)[0])
     return torch.cat(outputs).unflatten(0, (len(tensors[0]), -1)).transpose(1, 2)

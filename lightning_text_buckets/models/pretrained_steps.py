@@ -125,7 +125,7 @@ class PretrainedSteps(TextModel):
         if isinstance(batch, PackedBatch):
             is_known = not self._packing_guard.is_new(batch)
             if not (on_all_ranks(is_known) if is_sharded(self) else is_known):
-                self._packing_guard.check(self, batch, self._logits)
+                self._packing_guard.check(self, batch, self._logits, is_sharded(self))
 
     def _written_positions(self) -> int | None:
         limit = self._runner.limits.get("target" if self._has_two_sides else "text")

@@ -42,7 +42,7 @@ def with_tree_masks(net: Any, inputs: Mapping[str, Any], first_position: int) ->
         return as_bias((mask == 0) & within, net.dtype)
 
     masks = {kind: mask_for(kind) for kind in ({*(layer_types(net) or windows)} if windows else [None])}
-    mask = masks if len(masks) > 1 else masks.popitem()[1]
+    mask: Any = masks if len(masks) > 1 else masks.popitem()[1]
     mask = by_branch(mask, positions) if kernel == "sdpa" and not windows else mask
     return {**inputs, "attention_mask": mask, "position_ids": positions + first_position, "use_cache": False}
 

@@ -292,4 +292,7 @@ def _to_predict(pairs: Sequence[TextPair | ChatPair], prompts: Sequence[Array], 
         raise CorpusError(f"{block.locate(row)}: the row has no prompt. Name its column as prompt=")
     lengths = np.array(list(map(len, prompts)), np.int64)
     counts = [max(len(pair.answers), isinstance(pair, TextPair)) for pair in pairs]
-    return {"prompts": Ragged(np.concatenate(prompts).astype(np.int32), lengths), "num_answers": np.int8(counts)}
+    return {
+        "prompts": Ragged(np.concatenate(prompts).astype(np.int32), lengths),
+        "num_answers": np.array(counts, np.int8),
+    }
