@@ -21,7 +21,7 @@ from .policy import BatchingPolicy, NoRoom, RowKeys, key_column_of
 # A shorter round would lose more to padding and to uneven steps than its order is worth.
 _FEWEST_BATCHES = 8
 _FEWEST_STEPS = 4
-_FEWEST_PROBES, _MOST_PROBES, _ROWS_TO_PROBE = 2, 8, 400_000
+_FEWEST_PROBES, _MOST_PROBES, _ROWS_TO_PROBE = 2, 32, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ class EpochPlanner:
         """Plan a whole epoch."""
         try:
             return self._plan_all(epoch, self._epoch_rows.of_epoch(epoch, self._seed))
-        except NoRoom:  # a mix has drawn rows that share far less than usual, so the first epoch's draw serves again
-            return self._plan_all(epoch, self._epoch_rows.of_epoch(0, self._seed), as_fitted=True)
+        except NoRoom as error:  # a mix has drawn rows that share far less than in the epochs that were tried
+            raise ValueError(f"{error}. Go on from the last checkpoint without share_prefixes.") from None
 
     def plan_rest(self, last: Segment, steps_done: int) -> Segment:
         """Plan what `last` has left after `steps_done` of its steps, to end on the same step as a whole epoch."""
@@ -100,9 +100,9 @@ class EpochPlanner:
             raise ValueError(f"{error}. Finish this epoch with the batching, seed and ranks that began it.") from None
         return replace(whole, plan=whole.plan.keep(np.isin(np.arange(len(last.rows)), slots)), earlier=earlier)
 
-    def _plan_all(self, epoch: int, rows: Ints, *, as_fitted: bool = False) -> Segment:
+    def _plan_all(self, epoch: int, rows: Ints) -> Segment:
         lengths, keys = self._describe(rows) if self._epoch_rows.varies else (None, None)
-        plan, digest = self._rounds.plan(epoch, lengths, None if as_fitted else keys)
+        plan, digest = self._rounds.plan(epoch, lengths, keys)
         return Segment(epoch, plan, rows, self.settings, digest)
 
     def _describe(self, rows: Ints) -> tuple[Ints, RowKeys | None]:
@@ -114,7 +114,7 @@ class EpochPlanner:
         return self._epoch_rows.keys_of(self._key_column, self._epoch_rows.of_epoch(epoch, self._seed))
 
     def _steps_for_any_epoch(self) -> int:
-        """What a mix's rows share changes with the rows. So a few epochs are tried, and their spread is the margin."""
+        """What a mix's rows share changes with the rows. The first epochs are tried, and their spread is the margin."""
         longest = self._epoch_rows.longest
         epochs = range(min(max(_ROWS_TO_PROBE // len(longest), _FEWEST_PROBES), _MOST_PROBES))
         steps = [self._new_planner(longest, shuffle=False, keys=self._keys_in(epoch)).steps for epoch in epochs]

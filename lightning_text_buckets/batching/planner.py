@@ -159,7 +159,7 @@ class Planner:
                     break
             else:
                 if grouper is not self._grouper:
-                    raise NoRoom(f"The rows of epoch {epoch} do not fit its {self.steps} steps under {self.policy!r}")
+                    raise NoRoom(f"The rows of epoch {epoch} share too little for its {self.steps} steps")
                 groups = replace(self._first_groups, lengths=gather(columns, self._first_groups.rows))
         if len(groups) <= count:
             return groups

@@ -24,7 +24,7 @@ class TrialBatch(NamedTuple):
 
 def transformed(loader: TextLoader, batch: Batch) -> TrialBatch:
     """The model gets a copy, which it may change, as the batch is used again."""
-    given = loader.apply_transform(batch) if loader.transform else replace(batch, inputs=dict(batch.inputs))
+    given = loader.apply_transform(batch if loader.transform else replace(batch, inputs=dict(batch.inputs)))
     return TrialBatch(given, batch)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.stepping.watcher import WatchedRun
+from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.feed import Run
 
 
@@ -28,6 +29,9 @@ class BareRun(Run):
 
     def on_iter(self, loader: Any) -> None:
         _current_run().on_iter(loader)
+
+    def adapt(self, batch: Batch) -> Batch:
+        return _current_run().adapt(batch)
 
     def on_epoch_start(self) -> None:
         if trainer := lightning_state.running_trainer():

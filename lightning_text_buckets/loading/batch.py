@@ -33,11 +33,12 @@ class Usage:
 
     Attributes:
         scale, weights: Whether ``loss_scale`` and ``weights`` have been read, as ``reduce`` reads both.
+        prompts: Whether ``prompts`` have been read.
         reduced: What ``reduce`` last gave.
     """
 
     def __init__(self) -> None:
-        self.scale = self.weights = False
+        self.scale = self.weights = self.prompts = False
         self.reduced: Tensor | None = None
 
 
@@ -185,6 +186,7 @@ class Batch:
     @property
     def prompts(self) -> dict[str, Tensor] | None:
         """In a causal language model's validation and test, the inputs to generate from, padded on the left."""
+        self._facts.usage.prompts = True
         return self.side.get("prompts")
 
     @prompts.setter

@@ -102,7 +102,7 @@ class Collator:
         places = planned.size * sum(planned.widths)
         causal, rows_are_targets = bool(self._causal_labels), num_targets == len(real) and bool(targets.all())
         packed = SharedBatch if self._shares else PackedBatch
-        make: Any = Batch if self.packing is None else partial(packed, _keys=self._field_keys)
+        make: Any = partial(packed, _keys=self._field_keys, _is_flat=self.packing.flat) if self.packing else Batch
         batch = make(
             _scale=LossScale(weight / mean_weight if weight else 0.0),
             split=self.split,

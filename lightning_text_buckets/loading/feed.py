@@ -85,6 +85,10 @@ class Run:
     def on_iter(self, loader: Any) -> None:
         """Called by ``iter()`` of a loader."""
 
+    def adapt(self, batch: Batch) -> Batch:
+        """The batch with the keys that its consumer needs, where that is known."""
+        return batch
+
     def on_epoch_start(self) -> None:
         """Called through ``set_epoch`` of the training loader's sampler."""
 

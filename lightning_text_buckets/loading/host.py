@@ -50,3 +50,16 @@ def on_all_ranks(condition: bool) -> bool:
 @lru_cache(maxsize=1)
 def _group_of_hosts(world: Any) -> Any:
     return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
+
+
+class Readout:
+    """Shows a number of each step. From CUDA, that is the last to have arrived, which may be a step or two old."""
+
+    def __init__(self) -> None:
+        self._number: Tensor | None = None
+
+    def latest(self, value: Tensor) -> float:
+        if self._number is None:
+            self._number = torch.empty((), dtype=torch.float32, device="cpu", pin_memory=value.is_cuda)
+            self._number.copy_(value.detach())
+        return float(self._number.copy_(value.detach(), non_blocking=value.is_cuda).numpy())

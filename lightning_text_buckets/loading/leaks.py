@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch
 from lightning_text_buckets.loading.host import on_host
-from lightning_text_buckets.loading.packing import PackedBatch, PackingRefused
+from lightning_text_buckets.loading.packing import PackedBatch, PackingRefused, uses_flash, without_unused_bounds
 from lightning_text_buckets.loading.shared import SharedBatch
 from lightning_text_buckets.loading.windows import attention_windows, refuse_dropped_window
 
@@ -49,7 +49,7 @@ def check_packing(model: nn.Module, batch: Batch, run: Callable[[Batch], Any] | 
             f"check_packing needs a batch under Packed, from a text DataModule, with two rows in one sequence; "
             f"got {batch!r}"
         )
-    share = _compare(model, batch, run or (lambda batch: model(**batch)))
+    share = _compare(model, batch, run or (lambda batch: model(**without_unused_bounds(batch, model))))
     if math.isnan(share):
         raise ValueError("The model's output is not finite even for a row alone, so check_packing cannot tell")
     if not isinstance(batch, SharedBatch):
@@ -269,7 +269,7 @@ def _exactly(model: nn.Module, device: torch.device) -> Iterator[float]:
     """Compute as exactly as the model can, and give the size of a rounding error."""
     modes = [(part, part.training) for part in model.modules()]
     kinds = {each.dtype for each in model.parameters() if each.is_floating_point()}
-    keeps_autocast = torch.is_autocast_enabled(device.type) and any(map(_needs_half_precision, model.modules()))
+    keeps_autocast = torch.is_autocast_enabled(device.type) and any(map(uses_flash, model.modules()))
     if keeps_autocast:
         kinds.add(torch.get_autocast_dtype(device.type))
     model.eval()
@@ -297,7 +297,3 @@ def _without_tf32() -> Iterator[None]:
                 restore.callback(setattr, matmul, "fp32_precision", own)  # "none" follows the switch of all backends
                 matmul.fp32_precision = "ieee"
         yield
-
-
-def _needs_half_precision(part: nn.Module) -> bool:
-    return "flash" in str(getattr(getattr(part, "config", None), "_attn_implementation", ""))

@@ -86,13 +86,13 @@ class TextLoader(DataLoader[Any]):
 
     def apply_transform(self, batch: Batch, seed_key: str | None = None) -> Any:
         """Return what the model is given for ``batch``."""
-        given = batch
+        given = self.sampler.run.adapt(batch)
         if self.transform is not None:
             # On the consumer's thread, so that a transform that draws random numbers is reproducible.
             with kept_generators() if seed_key else nullcontext():
                 if seed_key:
                     seed_generators(seed_key)
-                given = self.transform(replace(batch, inputs=dict(batch.inputs)))
+                given = self.transform(replace(given, inputs=dict(given.inputs)))
         self._transformed.append((given, batch))
         return given
 

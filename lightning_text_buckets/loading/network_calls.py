@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_text_buckets.loading.batch import Batch, as_bias
+from lightning_text_buckets.loading.batch import Batch, as_bias, usage_of
 from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.leaks import (
     compare_rows,
@@ -33,6 +33,7 @@ _REMEDY_FOR_SHARING = (
     "A decoder needs the batch's own position_ids and attention_mask, under SDPA or eager attention. Or use "
     "HuggingFaceModel, or leave out share_prefixes."
 )
+_PAD_EVALUATION = "give the DataModule eval_batching=MaxTokens()"
 _NOT_FOR_A_ROW = ("attention_mask", "position_ids")
 
 
@@ -60,20 +61,42 @@ class CallGuard:
 
     @contextmanager
     def checking(self, networks: list[nn.Module], batch: Batch) -> Iterator[None]:
-        """Check the first call of each network, before it is made."""
+        """Check the first call of each network before it is made, but for calls that generate from the prompts."""
         checked: set[nn.Module] = set()
 
         def check(net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if net not in checked:
+            if net in checked:
+                return
+            given = dict(zip(inspect.signature(net.forward).parameters, args, strict=False)) | kwargs
+            inputs = {key: value for key, value in given.items() if value is not None}
+            if not _continues_prompts(inputs, batch):
                 checked.update(net.modules())
-                inputs = dict(zip(inspect.signature(net.forward).parameters, args, strict=False)) | kwargs
                 with kept_generators(batch.row_mask.device):
-                    _check_call(net, {key: value for key, value in inputs.items() if value is not None}, batch)
+                    _check_call(net, inputs, batch)
 
         with ExitStack() as hooks:
             for net in networks:
                 hooks.enter_context(net.register_forward_pre_hook(check, prepend=True, with_kwargs=True))
             yield
+
+
+def _continues_prompts(inputs: dict[str, Any], batch: Batch) -> bool:
+    tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
+    return usage_of(batch).prompts and getattr(tokens, "shape", ())[:2] != batch.segment_ids.shape
+
+
+@contextmanager
+def explaining_memory(batch: Batch) -> Iterator[None]:
+    """The budget counts a shared beginning once, but a step that generates has it in each of the prompts."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        if not (isinstance(batch, SharedBatch) and usage_of(batch).prompts):
+            raise
+        raise torch.OutOfMemoryError(
+            f"There is no memory to generate for {batch.num_rows:,} prompts, which fit in one batch only because they "
+            f"share their beginnings. For fewer at a time, {_PAD_EVALUATION}."
+        ) from error
 
 
 def match_mask_type(batch: Any, module: nn.Module) -> None:
@@ -98,7 +121,9 @@ def _reach_of(batch: Batch) -> Any:
 
 
 def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
-    subject = f"Your {type(net).__name__}"
+    subject, remedy = f"Your {type(net).__name__}", _REMEDY_FOR_SHARING if isinstance(batch, SharedBatch) else _REMEDY
+    if "prompts" in batch.side:
+        remedy += f" To generate, use batch.prompts, or {_PAD_EVALUATION}."
     main = inputs.get(net.main_input_name, inputs.get("inputs_embeds"))
     if not isinstance(main, Tensor) or main.ndim < 2 or "encoder_hidden_states" in inputs:
         return  # the step has run an encoder itself, and so has given each stack its own mask
@@ -106,7 +131,7 @@ def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
     is_crowded = len(main) < batch.num_rows
     if segments is None:
         if is_crowded and getattr(inputs.get("attention_mask"), "ndim", 0) < 3:
-            raise ValueError(f"{subject} is given packed rows, and nothing that keeps them apart. {_REMEDY}")
+            raise ValueError(f"{subject} is given packed rows, and nothing that keeps them apart. {remedy}")
         return
     if hasattr(net, "get_encoder") and net.config.is_encoder_decoder and {"labels", "decoder_input_ids"} & set(inputs):
         raise ValueError(
@@ -137,10 +162,10 @@ def _check_call(net: Any, inputs: dict[str, Any], batch: Batch) -> None:
 
     if isinstance(batch, SharedBatch):
         refuse_dropped_window(net, (), inputs)
-        rows, remedy = [row + 1 for row in telling_rows(batch)], _REMEDY_FOR_SHARING
+        rows = [row + 1 for row in telling_rows(batch)]
         places = {segment: batch.places_of(segment - 1).to(main.device) for segment in rows}
     else:
-        rows, remedy = telling_segments(segments), _REMEDY
+        rows = telling_segments(segments)
         places = {segment: segments == segment for segment in rows}
     compare_rows(
         net, main.device, lambda: list(map(alone, rows)), together, among_others, subject=subject, remedy=remedy

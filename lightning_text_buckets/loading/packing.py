@@ -1,12 +1,13 @@
 """Batches whose rows lie end to end."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_text_buckets.loading.batch import (
@@ -46,6 +47,7 @@ class PackedBatch(Batch):
     """
 
     _keys: Mapping[str, FieldKeys]
+    _is_flat: bool = False
 
     @property
     def packed(self) -> bool:
@@ -139,6 +141,21 @@ class PackedBatch(Batch):
     def _at_each_label(self, by_row: Tensor, key: str) -> Tensor:
         field = next((name for name, keys in self._keys.items() if key in keys.per_token), None)
         return F.pad(by_row, (1, 0))[self.segment_ids_of(field)]
+
+
+def uses_flash(net: Any) -> bool:
+    """Whether it is a network of transformers under FlashAttention, or under a kernel such as the Hub's flash-attn2."""
+    return "flash" in str(getattr(getattr(net, "config", None), "_attn_implementation", ""))
+
+
+def without_unused_bounds(batch: Batch, module: nn.Module) -> Batch:
+    """Sequences of a fixed width have the bounds of their rows only for FlashAttention. A ``forward`` may take none."""
+    has_bounds = isinstance(batch, PackedBatch) and not batch._is_flat and _FOR_KERNELS[0] in batch
+    if not has_bounds or any(map(uses_flash, module.modules())):
+        return batch
+    without = copy.copy(batch)
+    without.inputs = {key: value for key, value in batch.items() if key not in _FOR_KERNELS}
+    return without
 
 
 def _is_label_by_class(key: str, value: Tensor) -> bool:

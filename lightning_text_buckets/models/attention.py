@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from lightning_text_buckets.loading.batch import as_bias
 from lightning_text_buckets.loading.host import on_host, to_device
+from lightning_text_buckets.loading.packing import uses_flash
 
 # Whether a query sees a key, from the numbers of their sequence and their places. It must broadcast.
 Visibility = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -30,11 +31,6 @@ def is_causal(net: Any) -> bool:
         return False
     flags = [part.is_causal for part in net.get_decoder().modules() if hasattr(part, "is_causal")]
     return bool(flags) and all(flags)
-
-
-def uses_flash(net: Any) -> bool:
-    """The kernels of the Hub have names such as ``kernels-community/flash-attn2``."""
-    return "flash" in str(net.config._attn_implementation)
 
 
 def uses_flex(net: Any) -> bool:

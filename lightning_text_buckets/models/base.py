@@ -17,6 +17,7 @@ from lightning_text_buckets.core.task import SplitName
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.lightning_state import TrainerRun, logs_this_batch
 from lightning_text_buckets.loading.batch import Batch, Places
+from lightning_text_buckets.loading.host import Readout
 from lightning_text_buckets.models.dropout import remove_dropout
 from lightning_text_buckets.models.evaluation import Outcome, joined
 from lightning_text_buckets.models.layers import Embedding
@@ -76,7 +77,7 @@ class TextModel(MatchingModule):
         self._optimization = Optimization(optimizer, scheduler, lr, weight_decay, default_lr)
         self._reference = Reference()
         self._outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
-        self._predicted_at_limit = 0
+        self._predicted_at_limit, self._shown_loss = 0, Readout()
         self.details: dict[str, dict[str, Any]] = {}
         if net is not None:
             self.net: Any = net
@@ -188,15 +189,14 @@ class TextModel(MatchingModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.summed_loss(batch) / (batch.total_weight or 1)
         self.log("train/loss", loss, batch_size=batch.num_rows)
-        self._show_loss(loss, batch_idx)
+        self._show_loss(loss)
         return loss * batch.loss_scale
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _show_loss(self, loss: Tensor, batch_idx: int) -> None:
-        """With ``prog_bar=True``, Lightning would wait for the device in every step, and not only in logged ones."""
-        has_bar = self._trainer is not None and self.trainer.progress_bar_callback is not None
-        if has_bar and (not batch_idx or logs_this_batch(self.trainer)):
-            self.trainer.progress_bar_metrics["train/loss"] = loss.item()
+    def _show_loss(self, loss: Tensor) -> None:
+        """With ``prog_bar=True``, Lightning would wait for the device in every step."""
+        if self._trainer is not None:
+            self.trainer.progress_bar_metrics["train/loss"] = self._shown_loss.latest(loss)
 
     def configure_optimizers(self) -> Any:
         return self._optimization.configure(self)

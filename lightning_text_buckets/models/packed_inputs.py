@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_text_buckets.loading.batch import IGNORED_LABEL, Batch, as_bias
-from lightning_text_buckets.loading.packing import PackingRefused
-from lightning_text_buckets.models.attention import is_decoder, rows_apart, same_row, uses_flash
+from lightning_text_buckets.loading.packing import PackingRefused, uses_flash
+from lightning_text_buckets.models.attention import is_decoder, rows_apart, same_row
 
 
 def for_each_token(net: Any, inputs: Mapping[str, Any], first_position: int, *, causal: bool) -> dict[str, Any]:

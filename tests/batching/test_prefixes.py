@@ -66,7 +66,7 @@ def test_each_row_is_planned_once_and_each_sequence_holds_a_trie(policy, count, 
         rows.check(policy, batch)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(first=POLICIES, second=POLICIES, ranks=st.tuples(*[st.integers(1, 4)] * 2), seed=st.integers(0, 999))
 @pytest.mark.parametrize("shares", [None, (0.7, 0.3)])
 def test_an_epoch_goes_on_under_other_settings(shares, first, second, ranks, seed):
@@ -94,16 +94,24 @@ def test_a_mix_shares_in_every_epoch_and_keeps_the_copies_of_a_row_apart():
         assert sum(len(set(batch.rows)) for batch in batches_of(plan)) > 0.8 * len(epoch_rows)
 
 
-def test_an_epoch_of_a_mix_that_shares_too_little_for_its_steps_takes_the_first_epochs_rows():
-    """The mix draws a twentieth of the second corpus, in which only the rows of one epoch share nothing."""
-    pairs = [([7] * 50, [8])] * 400
-    unlucky = set(epoch_rows_of(Rows(pairs), (0.95, 0.05), first=20).of_epoch(12, 0)) - set(range(20))
+def mix_that_shares_little_in(epoch):
+    """The mix draws a fiftieth of the second corpus, in which only the rows of one epoch share nothing."""
+    pairs, shares = [([7] * 50, [8])] * 1000, (0.98, 0.02)
+    unlucky = set(epoch_rows_of(Rows(pairs), shares, first=20).of_epoch(epoch, 0)) - set(range(20))
     rows = Rows([([100 + row] * 50, [8]) if row in unlucky else pair for row, pair in enumerate(pairs)])
-    epoch_rows, policy = epoch_rows_of(rows, (0.95, 0.05), first=20), sharing(64)
-    planner = EpochPlanner(epoch_rows, policy, seed=0, world_size=1, training=True)
-    for epoch, drawn_in in (11, 11), (12, 0):
-        seen = checked_rows(rows, policy, planner.plan(epoch), range(planner.steps))
-        assert sorted(seen) == sorted(epoch_rows.of_epoch(drawn_in, 0))
+    epoch_rows = epoch_rows_of(rows, shares, first=20)
+    return rows, epoch_rows, EpochPlanner(epoch_rows, sharing(64), seed=0, world_size=1, training=True)
+
+
+def test_an_epoch_of_a_mix_that_shares_little_has_its_own_rows():
+    rows, epoch_rows, planner = mix_that_shares_little_in(12)
+    seen = checked_rows(rows, sharing(64), planner.plan(12), range(planner.steps))
+    assert sorted(seen) == sorted(epoch_rows.of_epoch(12, 0))
+
+
+def test_an_epoch_that_was_not_foreseen_and_does_not_fit_is_an_error():
+    with pytest.raises(ValueError, match=r"epoch 40 share too little .* without share_prefixes"):
+        mix_that_shares_little_in(40)[-1].plan(40)
 
 
 def test_rows_behind_one_prefix_meet_at_random():

@@ -7,10 +7,12 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.stand_ins import kernels_in_plain_torch
-from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed
+from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed, check_packing
 from tests.models.cases import make_data, make_model
 from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.models.test_packed import loss_and_gradients
+from tests.models.test_shared import Own
+from tests.ranks import make_trainer
 from tests.toys import sentences
 
 FLASH, FLEX = "flash_attention_2", "flex_attention"
@@ -75,6 +77,36 @@ def test_under_flash_attention_a_decoder_takes_the_batch_as_it_stands(policy):
     net, (batch,) = make_model("causal", "llama", packed, attn_implementation=FLASH).net, packed.train_dataloader()
     assert len(batch["input_ids"]) > 1
     assert_alike(net(**batch).loss, net(**next(iter(padded.train_dataloader()))).loss)
+
+
+class NamesItsInputs(Own):
+    def forward(self, input_ids, position_ids, labels, use_cache):
+        return self.net(input_ids, position_ids=position_ids, labels=labels, use_cache=use_cache)
+
+    def training_step(self, batch, batch_idx):
+        return self(**batch).loss
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_trainer_gives_the_bounds_of_rows_only_to_flash_attention(transform):
+    data = make_data("causal", "llama", batching=Packed(1024), transform=transform)
+    trained = []
+    for module, kernel in (Own, FLASH), (NamesItsInputs, "sdpa"):
+        model = module(make_model("causal", "llama", data, attn_implementation=kernel).net)
+        make_trainer(max_epochs=1, limit_val_batches=0).fit(model, data)
+        trained.append(model.state_dict())
+    assert_alike(*trained)
+
+
+def test_the_check_gives_the_bounds_of_rows_only_to_flash_attention():
+    class Strict(NamesItsInputs):
+        def forward(self, input_ids, labels, use_cache, position_ids=None, attention_mask=None):
+            return self.net(input_ids, attention_mask, position_ids, use_cache=use_cache)
+
+    data = make_data("causal", "llama", batching=Packed(1024))
+    (batch,) = data.train_dataloader()
+    assert check_packing(Strict(make_model("causal", "llama", data).net), batch) < 1e-5
+    assert check_packing(make_model("causal", "llama", data, attn_implementation=FLASH).net, batch) < 1e-5
 
 
 def sharing_data(family, policy):

@@ -1,5 +1,7 @@
 """Rows that share their beginnings give the loss and the gradients of separate rows, or the model is refused."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
@@ -26,6 +28,7 @@ CONFIGS = {
     "mamba": {"hidden_size": 8, "num_hidden_layers": 1, "state_size": 2},
 }
 SHARING = Packed(96, width=48, share_prefixes=True)
+ONE_BATCH = Packed(192, width=48, share_prefixes=True)
 POLICIES = (
     SHARING,
     Packed(64, width=None, share_prefixes=True),
@@ -115,7 +118,7 @@ def test_our_models_are_exact_with_weights_and_windows(family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_an_ordinary_step_makes_the_update_of_separate_rows(dtype):
     found = []
-    for policy in FixedSize(14), Packed(192, width=48, share_prefixes=True):
+    for policy in FixedSize(14), ONE_BATCH:
         model, trainer = Own(network("llama").to(dtype)), make_trainer(max_epochs=2, limit_val_batches=0)
         trainer.fit(model, load(policy))
         found.append((trainer.global_step, model.state_dict()))
@@ -147,8 +150,54 @@ def test_an_ordinary_step_that_would_be_wrong_is_refused(family, without, precis
     assert trainer.global_step == 0
 
 
+def test_a_validation_step_that_is_right_does_not_vouch_for_the_training_step():
+    class RightInValidation(Own):
+        def validation_step(self, batch, batch_idx):
+            self.net(**batch)
+
+    trainer = make_trainer(max_epochs=1, num_sanity_val_steps=1)
+    with pytest.raises(ValueError, match="other results"):
+        trainer.fit(RightInValidation(network("llama"), "attention_mask"), load(ONE_BATCH))
+    assert trainer.global_step == 0
+
+
+class Generates(Own):
+    """It generates for one row at a time, before it takes the loss."""
+
+    def validation_step(self, batch, batch_idx):
+        for row, number in enumerate(batch.indices.tolist()):
+            ids = self.net.generate(**self.prompt_of(batch, row), max_new_tokens=2, min_new_tokens=2)
+            self.written[number] = ids[0, -2:].tolist()
+        super().validation_step(batch, batch_idx)
+
+    def prompt_of(self, batch, row):
+        return {key: each[row : row + 1] for key, each in batch.prompts.items()}
+
+    def validate(self, policy=ONE_BATCH):
+        self.written = {}
+        make_trainer().validate(self, load(policy), verbose=False)
+        return self.written
+
+
+def test_an_ordinary_step_generates_from_the_prompts_of_a_shared_batch_and_is_still_checked():
+    assert Generates(network("llama")).validate() == Generates(network("llama")).validate(FixedSize(1))
+    with pytest.raises(ValueError, match="other results"):
+        Generates(network("llama"), without="attention_mask").validate()
+
+
+def test_a_step_that_cannot_generate_for_a_shared_batch_is_told_the_way_on():
+    model = Generates(network("llama"))
+    model.prompt_of = lambda batch, row: {"input_ids": batch["input_ids"][:1, :5]}
+    with pytest.raises(ValueError, match=r"batch\.prompts.*eval_batching=MaxTokens"):
+        model.validate()
+    model = Generates(network("llama"))
+    model.net.generate = Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError, match=r"14 prompts.*eval_batching=MaxTokens"):
+        model.validate()
+
+
 def test_the_check_takes_a_window_only_as_far_as_the_rows_fit_it():
-    (batch,) = load(Packed(192, width=48, share_prefixes=True)).train_dataloader()
+    (batch,) = load(ONE_BATCH).train_dataloader()
     longest = int(batch.lengths["text"].max())
     assert check_packing(network("mistral", sliding_window=longest), batch) < 1e-5
     net = network("mistral", sliding_window=longest - 1).bfloat16()
@@ -196,3 +245,16 @@ def test_a_batch_of_filler_alone_has_a_finite_loss_and_no_weight():
     batch = feed._source.load(PlannedBatch(nothing, 2, (48,), nothing, nothing), 0, 1.0)
     assert network("llama")(**batch).loss.isfinite()
     assert batch.loss_scale == batch.num_rows == 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_long_branches_keep_their_dropout_under_gradient_checkpointing(family):
+    rows = [{"prompt": "w1 w2 w3", "completion": f" w{n} w9" * 80} for n in range(3)]
+    data = CausalLMDataModule(rows, tokenizer=tiny_tokenizer(), batching=Packed(512, width=None, share_prefixes=True))
+    found = []
+    for checkpointing in False, True:
+        net = network(family, **{"attn_pdrop" if family == "gpt2" else "attention_dropout": 0.3})
+        model = models.HuggingFaceModel.from_data(data, net, gradient_checkpointing=checkpointing).train()
+        torch.manual_seed(0)
+        found.append(loss_and_gradients(model, data, model.summed_loss))
+    torch.testing.assert_close(*found)

@@ -80,6 +80,19 @@ def test_our_models_never_wait(task, family, policy, options):
     assert trainer.progress_bar_metrics["train/loss"] > 0
 
 
+def test_the_progress_bar_has_the_loss_of_every_step():
+    class Compares(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            pairs.append((trainer.progress_bar_metrics["train/loss"], trainer.callback_metrics["train/loss"].item()))
+
+    pairs, data = [], make_data("classes", count=30, batching=FixedSize(8))
+    make_trainer(max_epochs=1, limit_val_batches=0, callbacks=[Compares()]).fit(
+        make_model("classes", "ours", data), data
+    )
+    assert [shown for shown, _ in pairs] == [logged for _, logged in pairs]
+    assert len(set(pairs)) == 4
+
+
 def test_a_reader_never_waits():
     rows = [{"question": "w1", "context": f"{text} w3", "answers": "w3"} for text in sentences(24)]
     data = QuestionAnsweringDataModule(rows, tokenizer=save_tiny("bert"), batching=PACKED)

@@ -4,6 +4,7 @@ It is no callback. The finders' trial steps hide those, and a callback sees neit
 transform, nor what a step logs.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -23,7 +24,8 @@ from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
 from lightning_text_buckets.loading.host import on_all_ranks
 from lightning_text_buckets.loading.loader import TextLoader
-from lightning_text_buckets.loading.network_calls import CallGuard, match_mask_type
+from lightning_text_buckets.loading.network_calls import CallGuard, explaining_memory, match_mask_type
+from lightning_text_buckets.loading.packing import without_unused_bounds
 
 Method = Callable[..., Any]
 CHECKPOINT_KEY = "ltb_run"
@@ -43,6 +45,9 @@ class WatchedRun(TrainerRun):
         super().on_iter(loader)
         if self._resumed is not before:  # from the loader's own state
             watcher.to_restore = loader.loaded_state.get(CHECKPOINT_KEY, {})
+
+    def adapt(self, batch: Batch) -> Batch:
+        return without_unused_bounds(batch, self.trainer.lightning_module)
 
 
 class StepWatcher:
@@ -99,7 +104,8 @@ class StepWatcher:
         self._loaders: WeakSet[TextLoader] = WeakSet()
         self._train_loader: TextLoader | None = None
         self._mean_metrics = []
-        self._scaling, self._guard = LossScaling(logs=self._trainer.is_global_zero), CallGuard()
+        self._scaling = LossScaling(logs=self._trainer.is_global_zero)
+        self._guards = defaultdict[Any, CallGuard](CallGuard)  # by stage, since each step makes calls of its own
         self._stages: set[Any] = set()  # those that have had a batch of ours since their loader began
         self._batches: list[Batch] = []
         self._scale_loss: bool | None = None
@@ -201,9 +207,10 @@ class StepWatcher:
         """Compiled code shows neither the form of its loss nor its calls of a network."""
         with ExitStack() as stack:
             if len(self._batches) == 1 and (batch := self._batches[0]).packed:
-                module = self._trainer.lightning_module
-                if networks := self._guard.networks_to_check(module, batch, self._on_any_rank):
-                    stack.enter_context(self._guard.checking(networks, batch))
+                guard = self._guards[self._trainer.state.stage]
+                stack.enter_context(explaining_memory(batch))
+                if networks := guard.networks_to_check(self._trainer.lightning_module, batch, self._on_any_rank):
+                    stack.enter_context(guard.checking(networks, batch))
                     eager = True
             if self._batches and self._alone and not self._batches[0].num_rows:
                 stack.enter_context(kept_metrics(self._trainer.lightning_module))
