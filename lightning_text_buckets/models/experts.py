@@ -72,9 +72,8 @@ def _real_tokens(ids: Tensor, inputs: dict[str, Any]) -> Tensor:
 def _imbalance(router_logits: tuple[Tensor, ...], real: Tensor, chosen: int) -> Tensor:
     """The loss of Switch Transformers over all layers, as transformers takes it, which would count packed padding."""
     probabilities = torch.stack([each.flatten(0, -2) for each in router_logits]).float().softmax(-1)
-    weights = (real / (real.sum().clamp(min=1) * len(router_logits)))[
-        :, None
-    ]  # to select them would wait for the device
+    # To select the real tokens would wait for the device.
+    weights = real[:, None] / (real.sum().clamp(min=1) * len(router_logits))
     choices = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(chosen).indices, 1)
     shares, means = ((each * weights).sum((0, 1)) for each in (choices, probabilities))
     return len(shares) * (shares * means).sum()

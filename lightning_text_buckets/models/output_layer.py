@@ -51,6 +51,8 @@ class ChunkedOutput:
         layer = net.get_output_embeddings()
         if self._is_unknown or "labels" in inputs or not _can_chunk(layer, sharded=sharded):
             return None
+        if any(map(_is_users, net._forward_hooks.values())):  # such a hook would get the stand-in's values as logits
+            return None
         if not sharded and len(targets.ids) <= chunk_size(layer.out_features):  # ranks must make the same passes
             return None
         generators = read_generators(net.device) if self._transform is None else None
@@ -84,6 +86,11 @@ def _can_chunk(layer: Any, *, sharded: bool) -> bool:
     if not hasattr(layer, "out_features") or (sharded and not _is_plain(layer)):
         return False
     return max(len(layer._forward_pre_hooks), len(layer._forward_hooks)) <= hasattr(layer, "unshard")
+
+
+def _is_users(hook: Any) -> bool:
+    """Our own hooks, and those that shard a network, read no logits."""
+    return not str(getattr(hook, "__module__", "")).startswith(("lightning_text_buckets.", "torch.distributed."))
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -145,10 +152,9 @@ class _KeepsStates(_StandIn):
     def __init__(self, layer: Any, device: torch.device) -> None:
         super().__init__(layer)
         dtype = torch.promote_types(layer.weight.dtype, torch.float32)
-        self.values = torch.linspace(-_USUAL_RANGE, _USUAL_RANGE, layer.out_features, dtype=dtype, device=device)[
-            None, None
-        ]
-        self.values[..., :1], self.values[..., 1:2] = _TINY, _HUGE
+        values = torch.linspace(-_USUAL_RANGE, _USUAL_RANGE, layer.out_features, dtype=dtype, device=device)
+        values[:1], values[1:2] = _TINY, _HUGE
+        self.values = values[None, None]
         self.states: Any = None
 
     def forward(self, states: Tensor) -> Tensor:

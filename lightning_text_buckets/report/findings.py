@@ -98,10 +98,10 @@ def describe_saving(chosen: PolicySummary, random: PolicySummary, shareable: flo
 
 
 def _describe_sharing(shared: float | None, shareable: float) -> str:
-    if shared is None:
-        option = "batching=shared_prefixes, or Packed(share_prefixes=True),"
-        return f" Rows begin alike, so {option} would save about {shareable:.0%} of the tokens." * (
-            shareable >= _WORTH_SHARING
-        )
-    reason = " Rows share only a common beginning that is not learned, such as a prompt's." * (shared < 0.01)
-    return f" Shared prefixes save {shared:.0%} of the tokens.{reason}"
+    if shared is not None:
+        reason = " Rows share only a common beginning that is not learned, such as a prompt's." if shared < 0.01 else ""
+        return f" Shared prefixes save {shared:.0%} of the tokens.{reason}"
+    if shareable < _WORTH_SHARING:
+        return ""
+    option = "batching=shared_prefixes, or Packed(share_prefixes=True),"
+    return f" Rows begin alike, so {option} would save about {shareable:.0%} of the tokens."

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_text_buckets import FixedSize, Packed, models
 from lightning_text_buckets.core import chunked_loss
 from lightning_text_buckets.core.objective import token_losses
+from lightning_text_buckets.models.experts import balancing_losses
 from tests.models.cases import make_data, make_model
 from tests.models.pretrained import VOCABULARY
 from tests.models.test_sharded import fsdp, parallel_trainer
@@ -103,6 +104,24 @@ def test_a_network_that_does_anything_else_to_its_logits_keeps_them_whole(change
         found = with_gradients(model, model.summed_loss(batch))
     torch.manual_seed(0)
     torch.testing.assert_close(found, with_gradients(model, model.summed_loss(batch)))
+
+
+def test_a_hook_on_the_network_sees_its_logits():
+    data = make_data("causal", "gpt2")
+    model, (batch,), seen = make_model("causal", "gpt2", data).eval(), data.train_dataloader(), []
+    model.net.register_forward_hook(lambda net, args, output: seen.append(output.logits))
+    with small_chunks():
+        model.summed_loss(batch)
+    model.summed_loss(batch)
+    torch.testing.assert_close(*seen)
+
+
+def test_the_hook_that_balances_experts_keeps_the_loss_in_chunks():
+    data = make_data("causal", "mixtral")
+    model, (batch,) = make_model("causal", "mixtral", data), data.train_dataloader()
+    with small_chunks(), MostLogits(data.vocab_size) as most, balancing_losses(model.net, lambda: None) as losses:
+        model.train().summed_loss(batch)
+    assert (most.lines, len(losses)) == (CHUNK, 1)
 
 
 @pytest.mark.parametrize(("task", "family"), [("causal", "llama"), ("seq2seq", "t5")])
