@@ -61,8 +61,12 @@ def _weights_digest(model: torch.nn.Module) -> str | None:
 
 
 def _settings(holder: Any) -> dict[str, str]:
-    """The public attributes that are plain values, and the configs of a model of transformers."""
-    attributes = {name: value for name, value in getattr(holder, "__dict__", {}).items() if not name.startswith("_")}
+    """The public attributes that are plain values, private numbers and strings, and the configs of transformers."""
+    attributes = {
+        name: value
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if not name.startswith("_") or isinstance(value, int | float | str)
+    }
     if hasattr(holder, "save_pretrained"):
         attributes |= {name: repr(getattr(holder, name, None)) for name in ("config", "generation_config")}
     return dict(_json_items(attributes))

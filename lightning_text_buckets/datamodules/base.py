@@ -142,7 +142,6 @@ class TextDataModule(FeedDataModule):
         if (option := subsets.holdout_option) and (val is not None or train is None or streaming):
             raise ValueError(f"{option} takes a pass over train, and goes with neither val= nor streaming")
         cache, columns = Cache(cache_dir), Extras(extras, weight)
-        self._extras = columns
         given = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         splits = Splits(given, task, columns, header=header, streaming=streaming, cache=cache)
         self._pipeline = Pipeline(task, limits, splits, tokenizer, cache, columns, subsets, (batching, eval_batching))
@@ -343,7 +342,7 @@ class TextDataModule(FeedDataModule):
 
     def describe_input(self) -> Any:
         """In plain values, what decides the rows to predict for and how a prediction is read."""
-        encoding = self.context("predict").cache_key(), self.arguments(), self._extras.key
+        encoding = self._pipeline.token_keys("predict"), self.arguments()
         return plain([self._describe_split("predict"), self.known_classes, *encoding])
 
     def count_input_rows(self, name: SplitName) -> int:

@@ -203,6 +203,10 @@ class Pipeline:
         """What a policy asks to know of each row of a table."""
         return table_keys(table, self.task.inputs(self.context(name)), column)
 
+    def token_keys(self, name: SplitName) -> list[Any]:
+        """For each loader of a split, all that decides its tokens beside the text."""
+        return [self._token_keys[name, prepared.split.title] for prepared in self.prepare(name)]
+
     def cached_array(self, name: SplitName, split: Split, what: str, key: Any, compute: Callable[[], Array]) -> Array:
         """A flat array that is derived from a prepared split's table. The plain `key` has all else that decides it."""
         key = [self._token_keys[name, split.title], key]

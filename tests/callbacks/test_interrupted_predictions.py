@@ -27,15 +27,15 @@ def _small_chunks(monkeypatch):
 
 
 class Scorer(pl.LightningModule):
-    """Its scores are exact, so they do not depend on the batch. It stops at the row ``_last``."""
+    """Its scores are exact, so they do not depend on the batch. It stops at the row ``last``."""
 
-    def __init__(self, last=None, stop=None, weight=1.0, shift=0):
+    def __init__(self, last=None, stop=None, weight=1.0, shift=0, hidden=0):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.tensor(weight))
-        self.shift, self._last, self._stop, self._seen = shift, last, stop, []
+        self.shift, self._hidden, self._last, self._stop, self._seen = shift, hidden, {last}, stop, []
 
     def predict_step(self, batch, batch_idx):
-        if self._last in batch.indices.tolist():
+        if self._last.intersection(batch.indices.tolist()):
             (self._stop or interrupt)()
         self._seen += batch.indices.tolist()
         winner = ((batch["input_ids"] * batch["attention_mask"]).sum(1) * self.weight + self.shift).long() % 3
@@ -50,10 +50,10 @@ def word_numbers(text):
     return [int(word[1:]) + 2 for word in text.split()]
 
 
-def predict(path, model=None, rows=None, keep=False, trainer=None, **options):
+def predict(path, model=None, rows=None, keep=False, trainer=None, encode=word_numbers, **options):
     """Returns the rows that the model was given. The longer ones are cut into windows."""
     defaults = {"max_length": 8, "overlong": "split", "overlap": 2, "extras": "label", "batching": MaxTokens(24)}
-    tokenizer = TokenIds(64, encode=word_numbers)
+    tokenizer = TokenIds(64, encode=encode)
     data = ClassificationDataModule(
         predict=rows or labelled(50), classes=list("abc"), tokenizer=tokenizer, **defaults | options
     )
@@ -93,6 +93,7 @@ def test_an_interrupted_file_is_finished_as_if_nothing_had_happened(suffix, monk
     [
         lambda: {"model": Scorer(weight=2.0)},
         lambda: {"model": Scorer(shift=1)},
+        lambda: {"model": Scorer(hidden=1)},
         lambda: {"rows": labelled(49) + labelled(1, seed=1)},
         lambda: {"overlap": 1},
         lambda: {"extras": "text"},
@@ -100,13 +101,24 @@ def test_an_interrupted_file_is_finished_as_if_nothing_had_happened(suffix, monk
         lambda: {"transform": lambda batch: batch},
         lambda: os.truncate("a.csv.partial", 100) or {},
     ],
-    ids=["weights", "attribute", "input", "limits", "extras", "precision", "transform", "damage"],
+    ids=["weights", "attribute", "private", "input", "limits", "extras", "precision", "transform", "damage"],
 )
 def test_another_job_starts_again(change, caplog):
     interrupted("a.csv")
     assert predict("a.csv", **change()) == set(range(50))
     assert "written anew" in caplog.text
     assert len(Path("a.csv").read_text().splitlines()) == 51
+
+
+def test_a_tokenizer_function_that_gives_other_tokens_starts_again():
+    def encode(text):
+        return [numbers.get(word, 2) for word in text.split()]
+
+    numbers = {"w1": 3}
+    with pytest.raises(InterruptedError):
+        predict("a.csv", Scorer(last=30), encode=encode)
+    numbers["w1"] = 4
+    assert predict("a.csv", encode=encode) == set(range(50))
 
 
 def test_rows_are_taken_over_only_from_a_run_of_the_same_job_that_has_ended(monkeypatch):
