@@ -19,6 +19,7 @@ from lightning_text_buckets.core.parts import Part as Part
 from lightning_text_buckets.corpus import Block, Wanted, WantedColumns
 from lightning_text_buckets.loading.augmentation import Row
 from lightning_text_buckets.loading.inputs import Inputs
+from lightning_text_buckets.store.ragged import Ragged
 from lightning_text_buckets.store.table import ExampleTable
 from lightning_text_buckets.tokens import Text, whole
 
@@ -127,6 +128,10 @@ class Task(ABC):
         """What the model is given of each row. Rows that share it stay on one side of a validation split."""
         names = [name for name, field in self.token_fields.items() if not field.target]
         return rows_as_text([whole(text) for name in names for text in self.texts(block, name)])
+
+    def links(self, block: Block) -> Ragged | None:
+        """Any further numbers for each row. Rows that share one stay on one side too, with all of their identity."""
+        return None
 
     def learn(self, blocks: Iterator[Block], tokenizers: Tokenizers) -> Mapping[str, Any]:
         """Plain values that are found once, from the rows to train on. Checkpoints keep them as ``learned.facts``."""

@@ -35,7 +35,7 @@ from lightning_text_buckets.prepare.overlong import longest_rows_within, refuse_
 from lightning_text_buckets.prepare.samples import as_text, sample_texts
 from lightning_text_buckets.prepare.selection import merge_equal_inputs, select
 from lightning_text_buckets.prepare.splits import Split, Splits
-from lightning_text_buckets.prepare.subsets import Masks, Subsets
+from lightning_text_buckets.prepare.subsets import Masks, Subsets, linked_groups
 from lightning_text_buckets.prepare.units import table_entry
 from lightning_text_buckets.prepare.unknown_tokens import check_unknown_tokens
 from lightning_text_buckets.prepare.vocabularies import FieldTokenizers, tokenizer_of_each_field
@@ -364,7 +364,7 @@ class Pipeline:
         if (labels := self.task.labelling) is not None:
             table = self._read_labels(labels, split)
             labelled = ~table.columns["unlabelled"]
-            inputs = self._identities(split)[labelled] if is_grouped else None
+            inputs = self._groups(split)[labelled] if is_grouped else None
             train, val = ~labelled, np.zeros_like(labelled)  # unlabelled rows stay in train, which counts them
             train[labelled], val[labelled] = self.subsets.masks(labels.strata(table)[labelled], inputs)
             return Masks(train, val)
@@ -372,11 +372,18 @@ class Pipeline:
         if self.task.merges_equal_inputs:  # the shares are then of examples, and not of rows
             examples, example_of_row = np.unique(inputs, return_inverse=True)
             return Masks(*(mask[example_of_row] for mask in self.subsets.masks(np.zeros(len(examples), np.int8))))
-        return self.subsets.masks(np.zeros(len(inputs), np.int8), inputs if is_grouped else None)
+        return self.subsets.masks(np.zeros(len(inputs), np.int8), self._groups(split) if is_grouped else None)
 
     def _identities(self, split: Split) -> Array:
-        read = partial(_read_identities, self.task)
-        return self._cached_table("inputs", split, cache_key(self.task), read).columns["digests"]
+        return self._inputs(split).columns["digests"]
+
+    def _groups(self, split: Split) -> Array:
+        """Rows that must stay on one side of a validation split have the same number."""
+        columns = self._inputs(split).columns
+        return linked_groups(columns["digests"], columns["links"]) if "links" in columns else columns["digests"]
+
+    def _inputs(self, split: Split) -> ExampleTable:
+        return self._cached_table("inputs", split, cache_key(self.task), partial(_read_identities, self.task))
 
     def _train_vocabulary(self, trainable: Trainable, fields: Sequence[str]) -> Tokenizer:
         remedy = "pass a ready tokenizer=, such as a Hub name or a saved vocabulary, or load a checkpoint"
@@ -473,7 +480,8 @@ class _Encoder:
 
 def _read_identities(task: Task, block: Block) -> ExampleTable:
     digests = np.fromiter((xxhash.xxh3_64_intdigest(row.encode()) for row in task.identities(block)), np.uint64)
-    return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests}, block.locate)
+    links = {} if (found := task.links(block)) is None else {"links": found}
+    return ExampleTable({}, np.ones(len(block), np.int8), {"digests": digests, **links}, block.locate)
 
 
 @contextmanager

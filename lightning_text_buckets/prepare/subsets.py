@@ -9,7 +9,7 @@ import numpy as np
 from lightning_text_buckets.batching.arrays import stable_generator
 from lightning_text_buckets.common.arguments import fraction, whole_number
 from lightning_text_buckets.corpus import CorpusError
-from lightning_text_buckets.store.ragged import Array
+from lightning_text_buckets.store.ragged import Array, Ragged
 
 _SCORE_RANGES = 10
 _ADVICE = ". Rows with equal inputs stay on one side. Choose another share, or pass val="
@@ -131,6 +131,18 @@ class Subsets:
         # One row of each stratum comes first, the largest stratum's before the others'. The rest are evenly spread.
         order = np.lexsort((drawn[by_group], np.where(rank > 0, (rank + 0.5) / size, -size)))
         return rows[by_group[order[: max(round(self.train_fraction * len(rows)), 1)]]]
+
+
+def linked_groups(identities: Array, links: Ragged) -> Array:
+    """A number for each row, which is the same for rows that any chain of identities and links connects."""
+    groups, order = np.unique(identities, return_inverse=True)[1], links.values.argsort()
+    owners, is_shared = groups.repeat(links.lengths)[order], np.diff(links.values[order]) == 0
+    edges, roots = np.stack([owners[:-1], owners[1:]])[:, is_shared], np.arange(len(groups))
+    while (edges := roots[edges[:, roots[edges[0]] != roots[edges[1]]]]).size:
+        np.minimum.at(roots, edges.max(0), edges.min(0))
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+    return roots[groups]
 
 
 def _nearest_share(sizes: list[int], share: float) -> list[bool]:

@@ -8,9 +8,11 @@ from typing_extensions import Unpack
 from lightning_text_buckets.batching import MaxTokens, Packed
 from lightning_text_buckets.batching.no_repeats import NoRepeats
 from lightning_text_buckets.common.arguments import whole_number
+from lightning_text_buckets.core.context import SplitName
 from lightning_text_buckets.core.field import TextColumn
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.datamodules.options import SharedOptions, shows_shared_options
+from lightning_text_buckets.loading.feed import Feed
 from lightning_text_buckets.tasks.embedding.task import SIDES, EmbeddingTask
 
 
@@ -73,3 +75,13 @@ class EmbeddingDataModule(TextDataModule):
             shared["min_length"] = dict.fromkeys(SIDES, shortest)
         task = EmbeddingTask(anchor, positive, negatives, embed=embed, parts=parts)
         super().__init__(task, train, val, test, predict, **shared)
+        self._rows_per_rank = steps.batch_size
+
+    def _make_feeds(self, name: SplitName) -> list[Feed]:
+        is_alone = self._running_trainer() is not None and self._rows_per_rank * self._run.world_size == 1
+        if name == "train" and is_alone and not self.text_task.negatives:
+            raise ValueError(
+                "batch_size=1 leaves an anchor no negative, so nothing would be learned. Raise it, and save memory "
+                "with a smaller budget, as in batching=MaxTokens(2048)."
+            )
+        return super()._make_feeds(name)

@@ -48,16 +48,12 @@ class Encoding:
         held = np.cumsum([_places(part) for part in parts][::-1])[::-1]
         note_computed(whole, len(texts.values) if whole.num_rows else 0, int(held[0]))
         packing = Packing(flat=policy.width is None, static_rows=None) if isinstance(policy, Packed) else None
-        collator, table, vectors = (
-            Collator({"input_ids": Tokens("text", self.pad_id)}, packing=packing),
-            _table(texts),
-            [],
-        )
+        collator = Collator({"input_ids": Tokens("text", self.pad_id)}, packing=packing)
+        table, vectors = _table(texts), []
         for part, tokens in zip(parts, held, strict=True):
             batch = collator.collate(table, part, 1.0).to(device)
-            if (
-                tokens > policy.max_tokens and torch.is_grad_enabled()
-            ):  # the tensor tells it the device, whose generator to keep
+            if tokens > policy.max_tokens and torch.is_grad_enabled():
+                # The unused tensor tells checkpoint() the device, whose generator it must keep.
                 found = checkpoint(lambda batch, _: embed(batch), batch, batch.row_mask, use_reentrant=False)
             else:
                 found = embed(batch)

@@ -33,7 +33,8 @@ def read_options(read: ReadJson, config: Any) -> dict[str, Any]:
     if config.is_encoder_decoder:
         _refuse(f"a decoder beside its encoder ({config.model_type})")
     if not (names := module_names(read)):
-        is_decoder = str(config.architectures).endswith("ForCausalLM']") and getattr(config, "is_causal", True)
+        is_language_model = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+        is_decoder = is_language_model and getattr(config, "is_causal", True)
         return {"pooling": "lasttoken" if is_decoder else "mean", "normalize": False, "prompts": {}}
     if names not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         _refuse(f"the modules {names!a:.200}, and not just Transformer, Pooling and Normalize")

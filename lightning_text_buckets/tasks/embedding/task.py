@@ -26,7 +26,7 @@ from lightning_text_buckets.tasks.embedding.texts import Texts
 from lightning_text_buckets.tokens import Text
 
 SIDES = ("anchor", "positive")
-_USUAL_NEGATIVES = ("negative", "negatives", "negative_1")
+_USUAL_NEGATIVES = ("negative", "negatives", "negative_0", "negative_1")
 _FURTHER_NEGATIVES = tuple(f"negative_{number}" for number in range(2, 257))
 
 
@@ -94,6 +94,12 @@ class EmbeddingTask(Task):
     def identities(self, block: Block) -> Iterator[str]:
         """A query that was trained on is no test, whichever of its positives it is held out with."""
         return iter(self._side_in(block, "anchor").content)
+
+    def links(self, block: Block) -> Ragged:
+        """A pair is no test if it was trained on the other way round. A sum of keys is the same in either order."""
+        positives = self._side_in(block, "positive", lists=True)
+        pairs = self._side_in(block, "anchor").keys()[positives.rows] + positives.keys()
+        return Ragged(pairs, np.bincount(positives.rows, minlength=len(block)))
 
     def encode(self, block: Block, context: Context) -> ExampleTable:
         if context.split == "predict":

@@ -48,6 +48,7 @@ def test_the_usual_columns_of_negatives_are_found_in_whichever_corpus_has_them()
     pair = {"anchor": "a", "positive": "b"}
     numbered = write_csv("numbered.csv", [pair | {"negative_1": "c", "negative_2": "d e"}])
     assert rows_of(EmbeddingDataModule(numbered)) == [("a", "b", "c", "d e")]
+    assert rows_of(EmbeddingDataModule([pair | {"negative_0": "c", "negative_1": "d"}])) == [("a", "b", "c", "d")]
     assert rows_of(EmbeddingDataModule(numbered, negatives=[])) == [("a", "b")]
     for rows in [pair, pair | {"negative": "c"}], [pair | {"negative": "c"}, pair]:
         assert rows_of(EmbeddingDataModule(write_jsonl("some.jsonl", rows))) == [("a", "b"), ("a", "b", "c")]
@@ -90,6 +91,19 @@ def test_val_fraction_keeps_the_pairs_of_an_anchor_together():
     train, val = ({row % 10 for batch in loader for row in batch.indices.tolist()}
                   for loader in (data.train_dataloader(), data.val_dataloader()))  # fmt: skip
     assert (len(val), train & val) == (3, set())
+
+
+@pytest.mark.parametrize("options", [{"val_fraction": 0.3}, {"fold": (1, 3)}])
+def test_no_pair_is_validated_on_that_was_trained_on_the_other_way_round(options):
+    """Texts form chains of five, in which each is the anchor of its neighbours."""
+    rows = [
+        {"anchor": f"t{at}", "positive": [f"t{other}" for other in (at - 1, at + 1) if other // 5 == at // 5]}
+        for at in range(50)
+    ]
+    data = EmbeddingDataModule(rows, **options)
+    train, val = ({row // 5 for batch in loader for row in batch.indices.tolist()}
+                  for loader in (data.train_dataloader(), data.val_dataloader()))  # fmt: skip
+    assert (len(train), len(val)) == (7, 3)
 
 
 @pytest.mark.parametrize(

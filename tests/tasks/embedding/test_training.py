@@ -196,6 +196,13 @@ def test_a_resumed_run_ends_with_the_same_weights():
     assert resumed == unbroken == other_rank[0] != stopped
 
 
+def test_steps_of_one_pair_are_refused_unless_it_has_negatives():
+    name = save_tiny("bert")
+    make_trainer(max_steps=1).fit(*made(name, tuples(2), batch_size=1))
+    with pytest.raises(ValueError, match="batch_size=1 leaves an anchor no negative"):
+        make_trainer(max_steps=1).fit(*made(name, tuples(2), batch_size=1, negatives=[]))
+
+
 def test_a_sharded_model_is_refused():
     model, data = made(save_tiny("bert"), tuples(2))
     model.net._is_fsdp_managed_module = True
