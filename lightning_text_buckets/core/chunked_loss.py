@@ -13,6 +13,7 @@ from lightning_text_buckets.loading.batch import widened
 CHUNK_LOGITS = 2**24  # 64 MiB in float32
 LEAST_CHUNK_LABELS = 256  # with fewer, reading the layer's weights would take longer than multiplying by them
 _MOST_CHUNK_LABELS = 1024
+_TIMES_SMALLER_ON_CPU = 16  # a GPU pays for each kernel that it starts, and a CPU for memory beyond its cache
 _PARTS_OF_PRODUCT = 4
 
 
@@ -44,7 +45,10 @@ class LogitTransform(NamedTuple):
     offset: Tensor | None = None
 
     def __call__(self, values: Tensor) -> Tensor:
-        values = values * self.scale if self.cap is None else (values * (self.scale / self.cap)).tanh() * self.cap
+        if self.cap is not None:
+            values = (values * (self.scale / self.cap)).tanh() * self.cap
+        elif self.scale != 1:
+            values = values * self.scale
         return values if self.offset is None else values + self.offset
 
 
@@ -55,12 +59,16 @@ def chunk_size(vocabulary: int) -> int:
     return max(CHUNK_LOGITS // vocabulary, LEAST_CHUNK_LABELS)
 
 
+def _linear_chunk_size(weight: Tensor) -> int:
+    return chunk_size(len(weight) * (_TIMES_SMALLER_ON_CPU if weight.is_cpu else 1))
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def linear_cross_entropy(
     states: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, transform: LogitTransform = _UNCHANGED
 ) -> Tensor:
     """The cross-entropy of ``transform(F.linear(states, weight, bias))``, for states of ``[labels, width]``."""
-    if len(states) <= chunk_size(len(weight)):
+    if len(states) <= _linear_chunk_size(weight):
         return targets.cross_entropy(transform(widened(F.linear(states, weight, bias))))
     device = states.device.type
     is_autocast = torch.is_autocast_enabled(device) and weight.dtype is not torch.float64
@@ -130,7 +138,7 @@ class _Job(NamedTuple):
         factors: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor | None]]:
         """The losses, and the ``needed`` gradients of their sum, in which each has its factor."""
-        wide, size = torch.promote_types(self.dtype, torch.float32), chunk_size(len(weight))
+        wide, size = torch.promote_types(self.dtype, torch.float32), _linear_chunk_size(weight)
         shapes = states.shape, weight.shape, weight.shape[:1]
         gradients = [
             states.new_zeros(shape, dtype=wide) if need else None for shape, need in zip(shapes, needed, strict=True)

@@ -1,5 +1,7 @@
 """In chunks, the loss and its gradients are those of whole logits."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given, strategies as st
@@ -8,12 +10,7 @@ from torch.nn import functional as F
 from lightning_text_buckets.core import chunked_loss
 from lightning_text_buckets.core.chunked_loss import LogitTransform, Targets, linear_cross_entropy
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _small_chunks():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunked_loss, "chunk_size", lambda _: 4)
-        yield
+small_chunks = patch.object(chunked_loss, "chunk_size", lambda _: 4)
 
 
 def layer_and_ids(labels, dtype):
@@ -22,6 +19,7 @@ def layer_and_ids(labels, dtype):
     return tensors, torch.randint(11, (labels,))
 
 
+@small_chunks
 @given(
     labels=st.integers(0, 13),
     scale=st.sampled_from([1.0, 0.3]),
@@ -51,6 +49,7 @@ def test_they_agree_for_any_transform_weights_and_upstream_gradient(labels, scal
         torch.testing.assert_close([found, linear_cross_entropy(*arguments)], [expected] * 2)
 
 
+@small_chunks
 @pytest.mark.parametrize("is_autocast", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_in_half_precision_they_agree_under_a_grad_scalers_factor(dtype, is_autocast):
@@ -61,3 +60,12 @@ def test_in_half_precision_they_agree_under_a_grad_scalers_factor(dtype, is_auto
         losses = linear_cross_entropy(*tensors, targets), targets.cross_entropy(F.linear(*tensors))
     found, expected = ([loss * 2**30, *torch.autograd.grad(loss * 2**30, tensors)] for loss in losses)
     torch.testing.assert_close(found, expected, atol=4 * torch.finfo(dtype).eps, rtol=4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("device", "keeps_logits"), [("cpu", False), ("meta", True)])
+def test_only_a_cpu_takes_a_few_million_logits_in_chunks(device, keeps_logits):
+    states, weight = (torch.randn(lines, 2, device=device, requires_grad=True) for lines in (600, 4000))
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
+        linear_cross_entropy(states, weight, None, Targets(torch.zeros(600, dtype=torch.long, device=device)))
+    assert (600 * 4000 in sizes) == keeps_logits
