@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed, check_packing, models
 from lightning_text_buckets.batching import PlannedBatch
 from tests.models.pretrained import ENCODER, VOCABULARY, tiny_tokenizer
-from tests.ranks import make_trainer
+from tests.ranks import make_trainer, on_ranks
 from tests.toys import sentences
 
 transformers = pytest.importorskip("transformers")
@@ -123,6 +123,28 @@ def test_an_ordinary_step_makes_the_update_of_separate_rows(dtype):
         trainer.fit(model, load(policy))
         found.append((trainer.global_step, model.state_dict()))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-5)
+
+
+class Descends(models.HuggingFaceModel):
+    configure_optimizers = Own.configure_optimizers
+
+
+def after_two_epochs(policy):
+    """The weights of an ordinary module, those of ours on rows with weights, and its validation loss."""
+    weighted = load(policy, weight="weight")
+    own, ours = Own(network("llama")), Descends.from_data(weighted, network("mistral"), text_metrics=[])
+    for model, data in (own, load(policy)), (ours, weighted):
+        (trainer := make_trainer(max_epochs=2)).fit(model, data)
+        assert trainer.global_step == 2
+    weights = [torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy() for model in (own, ours)]
+    return *weights, trainer.callback_metrics["val/loss"].item()
+
+
+@pytest.mark.ranks
+def test_two_ranks_train_and_validate_as_one_process_does_on_separate_rows():
+    expected = after_two_epochs(FixedSize(14))
+    for found in on_ranks(2, after_two_epochs, ONE_BATCH):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])

@@ -1,5 +1,6 @@
 """`batching=auto` packs for an encoder-decoder that passes the check, and otherwise pads."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from lightning_text_buckets.models import TransformerSeq2Seq
 from tests.cli.cluster import in_job, same_weights, steps_taken
 from tests.cli.running import QUICK, TRUSTED, checkpoint_in, ltb
 from tests.models.pretrained import save_tiny
+from tests.ranks import on_ranks
 from tests.toys import pairs, write_csv
 
 DATA = "data=seq2seq", "data.train=pairs.csv", "model.text_metrics=[]", "hydra.run.dir=run"
@@ -61,6 +63,18 @@ def test_what_the_user_chose_stays_padded(choice):
 def test_a_stream_is_packed(capsys):
     ltb("train", *DATA, *STEP, "model.width=8", "data.streaming=true", f"data.tokenizer={save_tiny('t5')}")
     assert "packed" in capsys.readouterr().out
+
+
+def _train_in(folder):
+    os.chdir(folder)
+    ltb("train", *DATA, *QUICK, "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_steps=3")
+
+
+@pytest.mark.ranks
+def test_two_ranks_both_pack():
+    """Ranks that differ in their policy would stop."""
+    on_ranks(2, _train_in, Path.cwd())
+    assert policy_in("run") == "Packed"
 
 
 def test_a_packed_run_resumes_and_is_requeued_to_the_same_weights():
