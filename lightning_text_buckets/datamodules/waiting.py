@@ -20,7 +20,7 @@ def waiting_for_all() -> Iterator[None]:
     A rank with a warm cache may be hours ahead of one on another machine. A rank that has died is left for the
     collective that must follow. The signs of life go through the group's store, so no thread touches a device.
     """
-    store = dist.PrefixStore("ltb/setup", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore("ltb/setup", dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
     is_done = threading.Event()
 
     def beat() -> None:
