@@ -14,7 +14,8 @@ from lightning_text_buckets.tasks.causal_lm.layouts import USUAL_COLUMNS, Cells,
 
 ANSWERS = ("chosen", "rejected")
 PROMPTS = ("prompt", *reversed(USUAL_COLUMNS))
-CELLS = (*PROMPTS, *ANSWERS, "system", "tools")
+LIKELY_PROMPTS = ("instruction", "question", "query", "input")  # which are read only once the user names them
+CELLS = (*PROMPTS, *ANSWERS, *LIKELY_PROMPTS, "system", "tools", "functions")
 
 _SAVED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -69,9 +70,33 @@ def pair_in(cells: Cells, roles: Mapping[str, str] | None, *, chat: bool, to_pre
         return TextPair(text, list(map(join_texts, answers)))
     if not chat:
         raise ValueError("there are messages, though the first rows are plain texts. Pass chat=True")
-    messages, turns = _chats(prompt, [read_side(each, "assistant", roles) for each in answers], roles)
-    (system, *_), (tools, *_) = cells["system"] or [None], cells["tools"] or [None]
+    turns = [read_side(each, "assistant", roles) for each in answers]
+    messages, turns = _chats(_whole(prompt, cells, turns, roles), turns, roles)
+    (system, *_), (tools, *_) = cells["system"] or [None], cells["tools"] or cells["functions"] or [None]
     return ChatPair(Chat([each.muted() for each in with_system(messages, system)], read_tools(tools)), turns)
+
+
+def unread_prompts(cells: Cells, pair: TextPair) -> list[str]:
+    """The columns that look like the prompt of a pair which has none, and whose texts the answers do not hold."""
+    texts = ((name, text) for name in LIKELY_PROMPTS for text in cells[name] if isinstance(text, str))
+    return [] if pair.prompt else [name for name, text in texts if text.strip() not in pair.answers[0]]
+
+
+def _whole(
+    prompt: Sequence[Any], cells: Cells, answers: list[list[Message]], roles: Mapping[str, str] | None
+) -> Sequence[Any]:
+    """Some corpora repeat one turn of a chat as a text under ``prompt``. The chat is then the prompt."""
+    chat = next(filter(holds_messages, map(cells.__getitem__, PROMPTS)), prompt)
+    if chat is prompt:
+        return prompt
+    messages, text = _before(answers, read_side(chat, "user", roles)), join_texts(prompt).strip()
+    repeats = any(each.content.strip() == text for each in messages)
+    return chat if repeats and messages[-1].role != "assistant" else prompt
+
+
+def _before(answers: list[list[Message]], chat: list[Message]) -> list[Message]:
+    """A column of messages may hold the chat as it went on, with one of the answers."""
+    return chat[:-1] if any(chat[-1:] == each[-1:] and each[-1].role == "assistant" for each in answers) else chat
 
 
 def _chats(
@@ -81,6 +106,7 @@ def _chats(
     given = read_side(prompt, "user", roles) if prompt else []
     if not answers and len(given) > 1 and given[-1].role == "assistant":
         return given[:-1], [given[-1:]]
+    given = _before(answers, given)
     in_step = zip(*(each[:-1] for each in answers), strict=False)
     common = [turns[0] for turns in takewhile(lambda turns: turns[0] == turns[-1], in_step)]
     answers = [each[len(common) :] for each in answers]

@@ -32,16 +32,20 @@ from lightning_text_buckets.tasks.preference.encoding import EncodedPair, encode
 from lightning_text_buckets.tasks.preference.reading import (
     ANSWERS,
     CELLS,
+    LIKELY_PROMPTS,
     PROMPTS,
     ChatPair,
     TextPair,
     as_saved,
     has_messages,
     pair_in,
+    unread_prompts,
 )
 from lightning_text_buckets.tokens import BadRow, Text, whole
 from lightning_text_buckets.tokens.base import Side
 from lightning_text_buckets.tokens.huggingface import HuggingFace
+
+_MOST_WITHOUT_PROMPT = 0.1  # as a share of a file's first rows
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,9 @@ class PreferenceTask(Task):
         for name in ANSWERS:
             column = getattr(self, name)
             wanted[name] = layouts.sparse(column) if split == "predict" else Wanted((column,), "value")
+        wanted |= {"functions": layouts.sparse("functions")} if self.tools is None else {}
+        if self.prompt is None and split != "predict":
+            wanted |= {name: layouts.sparse(name) for name in LIKELY_PROMPTS}
         return wanted | {
             name: layouts.sparse(name if each is None else each) for name, each in given.items() if each is not False
         }
@@ -120,17 +127,28 @@ class PreferenceTask(Task):
         return self._refuse_lacking_prompts(blocks) if self.prompt is None else blocks
 
     def _refuse_lacking_prompts(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """Answers that do not begin alike have their prompt in a column that nobody has named."""
         for number, block in enumerate(blocks):
-            pairs = [] if number else self._pairs(block[:256])
-            lacking = [at for at, pair in enumerate(pairs) if isinstance(pair, TextPair) and not pair.beginning]
-            if len(lacking) > len(pairs) / 2:
-                raise CorpusError(
-                    f"{block.locate(lacking[0])}: this pair has no prompt, nor have most others: there is no column "
-                    f"{' or '.join(map(repr, PROMPTS))}, and the answers do not begin alike. Name the column as "
-                    "prompt=, or pass prompt=False if there is none"
-                )
+            if not number:
+                self._check_prompts(block[:256])
             yield block
+
+    def _check_prompts(self, block: Block) -> None:
+        """Raise if the prompt is in a column that nobody has named. Two answers often begin alike without it."""
+        pairs = {at: pair for at, pair in enumerate(self._pairs(block)) if isinstance(pair, TextPair)}
+        cells = self._cells(block)
+        unread = {at: names for at, pair in pairs.items() if (names := unread_prompts(cells[at], pair))}
+        if unread:
+            columns = max(unread.values(), key=len)
+            raise CorpusError(
+                f"{block.locate(min(unread))}: this pair has no prompt, but a column that looks like one. Pass "
+                f"prompt={columns if columns[1:] else columns[0]!r}, or prompt=False to train without it"
+            )
+        if len(lacking := [at for at, pair in pairs.items() if not pair.beginning]) > _MOST_WITHOUT_PROMPT * len(block):
+            raise CorpusError(
+                f"{block.locate(lacking[0])}: this pair has no prompt, like {len(lacking)} of the first {len(block)}: "
+                f"there is no column {' or '.join(map(repr, PROMPTS))}, and the answers do not begin alike. Name the "
+                "column as prompt=, or pass prompt=False if there is none"
+            )
 
     def texts(self, block: Block, name: str) -> list[Text]:
         at, texts = ANSWERS.index(name), []

@@ -51,6 +51,7 @@ CHATS = {
     "whole chats": ({"chosen": QUESTION + YES, "rejected": QUESTION + NO}, {}),
     "whole chats and a text": ({"prompt": "q ", "chosen": QUESTION + YES, "rejected": QUESTION + NO}, {}),
     "whole chats and a third": ({"messages": QUESTION + YES, "chosen": QUESTION + YES, "rejected": QUESTION + NO}, {}),
+    "texts and the chosen chat": ({"messages": QUESTION + YES, "chosen": "yes", "rejected": "no"}, {}),
     "ShareGPT": ({"conversations": share_gpt(QUESTION), "chosen": share_gpt(YES)[0], "rejected": share_gpt(NO)[0]}, {}),
     "texts": (
         {"a": "q", "b": "", "y": "yes", "n": "no"},
@@ -74,6 +75,7 @@ def test_every_layout_of_a_chat_gives_the_same_pair_from_json_and_from_a_table(l
     [
         ({"prompt": "q: ", "chosen": "yes", "rejected": "no<end>"}, {}),
         ({"chosen": "q: yes", "rejected": "q: no"}, {}),
+        ({"question": "q", "chosen": "q: yes", "rejected": "q: no"}, {}),
         ({"asked": "q", "chosen": "yes", "rejected": "no"}, {"prompt": Template("{asked}: ")}),
     ],
 )
@@ -98,6 +100,18 @@ def test_only_the_assistants_turns_after_the_chats_part_are_scored():
     before = f"<turn>system:s<end>{ASKED}a<end><turn>user:r<end><turn>assistant:"
     chosen = f"{before}«yes<end>»<turn>user:more<end><turn>assistant:«b<end>»"
     assert shown(pair_data([row])) == [(chosen, f"{before}«no<end>»")]
+
+
+def test_a_text_that_repeats_one_turn_of_a_chat_does_not_replace_the_chat():
+    row = {"prompt": "r", "messages": turns("q", "a", "r"), "chosen": "yes", "rejected": "no"}
+    assert shown(pair_data([row]))[0][1] == f"{ASKED}a<end><turn>user:r<end><turn>assistant:«no<end>»"
+
+
+def test_tools_are_read_under_either_of_their_names():
+    template = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}" + byte_tokenizer().chat_template
+    for column in "tools", "functions":
+        row = CHATS["lists"][0] | {column: [{"name": "lookup"}]}
+        assert "lookup" in shown(pair_data([row], chat_template=template))[0][0]
 
 
 def test_a_mix_joins_chats_and_whole_texts():
@@ -150,7 +164,17 @@ THOUGHT = {"content": "a", "reasoning_content": "t"}
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"question": "q", "chosen": "yes", "rejected": "no"}], {}, "row 0: this pair has no prompt.*prompt="),
+        ([{"task": "q", "chosen": "yes", "rejected": "no"}], {}, "row 0: this pair has no prompt.*prompt="),
+        (
+            [{"instruction": "q", "input": text, "chosen": "Sure, yes", "rejected": "Sure, no"} for text in ("", "x")],
+            {},
+            r"row 0: .*prompt=\['instruction', 'input'\]",
+        ),
+        (
+            [{"task": "q", "chosen": f"{word} yes", "rejected": "It is no"} for word in ("It", "It", "Oh")],
+            {},
+            "row 2: this pair has no prompt",
+        ),
         ([{"chosen": YES, "rejected": NO}], {}, "row 0: the answers have no prompt"),
         ([{"chosen": turns("q", "a"), "rejected": turns("r", "a")}], {}, "row 0: an answer begins with .*'user'"),
         ([{"prompt": "q", "chosen": [1, 2], "rejected": [3]}], {}, "row 0: .* must be a text or messages"),
