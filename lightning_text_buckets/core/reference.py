@@ -1,6 +1,7 @@
 """Objectives whose loss compares a model with the one that its training began from."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,12 @@ class ReferenceObjective(Objective):
 
     Args:
         reference: The name of the reference model. By default it is the model itself, as a new fit finds it.
+
+    Attributes:
+        loss_options: The fields that ``measure`` does not read, and whose change leaves its cached results good.
     """
+
+    loss_options: ClassVar[tuple[str, ...]] = ()
 
     reference: str | None = None
 

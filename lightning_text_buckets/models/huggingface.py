@@ -216,7 +216,10 @@ class HuggingFaceModel(PretrainedMatching):
         return HuggingFaceModel.from_data(data, name, objective=self.objective, **options)
 
     def describe_network(self) -> Any:
-        return describe_config(self.net.config) | {"_name_or_path": None}
+        return describe_config(self.net.config) | {
+            "_name_or_path": None,
+            "attention": self.net.config._attn_implementation,
+        }
 
     # Exporting.
 

@@ -1,7 +1,9 @@
 """What a reference model makes of each row: measured once over all ranks, cached, and kept in checkpoints."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from lightning_text_buckets.store.cache import Writer
 from lightning_text_buckets.store.ragged import Array
 
 _QUIET_SECONDS = 2
+_STARTS_AT_ZERO = re.compile(r"\.lora_(B|embedding_A)\.")
 
 
 class Reference:
@@ -61,8 +64,8 @@ class Reference:
             )
         splits: tuple[SplitName, ...] = ("train", "val", "test") if split == "train" else (split,)
         with kept_generators(model.device), torch.inference_mode(False):
-            is_settled = any(each[0] == trainer for each in self._prepared)  # an interrupted run leaves its own
-            source = None if is_settled else self._choose(model, data)
+            self._prepared = {each for each in self._prepared if each[0] == trainer}  # an interrupted run left others
+            source = None if self._prepared else self._choose(model, data)
             for name in filter(data.has_split, splits):
                 source = self._cover(model, source, data, name)
                 self._prepared.add((trainer, id(data), name))
@@ -75,7 +78,7 @@ class Reference:
         return {"name": self.name, "weights": self.weights, **arrays}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.name, self.weights = state["name"], state["weights"]
+        self.name, self.weights, self._prepared = state["name"], state["weights"], set()
         self._rows, self._values = state["rows"].numpy(force=True), state["values"].numpy(force=True)
 
     def _choose(self, model: Any, data: TextDataModule) -> Any:
@@ -85,7 +88,7 @@ class Reference:
         is_new_fit = is_fit and trainer.ckpt_path is None and not trainer.global_step
         if not (is_new_fit or self.weights is None or name not in (None, self.name)):
             return None
-        if not is_fit and name is None and not model.may_be_own_reference:
+        if not is_fit and name is None and not (model.may_be_own_reference and data.has_split("train")):
             raise ValueError(
                 f"To score a trained model for {model.objective.name!r}, evaluate its checkpoint or give it the model "
                 "that it was trained from as reference=. With Hydra, that is +model.reference=."
@@ -109,8 +112,9 @@ class Reference:
         if not self._lacking(rows).size:
             return source
         key = {"what": "reference", "weights": self.weights, "precision": model.trainer.precision}
+        measuring = replace(objective, **{name: getattr(type(objective), name) for name in objective.loss_options})
         key |= {"network": model.describe_network(), "name": self.name}
-        key |= {"objective": cache_key(type(objective)()), "rows": xxhash.xxh3_128_hexdigest(rows.tobytes())}
+        key |= {"objective": cache_key(measuring), "rows": xxhash.xxh3_128_hexdigest(rows.tobytes())}
         values = next((each for each in run.gather_from_processes(_cached(data, key)) if each is not None), None)
         if values is None:
             source = source or self._first_model(model, data, split)
@@ -183,7 +187,7 @@ def _cached(data: TextDataModule, key: Any, values: Array | None = None) -> Arra
 def _weights_digest(model: nn.Module) -> str:
     """New adapters are random but add nothing, so they are left out."""
     weights = model.state_dict()
-    if not any(_bytes_of(each).any() for name, each in weights.items() if ".lora_B." in name):
+    if not any(_bytes_of(each).any() for name, each in weights.items() if _STARTS_AT_ZERO.search(name)):
         weights = {name: each for name, each in weights.items() if ".lora_" not in name}
     return digest({plain_name(name): xxhash.xxh3_128_hexdigest(_bytes_of(each).data) for name, each in weights.items()})
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from lightning_text_buckets.core.chunked_loss import Targets
 from lightning_text_buckets.core.objective import Objective
@@ -32,6 +33,12 @@ def sharing_weights(net: Any) -> Any:
     return copy.deepcopy(net, shared).eval()
 
 
+def _is_masked_lm(config: Any) -> bool:
+    """Whether it is of a family such as BERT's, which ``AutoModelForCausalLM`` loads with attention in both ways."""
+    is_told_otherwise = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_told_otherwise
+
+
 def _no_warning(*_: Any) -> None:
     """A function of the module, so that a network that has it can be pickled."""
 
@@ -46,6 +53,11 @@ class Runner:
     """
 
     def __init__(self, net: Any, objective: Objective) -> None:
+        if objective.logits_per == "next token" and _is_masked_lm(net.config):
+            raise ValueError(
+                f"A model of the type {net.config.model_type} is an encoder, so under the objective {objective.name!r} "
+                "it would see the tokens that it must predict. Choose a decoder, or another objective."
+            )
         self._objective = objective
         self.limits = positions.positions_by_field(net, objective.logits_per == "target token")
         self.sees_padding: bool | None = None

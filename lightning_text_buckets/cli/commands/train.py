@@ -45,6 +45,7 @@ from lightning_text_buckets.cli.config.trust import check_targets
 from lightning_text_buckets.cli.namespaces import Callback, Checkpoint, ModelCheckpoint, is_overridden
 from lightning_text_buckets.common.arguments import whole_number
 from lightning_text_buckets.common.atomic import atomic_write
+from lightning_text_buckets.core.reference import ReferenceObjective
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.datamodules.base import TextDataModule
 
@@ -115,7 +116,8 @@ def _fit_and_test(
 
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     metrics, best = dict(trainer.callback_metrics), (saver and saver.best_model_path) or None
-    options: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": True, "verbose": False}
+    tested = best or _with_reference(trainer, model)
+    options: dict[str, Any] = {"datamodule": data, "ckpt_path": tested, "weights_only": True, "verbose": False}
     is_scored = validated.step == trainer.global_step  # not if max_steps cut an epoch short, or none was left
     # The last validation stands in for a test, and gives a sweep its score.
     is_deferred = getattr(model, "defers_generation", False) and (
@@ -145,6 +147,13 @@ def _fit_and_test(
             trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(best, weights_only=True))
         for name, save in getattr(model, "exports", {"model": model.save_pretrained}).items():
             _export(trainer, save, run_folder() / name)
+
+
+def _with_reference(trainer: pl.Trainer, model: Any) -> Path | None:
+    """Spawned ranks send back only their weights, so a model that has a reference is scored from its checkpoint."""
+    has_reference = isinstance(getattr(model, "objective", None), ReferenceObjective)
+    is_saved = any(isinstance(each, LastCheckpoint) for each in trainer.checkpoint_callbacks)
+    return run_folder() / "last.ckpt" if has_reference and is_saved and lightning_state.spawns_ranks(trainer) else None
 
 
 class _LastValidation(Callback):

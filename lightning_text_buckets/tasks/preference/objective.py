@@ -81,6 +81,7 @@ class DPO(Preference, ReferenceObjective):
     auto_class = CausalLM.auto_class
     logits_per = "next token"
     lr_factor = 0.1
+    loss_options = ("beta", "label_smoothing", "share_prompts")
 
     beta: float = 0.1
 

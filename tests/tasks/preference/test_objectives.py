@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -240,6 +241,54 @@ def test_new_pairs_are_scored_against_the_first_weights_or_not_at_all():
         with pytest.raises(ValueError, match="as reference="):
             margin(model, 4)
     assert margin(HuggingFaceModel("trained", objective=DPO(reference="first")), 4) == pytest.approx(0, abs=1e-5)
+
+
+def test_a_model_with_nothing_to_train_on_is_not_scored_against_itself():
+    data = pair_data(test=pairs(4))
+    with pytest.raises(ValueError, match="as reference="):
+        make_trainer().test(HuggingFaceModel.from_data(data, save_tiny("llama", causal=True)), data)
+
+
+def first_margin(model):
+    trainer = make_trainer(max_steps=1)
+    trainer.fit(model, pair_data(pairs(4), batching=FixedSize(4)))
+    return trainer.callback_metrics["train/margin"].item()
+
+
+@dataclass(frozen=True)
+class Shifted(DPO):
+    shift: float = 0.0
+
+    def measure(self, net, batch):
+        return super().measure(net, batch) + self.shift
+
+
+def test_the_cached_reference_follows_all_that_decides_it_but_not_beta(measured):
+    name, data = save_tiny("llama", causal=True), pair_data(pairs(4))
+    for objective in Shifted(), Shifted(beta=0.5), Shifted(shift=1.0):
+        assert first_margin(HuggingFaceModel.from_data(data, name, objective=objective)) == pytest.approx(0, abs=1e-5)
+    assert len(measured) == 8
+    model = HuggingFaceModel.from_data(data, name, lora={"target_modules": ["embed_tokens"]}, lr=0.1)
+    for _ in range(2):  # the second fit begins with trained adapters
+        assert first_margin(model) == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.ranks
+def test_the_command_scores_dpo_after_spawned_ranks_have_trained_it():
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(4))))
+    files = "data=preference", "data.train=pairs.jsonl", "data.test=pairs.jsonl"
+    spawn = "trainer.strategy={_target_: pytorch_lightning.strategies.DDPStrategy, start_method: forkserver}"
+    model = f"model.name={save_tiny('llama', causal=True)}", "model.lr=0.02"
+    ltb("train", *files, *model, spawn, "trainer.accelerator=cpu", "trainer.max_epochs=2", "hydra.run.dir=run")
+    expected = margins_of(loaded("run/model"), loaded("tiny-llama"), pairs(4)).mean().item()
+    assert metrics_in("run")["test/margin"] == pytest.approx(expected, abs=1e-4) != 0
+
+
+def test_an_encoder_is_refused_since_it_would_see_the_tokens_that_it_predicts():
+    data, name = pair_data(pairs(4)), save_tiny("bert", causal=True)
+    with pytest.raises(ValueError, match="is an encoder"):
+        HuggingFaceModel.from_data(data, name)
+    HuggingFaceModel.from_data(data, name, pretrained_options={"is_decoder": True})
 
 
 def test_the_finders_and_bare_loaders_share_one_reference(measured):
