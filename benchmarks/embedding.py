@@ -7,7 +7,7 @@ optimizer. The trainer uses `MultipleNegativesRankingLoss`, and its sampler with
 then encodes held-out texts for both. xquad's are the questions of 8 articles, which search those articles' 40
 passages. banking77's are texts of its test file, which search one other text of each class.
 
-First, without dropout, the loss and the gradient of a step are compared on one rank and on two. xquad takes 6 GB.
+First, without dropout, the loss and the gradient of a step are compared on one rank and on two. xquad takes 8 GB.
 """
 
 import argparse

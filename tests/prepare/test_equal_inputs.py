@@ -11,7 +11,8 @@ from lightning_text_buckets import (
     Seq2SeqDataModule,
     TokenClassificationDataModule,
 )
-from lightning_text_buckets.prepare.subsets import Subsets
+from lightning_text_buckets.prepare.subsets import Subsets, linked_groups
+from lightning_text_buckets.store.ragged import Ragged
 from tests.models.pretrained import tiny_tokenizer
 from tests.ranks import make_trainer
 from tests.toys import Toy, rows_in
@@ -130,3 +131,11 @@ def test_a_model_made_for_another_vocabulary_than_an_older_checkpoints_is_told_t
     data = ClassificationDataModule(ROWS, val_fraction=0.25)
     with pytest.raises(ValueError, match=r"Before you make the model, call data.load_state_dict"):
         make_trainer(max_steps=2).fit(Toy(data.vocab_size), data, ckpt_path="a.ckpt")
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(0, 30), max_size=2)), min_size=1, max_size=30))
+def test_rows_are_in_one_group_exactly_if_identities_and_links_connect_them(rows):
+    identities, links = zip(*rows, strict=True)
+    connected = np.array([[one[0] == other[0] or bool({*one[1]} & {*other[1]}) for other in rows] for one in rows])
+    groups = linked_groups(np.array(identities), Ragged.from_lists(links))
+    assert ((groups[:, None] == groups) == np.linalg.matrix_power(connected, len(rows))).all()
