@@ -58,7 +58,7 @@ def test_rows_from_gives_what_is_left_of_the_epoch():
 
 def test_filler_has_the_shape_of_the_shortest_row():
     plan = Planner([[9, 9], [3, 5]], MaxTokens(64, width_multiple=4), world_size=3, shuffle=False).plan(0)
-    rows, size, widths, _ = plan.batch(0, 2)
+    rows, size, widths, *_ = plan.batch(0, 2)
     assert (rows.tolist(), size, widths) == ([], 1, (4, 8))
 
 

@@ -84,14 +84,14 @@ def test_a_stream_that_now_ends_before_the_saved_buffer_is_refused(steps_per_epo
     options = {"buffer_size": 2, "steps_per_epoch": steps_per_epoch, "batching": MaxTokens(80, shuffle=False)}
     state = state_after_two_batches(loader_of(write_csv("a.csv", labelled(40)), **options))
     write_csv("a.csv", labelled(2))
-    with pytest.raises(ValueError, match="stream has changed"):
+    with pytest.raises(ValueError, match=r"a\.csv has changed"):
         resumed(state, "a.csv", **options)
 
 
 def test_a_state_with_only_a_sample_of_the_text_names_an_edit_as_a_cause():
     rows, options = labelled(40), {"batching": MaxTokens(80, shuffle=False)}
     state = state_after_two_batches(loader_of(write_csv("a.csv", rows), **options))
-    state.pop("text_digest", None)
+    state["buffers"][0]["text_digest"] = None
     Path("a.csv").write_text(Path("a.csv").read_text().replace(rows[1]["text"], "w1 " * 40))
     with pytest.raises(ValueError, match=r"text was edited.*NumPy"):
         resumed(state, "a.csv", **options)

@@ -216,7 +216,8 @@ def test_each_path_that_a_class_of_ours_takes_is_vetted_or_only_read():
         for option in inspect.signature(getattr(lightning_text_buckets, name)).parameters.values()
         if "Path" in str(option.annotation) and option.name not in vetting._PLACES
     }
-    assert paths == {("CorpusFile", "path"), ("SentencePiece", "model_file"), ("CausalLMDataModule", "chat_template")}
+    templates = {(name, "chat_template") for name in ("CausalLMDataModule", "PreferenceDataModule")}
+    assert paths == {("CorpusFile", "path"), ("SentencePiece", "model_file"), *templates}
 
 
 class Runs:
