@@ -24,7 +24,7 @@ import transformers
 import trl
 
 from benchmarks import side_by_side
-from lightning_text_buckets import FixedSize, PreferenceDataModule
+from lightning_text_buckets import FixedSize, MaxTokens, PreferenceDataModule
 from lightning_text_buckets.models import HuggingFaceModel
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,10 +92,11 @@ def with_smaller_vocabulary(pairs, tokenizer, size):
     return [{key: respelled(text) for key, text in pair.items()} for pair in pairs], smaller
 
 
-def ours(job, batch_size, seed, after_step, **options):
+def ours(job, batch_size, seed, after_step, batching=None, **options):
     pairs, tokenizer, make_net, step_size = job
     with tempfile.TemporaryDirectory() as empty_cache:
-        data = PreferenceDataModule(pairs, tokenizer=tokenizer, batching=FixedSize(batch_size), cache_dir=empty_cache)
+        policy = batching or FixedSize(batch_size)
+        data = PreferenceDataModule(pairs, tokenizer=tokenizer, batching=policy, cache_dir=empty_cache)
         model = HuggingFaceModel.from_data(data, make_net(seed), objective="dpo", lr=LR, weight_decay=0.0, **options)
         data.setup("fit")
         trainer = pl.Trainer(
@@ -136,6 +137,8 @@ def theirs(job, batch_size, seed, after_step, **options):
 
 
 SIDES = {
+    # All 300 pairs get about this budget by default, and a sample of them would get a smaller one.
+    "default": ("Ours, by default", ours, None, {"batching": MaxTokens(4096)}),
     "ours": ("Ours, a pair at a time", ours, 1, {}),
     "ours-whole": ("Ours, a step's pairs at once", ours, None, {}),
     "ours-padded": ("Ours, a pair at a time, `share_prompts=False`", ours, 1, {"share_prompts": False}),
@@ -152,7 +155,7 @@ def main():
     parser.add_argument("--every", type=int, default=5, help="train on every so-manyth pair")
     parser.add_argument("--step-size", type=int, default=5, help="the pairs of an optimizer step")
     parser.add_argument("--exact-pairs", type=int, default=2, help="the pairs on which gradients are compared")
-    parser.add_argument("--sides", nargs="*", choices=SIDES, default=["ours", "trl", "trl-precomputed"])
+    parser.add_argument("--sides", nargs="*", choices=SIDES, default=["default", "ours", "trl", "trl-precomputed"])
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     side_by_side.quiet_on_one_thread()

@@ -7,7 +7,7 @@ defaults:
   - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
-  - optional recipe: ${oc.select:model,none}_${oc.select:data/reference_model,classifier}
+  - optional recipe: ${oc.select:model,${oc.select:data/reference_model,none}}_${oc.select:data/reference_model,classifier}
 
 ckpt_path: null # prepare with this checkpoint's settings, tokenizer and classes
 

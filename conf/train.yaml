@@ -12,7 +12,7 @@ defaults:
   - tokenizer: ${oc.select:model/own_tokenizer,${oc.select:data/own_tokenizer,word}}
   - model: ${oc.select:data/reference_model,classifier}
   - data: docstrings
-  - optional recipe: ${oc.select:model,none}_${oc.select:data/reference_model,classifier} # defaults for one model with one kind of data
+  - optional recipe: ${oc.select:model,${oc.select:data/reference_model,none}}_${oc.select:data/reference_model,classifier} # defaults for one model with one kind of data
 
 ckpt_path: null # go on from this checkpoint, with its run's settings
 test_checkpoint: auto # the weights to test and export: best or last; auto is best under early stopping

@@ -367,9 +367,10 @@ def test_the_commands_train_score_and_predict():
     written("train.json", json.dumps(as_squad(questions(60, True))))
     written("test.json", json.dumps(as_squad(rows := questions(6, True, seed=1))))
     data = ["data=question_answering", "data.train=train.json", "data.max_length=16", QUIET]
+    training = ["model.lr=0.05", "batching.max_tokens=256", "trainer.max_epochs=8"]
     with pytest.raises(SystemExit, match=r"add model\.name="):
         ltb("train", *data)
-    ltb("train", *data, f"model.name={name}", "model.lr=0.05", "batching.max_tokens=256", "hydra.run.dir=run")
+    ltb("train", *data, f"model.name={name}", *training, "hydra.run.dir=run")
     ltb("test", "model.name=run/model", "data.test=test.json", "hydra.run.dir=scored", QUIET)
     assert metrics_in("scored")["test/exact_match"] == 100
     ltb("predict", "ckpt_path=run/last.ckpt", "data.predict=test.json", "output=out.jsonl", QUIET)

@@ -79,7 +79,8 @@ def pair_in(cells: Cells, roles: Mapping[str, str] | None, *, chat: bool, to_pre
 def unread_prompts(cells: Cells, pair: TextPair) -> list[str]:
     """The columns that look like the prompt of a pair which has none, and whose texts the answers do not hold."""
     texts = ((name, text) for name in LIKELY_PROMPTS for text in cells[name] if isinstance(text, str))
-    return [] if pair.prompt else [name for name, text in texts if text.strip() not in pair.answers[0]]
+    unread = (name for name, text in texts if not any(text.strip() in answer for answer in pair.answers))
+    return [] if pair.prompt else list(unread)
 
 
 def _whole(

@@ -137,7 +137,7 @@ class PreferenceTask(Task):
         pairs = {at: pair for at, pair in enumerate(self._pairs(block)) if isinstance(pair, TextPair)}
         cells = self._cells(block)
         unread = {at: names for at, pair in pairs.items() if (names := unread_prompts(cells[at], pair))}
-        if unread:
+        if len(unread) > _MOST_WITHOUT_PROMPT * len(block):
             columns = max(unread.values(), key=len)
             raise CorpusError(
                 f"{block.locate(min(unread))}: this pair has no prompt, but a column that looks like one. Pass "

@@ -24,7 +24,7 @@ from lightning_text_buckets import (
 )
 from lightning_text_buckets.models import HuggingFaceModel, TransformerDecoder
 from lightning_text_buckets.tasks.preference.objective import DPO
-from tests.cli.running import ltb, metrics_in
+from tests.cli.running import checkpoint_in, ltb, metrics_in
 from tests.models.pretrained import save_tiny, tiny_tokenizer
 from tests.models.test_sharded import parallel_trainer, sharded
 from tests.ranks import make_trainer, on_ranks
@@ -333,7 +333,8 @@ def test_the_commands_train_chats_and_a_checkpoint_and_an_export_predict_alike(o
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = ["data=preference", "data.train=pairs.jsonl", "data.test=pairs.jsonl"]
     model = [f"model.name={name}", f"+model.objective={objective}", "model.lr=0.02", "model.max_new_tokens=3"]
-    ltb("train", *data, *model, "model.lora=true", "trainer.max_epochs=2", "hydra.run.dir=run")
+    ltb("train", *data, *model, "model.lora=true", "hydra.run.dir=run")
+    assert checkpoint_in("run")["ltb_config"]["config"]["trainer"]["max_epochs"] == 3
     reference = [f"+model.reference={name}"] * (objective == "dpo")
     ltb("test", "model.name=run/model", "data.test=pairs.jsonl", *reference, "hydra.run.dir=scored")
     assert metrics_in("scored")["test/margin"] == pytest.approx(metrics_in("run")["test/margin"], abs=1e-4)

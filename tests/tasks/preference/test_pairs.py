@@ -83,6 +83,11 @@ def test_every_layout_of_texts_gives_the_same_pair(row, options):
     assert shown(pair_data([row], **options)) == [("q: «yes<end>»", "q: «no<end>»")]
 
 
+def test_a_stray_row_does_not_hide_that_the_answers_hold_their_prompt():
+    row = {"question": "q", "chosen": "q: yes", "rejected": "q: no"}
+    assert len(shown(pair_data([row] * 10 + [row | {"chosen": ""}, row | {"question": "Q"}]))) == 11
+
+
 def test_a_common_beginning_needs_no_space():
     assert shown(pair_data([{"chosen": "你好吗？ok", "rejected": "你好吗？no"}])) == [
         ("你好吗？«ok<end>»", "你好吗？«no<end>»")
