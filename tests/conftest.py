@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Tests start several processes each; one thread apiece keeps them from fighting over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer that is made
 # They import from `tests` too, whatever their working folder.
 _folders = Path(__file__).parent / "startup", Path(__file__).parents[1], os.environ.get("PYTHONPATH")
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _folders)))
