@@ -89,6 +89,7 @@ def with_smaller_vocabulary(pairs, tokenizer, size):
         return "".join(f" t{id_ % (size - 2)}" for id_ in tokenizer(text)["input_ids"])
 
     smaller = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
+    smaller.model_max_length = tokenizer.model_max_length
     return [{key: respelled(text) for key, text in pair.items()} for pair in pairs], smaller
 
 
@@ -137,8 +138,8 @@ def theirs(job, batch_size, seed, after_step, **options):
 
 
 SIDES = {
-    # All 300 pairs get about this budget by default, and a sample of them would get a smaller one.
-    "default": ("Ours, by default", ours, None, {"batching": MaxTokens(4096)}),
+    # By default the budget holds the longest of all 300 pairs. A sample of them would get a smaller one.
+    "default": ("Ours, by default", ours, None, {"batching": MaxTokens(4608)}),
     "ours": ("Ours, a pair at a time", ours, 1, {}),
     "ours-whole": ("Ours, a step's pairs at once", ours, None, {}),
     "ours-padded": ("Ours, a pair at a time, `share_prompts=False`", ours, 1, {"share_prompts": False}),
