@@ -136,11 +136,13 @@ class Collator:
         assert planned.sequence_bounds is not None
         placed = rows[: max(len(planned.rows), 1)]
         bounds = planned.sequence_bounds if len(planned.rows) else np.arange(2)
-        shared = planned.shared if self._shares and len(planned.rows) else np.zeros(len(placed), np.int64)
+        shared = None
+        if self._shares:
+            shared = planned.shared if len(planned.rows) else np.zeros(1, np.int64)
         arrays, lengths, tensors = dict[str, Any](), {}, dict[str, Any](segments={}, starts={})
         for (name, column), width in zip(table.fields.items(), planned.widths, strict=True):
             whole = np.minimum(column.lengths.take(placed), width)
-            placement = Placement(whole, bounds, (planned.size, width), shared if self._shares else None)
+            placement = Placement(whole, bounds, (planned.size, width), shared)
             arrays |= self._fields[name].packed(column, placed, placement)
             lengths[name], starts = (_zero_extended(each, len(rows)) for each in (whole, placement.starts))
             tensors["starts"][name] = torch.from_numpy(starts)

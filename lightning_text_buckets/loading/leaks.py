@@ -265,21 +265,27 @@ def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Ten
 
 
 @contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for the block. Each module then gets its own mode back, which ``train()`` would not give it."""
+    modes = [(part, part.training) for part in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+@contextmanager
 def _exactly(model: nn.Module, device: torch.device) -> Iterator[float]:
     """Compute as exactly as the model can, and give the size of a rounding error."""
-    modes = [(part, part.training) for part in model.modules()]
     kinds = {each.dtype for each in model.parameters() if each.is_floating_point()}
     keeps_autocast = torch.is_autocast_enabled(device.type) and any(map(uses_flash, model.modules()))
     if keeps_autocast:
         kinds.add(torch.get_autocast_dtype(device.type))
-    model.eval()
-    try:
-        autocast = nullcontext() if keeps_autocast else torch.autocast(device.type, enabled=False)
-        with torch.no_grad(), _without_tf32(), autocast:
-            yield max((torch.finfo(kind).eps for kind in kinds), default=0)
-    finally:
-        for part, training in modes:
-            part.training = training
+    autocast = nullcontext() if keeps_autocast else torch.autocast(device.type, enabled=False)
+    with evaluating(model), torch.no_grad(), _without_tf32(), autocast:
+        yield max((torch.finfo(kind).eps for kind in kinds), default=0)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """What a reference model makes of each row: measured once over all ranks, cached, and kept in checkpoints."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_text_buckets.datamodules.lightning_state import TrainerRun, move_
 from lightning_text_buckets.loading.batch import Batch
 from lightning_text_buckets.loading.generators import kept_generators
 from lightning_text_buckets.loading.host import to_device
+from lightning_text_buckets.loading.leaks import evaluating
 from lightning_text_buckets.models.base_weights import plain_name
 from lightning_text_buckets.store.cache import Writer
 from lightning_text_buckets.store.ragged import Array
@@ -152,22 +153,11 @@ def _measure(model: Any, source: Any, data: TextDataModule, split: SplitName, st
     trainer, objective, digests, values = model.trainer, model.objective, [], []
     is_quiet = not (trainer.is_global_zero and trainer.progress_bar_callback)
     batches = data.every_row(split, TrainerRun(trainer))
-    with _evaluating(source), torch.no_grad(), trainer.precision_plugin.val_step_context():
+    with evaluating(source), torch.no_grad(), trainer.precision_plugin.val_step_context():
         for batch in tqdm(batches, f"{split}: reference", steps, disable=is_quiet, delay=_QUIET_SECONDS):
             digests.append(objective.digests(batch))
             values.append(objective.measure(source, move_batch(trainer, batch))[: batch.num_rows].float())
     return np.concatenate(digests), torch.cat(values).numpy(force=True)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
 
 
 def _cached(data: TextDataModule, key: Any, values: Array | None = None) -> Array | None:

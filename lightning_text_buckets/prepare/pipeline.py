@@ -207,11 +207,6 @@ class Pipeline:
         """For each loader of a split, all that decides its tokens beside the text."""
         return [self._token_keys[name, prepared.split.title] for prepared in self.prepare(name)]
 
-    def cached_array(self, name: SplitName, split: Split, what: str, key: Any, compute: Callable[[], Array]) -> Array:
-        """A flat array that is derived from a prepared split's table. The plain `key` has all else that decides it."""
-        key = [self._token_keys[name, split.title], key]
-        return self._cached(what, split, key, lambda writer: writer.append(what, compute())).arrays[what]
-
     def check_lengths(self, name: SplitName) -> None:
         """Refuse a split that would lose text unasked. ``prepare`` does not, so that a report can show its lengths."""
         for split, selection, _ in () if name == "train" and self.splits.streaming else self.prepare(name):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from lightning_text_buckets.store.ragged import Array, row_lengths, utf8_of
+from lightning_text_buckets.store.ragged import Array, Ragged, row_lengths, utf8_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class TokenColumn:
     full_lengths: Array
     empty: Array
     values: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def uncut(cls, ids: Ragged) -> "TokenColumn":
+        """Rows that have lost no token. Only one with no id at all is empty."""
+        return cls(ids.values, ids.starts, ids.lengths, ids.lengths, ids.lengths == 0)
 
     @property
     def truncated(self) -> Array:

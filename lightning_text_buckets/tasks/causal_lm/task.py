@@ -99,5 +99,5 @@ def count_targets(tokens: TokenColumn) -> Array:
 
 def padded_prompts(tokens: Tokens, prompts: Ragged) -> dict[str, Array]:
     lengths = prompts.lengths
-    column = TokenColumn(prompts.values, prompts.starts, lengths, lengths, lengths == 0)
+    column = TokenColumn.uncut(prompts)
     return TokenInputs("input_ids", tokens).padded(column, np.arange(len(lengths)), lengths, max(int(lengths.max()), 1))

@@ -98,5 +98,4 @@ def _places(part: PlannedBatch) -> int:
 
 
 def _table(texts: Ragged) -> ExampleTable:
-    column = TokenColumn(texts.values, texts.starts, texts.lengths, texts.lengths, texts.lengths == 0)
-    return ExampleTable({"text": column}, np.ones(len(texts.lengths), np.int8), {}, str)
+    return ExampleTable({"text": TokenColumn.uncut(texts)}, np.ones(len(texts.lengths), np.int8), {}, str)

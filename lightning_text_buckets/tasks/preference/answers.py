@@ -91,7 +91,7 @@ def _table(chosen: Ragged, rejected: Ragged, labels: list[Ragged], common: Array
     ignored = Ragged(np.full(common.sum(), IGNORED_LABEL), common)
     own = Ragged.concatenate([part for each in labels for part in (ignored, each.last(each.lengths - common))])
     ids = Ragged(Ragged.concatenate([chosen, rejected]).values, _in_turn(chosen.lengths, rejected.lengths))
-    column = TokenColumn(ids.values, ids.starts, ids.lengths, ids.lengths, ids.lengths == 0, {"labels": own.values})
+    column = TokenColumn.uncut(ids).with_values(labels=own.values)
     return ExampleTable({"text": column}, ids.keep(own.values != IGNORED_LABEL).lengths, {}, str)
 
 
