@@ -23,6 +23,7 @@ from lightning_text_buckets import (
     PreferenceDataModule,
 )
 from lightning_text_buckets.models import HuggingFaceModel, TransformerDecoder
+from lightning_text_buckets.models.dropout import remove_dropout
 from lightning_text_buckets.tasks.preference.objective import DPO
 from tests.cli.running import checkpoint_in, ltb, metrics_in
 from tests.models.pretrained import save_tiny, tiny_tokenizer
@@ -353,3 +354,13 @@ def test_the_commands_train_chats_and_a_checkpoint_and_an_export_predict_alike(o
         ]
     for path in "run/last.ckpt", "run/model", "run/adapter":
         assert Predictor.from_checkpoint(path).predict(asked) == expected, path
+
+
+def test_dropout_that_a_layer_reads_from_the_config_is_off_too():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.FalconConfig(**sizes, hidden_dropout=0.5, attention_dropout=0.5, parallel_attn=False)
+    net, ids = transformers.FalconForCausalLM(config), torch.arange(9)[None]
+    remove_dropout(net)
+    torch.testing.assert_close(net.train()(ids).logits, net.eval()(ids).logits)
+    assert net.config.hidden_dropout == 0.5
