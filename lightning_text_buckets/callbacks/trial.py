@@ -15,6 +15,7 @@ from lightning_text_buckets.callbacks.interruptions import Signals, stopping_cle
 from lightning_text_buckets.callbacks.snapshot import Snapshot
 from lightning_text_buckets.datamodules import lightning_state
 from lightning_text_buckets.loading.generators import kept_generators
+from lightning_text_buckets.loading.leaks import evaluating
 
 
 def why_unsupported(trainer: pl.Trainer) -> str | None:
@@ -94,16 +95,11 @@ class Trial:
 
     def evaluate(self, batches: Sequence[Any]) -> list[Tensor | None]:
         """The loss that ``training_step`` gives each batch in evaluation mode. Nothing is trained."""
-        trainer = self._trainer
-        modes = [(module, module.training) for module in self._module.modules()]
-        self._module.eval()
-        losses = []
-        with torch.no_grad(), trainer.precision_plugin.val_step_context():
+        trainer, losses = self._trainer, []
+        with evaluating(self._module), torch.no_grad(), trainer.precision_plugin.val_step_context():
             for index, batch in enumerate(batches):
                 arguments = lightning_state.step_arguments(trainer, lightning_state.move_batch(trainer, batch), index)
                 losses.append(_loss_in(self._module.training_step(*arguments)))
-        for module, training in modes:
-            module.training = training
         return losses
 
     def _train_on(self, batch: Any) -> Tensor | None:

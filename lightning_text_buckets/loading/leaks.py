@@ -266,14 +266,15 @@ def _part_of(output: Tensor, batch: PackedBatch, row: int, alone: Tensor) -> Ten
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for the block. Each module then gets its own mode back, which ``train()`` would not give it."""
+    """Evaluation mode for the block. Each module then gets its own mode back, which one ``train()`` would not do."""
     modes = [(part, part.training) for part in model.modules()]
     model.eval()
     try:
         yield
     finally:
         for part, training in modes:
-            part.training = training
+            if part.training != training:
+                part.train(training)  # which may do more than set the flag: transformers chooses kernels in it
 
 
 @contextmanager

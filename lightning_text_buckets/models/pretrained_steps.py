@@ -36,6 +36,9 @@ class PretrainedSteps(TextModel):
     _own_end_ids: list[int] | None
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        # Lightning ends a validation without train(), which would leave kernels for inference that lack a gradient.
+        if self.net.training and (mode := getattr(self.net, "kernels_mode", None)) is not None:
+            self.net.kernels_mode = type(mode).TRAINING
         with balancing_losses(self.net, lambda: self._runner.withheld_mask) as losses:
             loss = super().training_step(batch, batch_idx)
         return loss + torch.stack(losses).mean() * batch.loss_scale if losses else loss

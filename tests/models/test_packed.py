@@ -253,3 +253,16 @@ def test_the_check_leaves_torchs_newer_switch_for_tf32_working():
         torch.backends.fp32_precision = precision
         check_packing(net, batch)
         assert torch.backends.cuda.matmul.fp32_precision == precision
+
+
+def test_a_network_has_its_kernels_for_training_back_after_a_check_a_finder_and_a_validation():
+    """transformers chooses them in `train()` and `eval()`. On a GPU, those for inference may have no gradient."""
+    data = make_data("causal", "llama", batching=Packed(128))
+    model, seen = make_model("causal", "llama", data, text_metrics=[]), set()
+    if (for_training := getattr(model.net, "kernels_mode", None)) is None:
+        pytest.skip("this release of transformers takes no kernels unasked")
+    check_packing(model.net, next(iter(data.train_dataloader())))
+    assert model.net.kernels_mode == for_training
+    model.net.register_forward_pre_hook(lambda net, _: seen.add((torch.is_grad_enabled(), net.kernels_mode)))
+    make_trainer(max_epochs=2, callbacks=[LRFinder(num_steps=20, val_batches=1)]).fit(model, data)
+    assert {mode for has_gradients, mode in seen if has_gradients} == {for_training}
