@@ -12,7 +12,14 @@ from lightning_text_buckets.core.chunked_loss import Targets, linear_cross_entro
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch, Places
 from lightning_text_buckets.models.base import TextModel
-from lightning_text_buckets.models.layers import CausalLayer, Embedding, check_sizes, positions_and_mask
+from lightning_text_buckets.models.layers import (
+    CausalLayer,
+    Embedding,
+    Mask,
+    check_sizes,
+    positions_and_mask,
+    up_to_itself,
+)
 from lightning_text_buckets.models.optimization import Factory
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
@@ -83,7 +90,7 @@ class TransformerDecoder(TextModel):
         **_: Any,
     ) -> Tensor:
         """The logits of the token after each place, or only ``at`` some. With ``targets``, their cross-entropy."""
-        positions, mask = positions_and_mask(attention_mask, position_ids)
+        positions, mask = positions_and_mask(attention_mask, position_ids, causal=True)
         states = self._states(input_ids, positions, mask, [None] * len(self.layers))[0]
         states = states if at is None else states[at]
         if targets is None:
@@ -113,7 +120,8 @@ class TransformerDecoder(TextModel):
     def _generate(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         def step(tokens: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
             mask, *pasts = state
-            states, pasts = self._states(tokens, mask.cumsum(1)[:, -tokens.shape[1] :] - 1, mask, pasts)
+            count = tokens.shape[1]
+            states, pasts = self._states(tokens, mask.cumsum(1)[:, -count:] - 1, up_to_itself(mask, count), pasts)
             return self._logits(states[:, -1]), [F.pad(mask, (0, 1), value=1), *pasts]
 
         return beam_search(
@@ -125,11 +133,8 @@ class TransformerDecoder(TextModel):
             **{name: self.hparams[name] for name in ("end_ids", "num_beams", "length_penalty")},
         )
 
-    def _states(self, ids: Tensor, positions: Tensor, mask: Tensor, pasts: list[Any]) -> tuple[Tensor, list[Any]]:
+    def _states(self, ids: Tensor, positions: Tensor, mask: Mask, pasts: list[Any]) -> tuple[Tensor, list[Any]]:
         """``ids`` are the last of the places that ``mask`` covers, and ``pasts`` holds the others."""
-        if mask.ndim == 2:
-            mask = mask.bool()[:, None, None].expand(-1, -1, ids.shape[1], -1)
-        mask = mask.tril(mask.shape[3] - mask.shape[2])
         states, following = self.embedding(ids, positions), []
         for layer, past in zip(self.layers, pasts, strict=True):
             states, memory = layer(states, mask, past)

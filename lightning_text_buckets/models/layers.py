@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_text_buckets.models.attention import same_row
+from lightning_text_buckets.models.row_attention import RowGroups, within_rows
+
+Mask = Tensor | RowGroups
 
 
 class Embedding(nn.Module):
@@ -26,22 +28,33 @@ class Embedding(nn.Module):
         return F.embedding(ids, self.weight) * self.weight.shape[1] ** 0.5
 
 
-def positions_and_mask(attention_mask: Tensor | None, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+def positions_and_mask(
+    attention_mask: Tensor | None, position_ids: Tensor | None, *, causal: bool = False
+) -> tuple[Tensor, Mask]:
     """From the mask of a padded batch, the positions of a packed one, or both where rows share prefixes."""
     if attention_mask is not None and attention_mask.ndim == 4 and position_ids is not None:
-        return position_ids, attention_mask == 0
+        return position_ids, (attention_mask == 0).tril() if causal else attention_mask == 0
     if attention_mask is not None:
-        return attention_mask.cumsum(1) - 1, attention_mask  # so padding on either side changes nothing
+        mask = up_to_itself(attention_mask, attention_mask.shape[1]) if causal else attention_mask
+        return attention_mask.cumsum(1) - 1, mask  # so padding on either side changes nothing
     if position_ids is None:
         raise ValueError("The model needs attention_mask or, for a packed batch, position_ids")
-    return position_ids, same_row(position_ids, position_ids)
+    return position_ids, within_rows(position_ids, position_ids, causal=causal)
 
 
-def attend(queries: Tensor, memory: Tensor, mask: Tensor | None, heads: int, causal: bool = False) -> Tensor:
+def up_to_itself(attention_mask: Tensor, queries: int) -> Tensor:
+    """Which real keys each of the last places sees in a decoder."""
+    return attention_mask.bool()[:, None, None].expand(-1, -1, queries, -1).tril(attention_mask.shape[1] - queries)
+
+
+def attend(queries: Tensor, memory: Tensor, mask: Mask | None, heads: int, causal: bool = False) -> Tensor:
     """Attend to a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``.
 
-    ``mask`` says which keys are real or, as ``[rows, 1, queries, keys]``, which of them each query sees.
+    ``mask`` says which keys are real or, as ``[rows, 1, queries, keys]``, which of them each query sees. Packed
+    rows may bring ``RowGroups`` in its place.
     """
+    if isinstance(mask, RowGroups):
+        return mask.attend(queries, memory, heads)
     parts = queries, *memory.chunk(2, dim=-1)
     queries, keys, values = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
     visible = mask if mask is None or mask.ndim == 4 else mask.bool()[:, None, None]
@@ -60,7 +73,7 @@ class Attention(nn.Module):
         self.remember = nn.Linear(width, 2 * width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, states: Tensor, memory: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    def forward(self, states: Tensor, memory: Tensor, mask: Mask | None = None, causal: bool = False) -> Tensor:
         return self.output(attend(self.query(states), memory, mask, self.heads, causal))
 
 
@@ -72,14 +85,14 @@ class EncoderLayer(nn.Module):
         self.feed_forward = _feed_forward(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, states: Tensor, mask: Mask) -> Tensor:
         normed = self.norm(states)
         states = states + self.dropout(self.attention(normed, self.attention.remember(normed), mask))
         return states + self.dropout(self.feed_forward(states))
 
 
 class CausalLayer(EncoderLayer):
-    def forward(self, states: Tensor, mask: Tensor, past: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, states: Tensor, mask: Mask, past: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Take the positions that follow ``past``. Return the states, and the next ``past``."""
         normed = self.norm(states)
         memory = self.attention.remember(normed)
@@ -97,7 +110,7 @@ class DecoderLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, states: Tensor, source: Tensor, mask: Tensor, past: list[Tensor] | None, own_mask: Tensor | None = None
+        self, states: Tensor, source: Tensor, mask: Mask, past: list[Tensor] | None, own_mask: Mask | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """Take a target from its start, or one position after ``past``. Return the states, and the next ``past``."""
         normed = self.norm(states)
@@ -120,10 +133,10 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: Tensor, mask: Tensor | None, position_ids: Tensor | None = None) -> Tensor:
-        positions, mask = positions_and_mask(mask, position_ids)
+        positions, visible = positions_and_mask(mask, position_ids)
         states = self.embedding(ids, positions)
         for layer in self.layers:
-            states = layer(states, mask)
+            states = layer(states, visible)
         return self.norm(states)
 
 

@@ -11,10 +11,10 @@ from typing_extensions import Self
 from lightning_text_buckets.core.chunked_loss import Targets, linear_cross_entropy
 from lightning_text_buckets.datamodules.base import TextDataModule
 from lightning_text_buckets.loading.batch import Batch, Places
-from lightning_text_buckets.models.attention import same_row
 from lightning_text_buckets.models.base import TextModel
-from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, attend
+from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, Mask, attend
 from lightning_text_buckets.models.optimization import Factory
+from lightning_text_buckets.models.row_attention import within_rows
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS
@@ -99,13 +99,14 @@ class TransformerSeq2Seq(TextModel):
         if labels is None:
             raise ValueError("forward needs labels; without them, call generate")
         source, source_tokens = self._encode(input_ids, attention_mask, position_ids)
+        mask: Mask
         if attention_mask is not None:
             mask, own_mask, positions = attention_mask, None, torch.arange(labels.shape[1], device=labels.device)
         else:
             assert position_ids is not None
             assert decoder_position_ids is not None
             positions = decoder_position_ids
-            mask, own_mask = same_row(positions, position_ids), same_row(positions, positions).tril()
+            mask, own_mask = within_rows(positions, position_ids), within_rows(positions, positions, causal=True)
         previous = labels.roll(1, 1).clamp(min=0).masked_fill(positions == 0, self.hparams.start_id)
         states = self.embedding(previous, positions)
         for layer in self.layers:
@@ -159,7 +160,7 @@ class TransformerSeq2Seq(TextModel):
         states = self.encoder(ids, mask, position_ids)
         return states, torch.cat([states, self.encoder.embedding.vectors(ids)], dim=-1)
 
-    def _output(self, states: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    def _output(self, states: Tensor, tokens: Tensor, mask: Mask) -> Tensor:
         """Add the vectors of the source tokens pointed at, so that a rare name can be copied."""
         states = self.norm(states)
         return states + attend(self.pointer(states), tokens, mask, heads=1)

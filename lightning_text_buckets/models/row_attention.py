@@ -1,0 +1,112 @@
+"""The reference models' attention within packed rows. Under a mask, a CPU scores every pair of places in a sequence.
+
+So rows of like size are gathered into a few padded groups, for attention alone. All other layers stay packed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_text_buckets.loading.host import on_host
+from lightning_text_buckets.models.attention import same_row
+from lightning_text_buckets.store.ragged import Array
+
+_GROUPS_PER_DOUBLING = 2  # of the pairs of places in a row
+# What it takes to gather a token and to call a kernel, in the pairs that could be scored meanwhile.
+_TOKEN_COST, _KERNEL_COST = 16, 4000
+
+
+class _Rows(NamedTuple):
+    """Where rows lie in sequences that are laid end to end."""
+
+    starts: Array
+    lengths: Array
+
+    def padded(self, rows: Array) -> Array:
+        """The places of some rows, as ``[rows, longest]``. A shorter row repeats its last."""
+        lengths = self.lengths[rows, None]
+        return self.starts[rows, None] + np.minimum(np.arange(lengths.max()), lengths - 1)
+
+
+class RowGroups:
+    """Attends group by group. A row of one key, as each token of padding is, needs no group: that value is its result.
+
+    Args:
+        queries, keys: Those of the same rows.
+        groups: The numbers of each group's rows.
+    """
+
+    def __init__(self, queries: _Rows, keys: _Rows, groups: list[Array], causal: bool) -> None:
+        asking, seen = ([side.padded(rows) for rows in groups] for side in (queries, keys))
+        lone = np.flatnonzero(keys.lengths == 1)
+        self._queries, self._keys = _Gather(asking), _Gather([*seen, keys.starts[lone]])
+        self._masks = [  # a causal query never reaches the padding
+            None if causal else torch.from_numpy(np.arange(places.shape[1]) < keys.lengths[rows, None, None, None])
+            for rows, places in zip(groups, seen, strict=True)
+        ]
+
+        rows = np.concatenate([*groups, lone])
+        sizes = np.concatenate([*(np.full(*places.shape) for places in asking), np.ones_like(lone)])
+        firsts = (sizes.cumsum() - sizes)[rows.argsort()]
+        row_of_query = np.arange(len(rows)).repeat(queries.lengths)
+        offsets = (np.arange(len(row_of_query)) - queries.starts[row_of_query]) * (keys.lengths[row_of_query] > 1)
+        self._result_of_query = torch.from_numpy(firsts[row_of_query] + offsets)
+
+    def attend(self, queries: Tensor, memory: Tensor, heads: int) -> Tensor:
+        """The arguments are those of ``layers.attend``."""
+        *seen, lone = self._keys(memory)
+        results = []
+        for asking, keys_and_values, mask in zip(self._queries(queries), seen, self._masks, strict=True):
+            parts = asking, *keys_and_values.chunk(2, -1)
+            query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in parts)
+            result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+            results.append(result.transpose(1, 2).flatten(2).flatten(0, 1))
+        return torch.cat([*results, lone.chunk(2, -1)[1]]).index_select(0, self._result_of_query).view_as(queries)
+
+
+class _Gather:
+    """Takes several arrays of places from ``[sequences, width, ...]`` at once, for the sake of one gradient."""
+
+    def __init__(self, places: list[Array]) -> None:
+        self._index = torch.from_numpy(np.concatenate([each.ravel() for each in places]))
+        self._shapes, self._sizes = [each.shape for each in places], [each.size for each in places]
+
+    def __call__(self, states: Tensor) -> list[Tensor]:
+        parts = states.flatten(0, 1).index_select(0, self._index).split(self._sizes)
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+
+def within_rows(query_positions: Tensor, key_positions: Tensor, *, causal: bool = False) -> Tensor | RowGroups:
+    """What keeps a query to the keys of its row. A GPU pays for each kernel that it starts, and always gets a mask."""
+    if query_positions.is_cpu and not torch.compiler.is_compiling():
+        queries, keys = _paired_rows(on_host(query_positions), on_host(key_positions))
+        sizes = (np.log2(queries.lengths * keys.lengths) * _GROUPS_PER_DOUBLING).astype(int)
+        groups = [np.flatnonzero((sizes == size) & (keys.lengths > 1)) for size in np.unique(sizes[keys.lengths > 1])]
+        cost = sum(_cost(len(rows), queries.lengths[rows].max(), keys.lengths[rows].max()) for rows in groups)
+        if 0 < cost < query_positions.numel() * key_positions.shape[1]:
+            return RowGroups(queries, keys, groups, causal)
+    mask = same_row(query_positions, key_positions)
+    return mask.tril() if causal else mask
+
+
+def _cost(rows: int, queries: int, keys: int) -> int:
+    return rows * (queries * keys + _TOKEN_COST * (queries + keys)) + _KERNEL_COST
+
+
+def _paired_rows(query_positions: Array, key_positions: Array) -> tuple[_Rows, _Rows]:
+    """The n-th row of a sequence's queries has the n-th of its keys. Padding beyond those gets the last key."""
+    (queries, numbers), (keys, key_numbers) = _rows(query_positions), _rows(key_positions)
+    partners = np.searchsorted(key_numbers, numbers, "right") - 1
+    starts, lengths = keys.starts[partners], keys.lengths[partners]
+    is_paired = key_numbers[partners] == numbers
+    return queries, _Rows(np.where(is_paired, starts, starts + lengths - 1), np.where(is_paired, lengths, 1))
+
+
+def _rows(positions: Array) -> tuple[_Rows, Array]:
+    """Each position 0 begins a row, whose number tells its sequence and its turn there."""
+    numbers = (np.arange(len(positions))[:, None] << 32) + (positions == 0).cumsum(1)
+    numbers, starts, lengths = np.unique(numbers, return_index=True, return_counts=True)
+    return _Rows(starts, lengths), numbers
