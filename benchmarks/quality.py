@@ -3,14 +3,12 @@
     python -m benchmarks.quality                                  # small models, many seeds
     python -m benchmarks.quality --size default --corpora e2e     # the model, vocabulary and budget of ltb-train
 
-All lines of a seed share the split and the first weights, and take steps in turn. Random batches also run for half the
-epochs, with a schedule of their own. The two runs give their loss as a line in the logarithm of the steps, and so the
-time in which they reach any other line's loss.
+All lines of a seed share the split and the first weights, and on a CPU take steps in turn. Random batches also run for
+half the epochs, with a schedule of their own. The two runs give their loss as a line in the logarithm of the steps, and
+so the time in which they reach any other line's loss.
 """
 
 import argparse
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,14 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from benchmarks.side_by_side import MAX_GRAD_NORM, Turns, least_setting, quiet_on_one_thread
+from benchmarks.side_by_side import (
+    MAX_GRAD_NORM,
+    add_device_option,
+    clock,
+    least_setting,
+    quiet_on_one_thread,
+    train_all,
+)
 from benchmarks.training import RandomBatches
 from lightning_text_buckets import ClassificationDataModule, MaxTokens, Packed, Seq2SeqDataModule, WordVocab
 from lightning_text_buckets.batching import Planner
@@ -39,6 +44,10 @@ def ntrex(folder, **options):
     return Seq2SeqDataModule(files, val_fraction=0.15, **options)
 
 
+def scitldr(folder, **options):
+    return Seq2SeqDataModule(folder / "scitldr/train.jsonl", val_fraction=0.15, **options)
+
+
 def sms_spam(folder, **options):
     return ClassificationDataModule(folder / "sms_spam/SMSSpamCollection", text=1, label=0, val_fraction=0.3, **options)
 
@@ -48,6 +57,7 @@ translator = partial(TransformerSeq2Seq.from_data, text_metrics=[])
 CORPORA = {
     "e2e": (e2e, translator, 400, 2, 6),
     "ntrex": (ntrex, translator, 1000, 4, 6),
+    "scitldr": (scitldr, translator, 1000, 2, 6),
     "sms_spam": (sms_spam, TransformerClassifier.from_data, 2000, 2, 12),
 }
 
@@ -57,10 +67,19 @@ class StepsOfRanks:
     """Joins the batches that the ranks get for a step into one, which has the same gradient."""
 
     max_tokens: int
+    by_chance: bool = False  # in place of by cost
 
     def group(self, lengths, rng):
+        return [np.concatenate([batch.rows for batch in step]) for step in self._steps(lengths, rng)]
+
+    def efficiency(self, lengths):
+        steps = self._steps(lengths, np.random.default_rng(0))
+        return lengths.sum() / RANKS / sum(max(batch.size * sum(batch.widths) for batch in step) for step in steps)
+
+    def _steps(self, lengths, rng):
         plan = Planner(lengths, MaxTokens(self.max_tokens), world_size=RANKS, seed=int(rng.integers(2**31))).plan(0)
-        return np.split(plan.rows_from(0), plan.counts.sum(axis=1).cumsum()[:-1])
+        places = (rng.permutation if self.by_chance else np.arange)(plan.steps * RANKS).reshape(-1, RANKS)
+        return [[plan.batch(*divmod(place, RANKS)) for place in step] for step in places.tolist()]
 
 
 LINES = {
@@ -68,24 +87,30 @@ LINES = {
     "max_tokens": ("`MaxTokens`", MaxTokens),
     "packed": ("`Packed`", Packed),
     "ranks": (f"`MaxTokens` on {RANKS} ranks", StepsOfRanks),
+    "ranks_by_chance": (f"`MaxTokens` on {RANKS} ranks, dealt by chance", partial(StepsOfRanks, by_chance=True)),
 }
 
 
-def policies_of_equal_steps(load, budget, lines):
+def policies_of_equal_steps(load, budget, lines, seed):
     """`budget` is that of the tight line. Every other gets the least that adds no step."""
     data = load(batching=Packed(budget, width="tight"))
     steps, budget = len(data.train_dataloader()), data.batching.max_tokens
     lengths = data._pipeline.prepare("train")[0].epoch_rows.longest
+
+    def of_equal_steps(make):
+        budgets = range(int(lengths.max()), 2 * budget)
+        return make(least_setting(lambda each: Planner(lengths, make(each), seed=seed).steps, budgets, steps))
+
     policies = {"random": RandomBatches(steps)}
     for line in lines:
-        make = LINES[line][1]
-        budgets = [budget] if line == "tight" else range(int(lengths.max()), 2 * budget)
-        policies[line] = make(least_setting(lambda each, make=make: Planner(lengths, make(each)).steps, budgets, steps))
+        policies[line] = data.batching if line == "tight" else of_equal_steps(LINES[line][1])
+        if line.startswith("ranks"):
+            print(f"{line}: step efficiency {policies[line].efficiency(lengths):.3f}")
     return policies
 
 
-def train(load, new_model, epochs, policy, seed, after_step):
-    """The steps, the CPU time of `fit`, and the validation loss."""
+def train(load, new_model, device, epochs, policy, seed, after_step):
+    """The steps, the time of `fit`, and the validation loss."""
     data = load(batching=policy, eval_batching=MaxTokens(4096))
     data.setup("fit")
     torch.manual_seed(seed)
@@ -93,17 +118,18 @@ def train(load, new_model, epochs, policy, seed, after_step):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     turns = pl.callbacks.LambdaCallback(on_train_batch_end=after_step)
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=device,
+        devices=1,
         max_epochs=epochs,
         gradient_clip_val=MAX_GRAD_NORM,
         limit_val_batches=0,
         callbacks=turns,
         **quiet,
     )
-    began = time.thread_time()
+    began = clock(device)
     trainer.fit(model, data)
-    seconds = time.thread_time() - began
-    (scores,) = pl.Trainer(accelerator="cpu", **quiet).validate(model, data, verbose=False)
+    seconds = clock(device) - began
+    (scores,) = pl.Trainer(accelerator=device, devices=1, **quiet).validate(model, data, verbose=False)
     return trainer.global_step, seconds, scores["val/loss"]
 
 
@@ -113,11 +139,11 @@ def run_seed(corpus, options, seed):
     if options.size == "small":
         load, budget = partial(load, tokenizer=WordVocab(lowercase=True, max_size=vocabulary)), SMALL_BUDGET
         new_model = partial(new_model, **SMALL_MODEL)
-    policies = policies_of_equal_steps(load, budget, options.lines)
-    sides = [partial(train, load, new_model, epochs, policy) for policy in policies.values()]
-    with ThreadPoolExecutor(len(sides)) as threads:
-        results = dict(zip(policies, threads.map(Turns(len(sides)).run, sides, [seed] * len(sides)), strict=True))
-    results["half"] = Turns(1).run(partial(train, load, new_model, epochs // 2, policies["random"]), seed)
+    policies = policies_of_equal_steps(load, budget, options.lines, seed)
+    run = partial(train, load, new_model, options.device)
+    sides = {line: partial(run, epochs, policy) for line, policy in policies.items()}
+    results = dict(zip(sides, train_all(list(sides.values()), seed, options.device == "cpu"), strict=True))
+    (results["half"],) = train_all([partial(run, epochs // 2, policies["random"])], seed, in_turns=False)
     print(f"{corpus}, seed {seed}:", {line: np.round(each, 4).tolist() for line, each in results.items()}, flush=True)
     return results
 
@@ -132,7 +158,8 @@ def print_table(runs):
         gaps, share = losses[line] - losses["random"], seconds[line].sum() / seconds["random"].sum()
         error = gaps.std(ddof=1) / np.sqrt(len(gaps)) if len(gaps) > 1 else np.nan
         to_same_loss = f"{share * 2 ** (gaps.mean() / gain_of_doubling):.2f}" if gain_of_doubling > 0 else ""
-        times = "|" if line == "ranks" else f"{share:.2f} | {to_same_loss}"  # a joined batch is padded as no rank's is
+        # A joined batch is padded as no rank's is.
+        times = "|" if line.startswith("ranks") else f"{share:.2f} | {to_same_loss}"
         print(
             f"| {LINES[line][0]} | {steps[line].mean():.0f} | {gaps.mean():+.3f} ({error:.3f}) | {times} |", flush=True
         )
@@ -146,6 +173,7 @@ def main():
     parser.add_argument("--size", choices=["small", "default"], default="small")
     parser.add_argument("--epochs", type=int, choices=range(2, 101, 2), metavar="EVEN")
     parser.add_argument("--seeds", type=int)
+    add_device_option(parser)
     options = parser.parse_args()
 
     quiet_on_one_thread()

@@ -1,6 +1,7 @@
 """Times `Packed(share_prefixes=True)` beside TRL's `SFTTrainer`, on the same rows in each step.
 
     python -m benchmarks.shared_prefixes [--data ../shared] [--layers 30] [--steps 20] [--only xquad] [--float32]
+    python -m benchmarks.shared_prefixes --device cuda --layers 30 --budget 16384 --steps 12
 
 The network has SmolLM2-135M's architecture, with random weights, and the rows have its template and tokenizer. With
 fewer than its 30 layers, ids are folded into a vocabulary that is as much smaller, so that the layers, the output
@@ -8,7 +9,8 @@ layer and the optimizer keep their shares of the work.
 
 TRL gets the ids and labels of each of our steps, with no gradient checkpointing. Each of its layouts is first tried on
 some of the rows, in accumulated parts of several sizes, and the fastest is timed. Its padded parts hold a step's rows
-sorted by length. The sides take a step each in turn. The first step, which has our packing check, is not timed.
+sorted by length. On a CPU the sides take a step each in turn, and on a GPU they run one after the other. The first
+step, which has our packing check, is not timed.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import json
 import tempfile
 import time
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
 
 import datasets
@@ -34,8 +36,11 @@ from lightning_text_buckets.models import HuggingFaceModel
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 5e-5
 # A layout, and about how many tokens each accumulated part of a step has.
-SETTINGS = [*(("padded", size) for size in (4096, 1024, 512, 256)), ("padding_free", 512), ("packing", 1024)]
-TRIAL_TOKENS = 4096
+SETTINGS = {
+    "cpu": [*(("padded", size) for size in (4096, 1024, 512, 256)), ("padding_free", 512), ("packing", 1024)],
+    "cuda": [*(("padded", size) for size in (32768, 16384, 8192)), ("padding_free", 8192), ("packing", 8192)],
+}
+TRIAL_TOKENS = {"cpu": 4096, "cuda": 65536}
 
 
 def chat(user, answer, system=None):
@@ -97,7 +102,7 @@ class Job:
 
     def steps(self, share):
         """The rows of each step that is trained."""
-        batches = islice(self.load(share).train_dataloader(), self.options.steps + 1)
+        batches = islice(chain.from_iterable(repeat(self.load(share).train_dataloader())), self.options.steps + 1)
         return [[self.rows[row] for row in batch.indices] for batch in batches]
 
     def new_network(self):
@@ -111,7 +116,8 @@ class Job:
 
         model = HuggingFaceModel.from_data(data := self.load(share), self.new_network(), lr=LEARNING_RATE)
         precision = "32-true" if self.options.float32 else "bf16-mixed"
-        side_by_side.fit(model, data, stop_in_time, epochs=1, precision=precision)
+        epochs = -(-(self.options.steps + 1) // len(data.train_dataloader()))
+        side_by_side.fit(model, data, stop_in_time, epochs=epochs, precision=precision, device=self.options.device)
 
     def theirs(self, steps, setting, after_step):
         layout, part_tokens = setting
@@ -143,7 +149,7 @@ class Job:
             )
             return OnTheseSteps(self.new_network(), arguments, train_dataset=dataset, processing_class=tokenizer)
 
-        side_by_side.train(new_trainer, after_step, epochs=1, lr=LEARNING_RATE, seed=0)
+        side_by_side.train(new_trainer, after_step, epochs=1, lr=LEARNING_RATE, seed=0, device=self.options.device)
 
 
 def tokens_in(steps):
@@ -166,17 +172,33 @@ def timed(train, seed, end_turn):
     return [end - start for start, end in pairwise(stamps)]
 
 
-def in_turns(*sides):
-    return side_by_side.train_all([partial(timed, side) for side in sides], 0, in_turns=True)
+def timed_on_gpu(train, seed, end_turn):
+    """The GPU notes the times itself, so that the host may run ahead of it as in any training."""
+    stamps = []
+
+    def after_step(*_, **__):
+        stamps.append(torch.cuda.Event(enable_timing=True))
+        stamps[-1].record()
+
+    train(after_step)
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(stamps)]
+
+
+def seconds_of(job, *sides):
+    is_cpu = job.options.device == "cpu"
+    timers = [partial(timed if is_cpu else timed_on_gpu, side) for side in sides]
+    return side_by_side.train_all(timers, 0, in_turns=is_cpu)
 
 
 def best_setting(job, rows):
-    """Each is timed on the same part of a step, after a pass over the ends of those rows has warmed it up."""
-    rows = rows[: max(len(rows) * TRIAL_TOKENS // tokens_in([rows]), 1)]
+    """Each is timed on the same part of a step, after a pass over those rows, or their ends, has warmed it up."""
+    device = job.options.device
+    rows = rows[: max(len(rows) * TRIAL_TOKENS[device] // tokens_in([rows]), 1)]
     ends, seconds = [{key: values[-4:] for key, values in row.items()} for row in rows], {}
-    for setting in SETTINGS:
-        warm_up = rows if setting[0] == "packing" else ends
-        ((seconds[setting],),) = in_turns(partial(job.theirs, [warm_up, rows], setting))
+    for setting in SETTINGS[device]:
+        warm_up = rows if setting[0] == "packing" or device == "cuda" else ends
+        ((seconds[setting],),) = seconds_of(job, partial(job.theirs, [warm_up, rows], setting))
         print(f"  TRL, {describe(setting)}: {seconds[setting]:.2f} s", flush=True)
     return min(seconds, key=seconds.get)
 
@@ -194,9 +216,10 @@ def measure(name, job):
     if name == "gsm8k":
         peer, side, peer_steps = "plain `Packed`", partial(job.ours, False), job.steps(False)
     else:
-        setting = SETTINGS[job.options.setting] if job.options.setting is not None else best_setting(job, steps[0])
+        chosen = job.options.setting
+        setting = best_setting(job, steps[0]) if chosen is None else SETTINGS[job.options.device][chosen]
         peer, side, peer_steps = f"TRL, {describe(setting)}", partial(job.theirs, steps, setting), steps
-    ours, theirs = in_turns(partial(job.ours, True), side)
+    ours, theirs = seconds_of(job, partial(job.ours, True), side)
     print(f"  seconds of each step: {np.round(ours, 2)} and {np.round(theirs, 2)}", flush=True)
     speeds = tokens_in(steps[1:]) / sum(ours), tokens_in(peer_steps[1:]) / sum(theirs)
     if name == "gsm8k":  # both sides have packing checks, which in a few steps would decide the ratio
@@ -212,15 +235,17 @@ def main():
     parser.add_argument("--steps", type=int, default=4, help="how many are timed")
     parser.add_argument("--budget", type=int, default=2048, help="max_tokens")
     parser.add_argument("--width", type=int, help='by default "auto"')
-    parser.add_argument("--setting", type=int, help=f"TRL's, by its index in {SETTINGS}, in place of trying each")
+    parser.add_argument("--setting", type=int, help="TRL's, by its index in SETTINGS, in place of trying each")
     parser.add_argument("--float32", action="store_true", help="on both sides, for a CPU that is slow in bfloat16")
     parser.add_argument("--only", nargs="+", choices=CORPORA, default=list(CORPORA))
+    side_by_side.add_device_option(parser)
     options = parser.parse_args()
 
     side_by_side.quiet_on_one_thread()
     with tempfile.TemporaryDirectory() as cache:
         lines = [measure(name, Job(CORPORA[name](options.data / "corpora"), options, cache)) for name in options.only]
-    print(f"\nTokens of all rows in a second of CPU time on one thread, with {options.layers} layers:\n")
+    hardware = "of CPU time on one thread" if options.device == "cpu" else f"on an {torch.cuda.get_device_name()}"
+    print(f"\nTokens of all rows in a second {hardware}, with {options.layers} layers:\n")
     print("| Rows | Tokens of all rows ÷ tokens computed | Ours | Peer | The peer's | Speed ÷ the peer's |")
     print("|---|---:|---:|---|---:|---:|", *lines, sep="\n")
 

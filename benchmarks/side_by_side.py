@@ -1,4 +1,4 @@
-"""What `finetuning` and `decoder` share: one way to train on each side, one way to score, and the table."""
+"""What the benchmarks against a peer share: one way to train on each side, one way to score, and the table."""
 
 import contextlib
 import io
@@ -32,6 +32,7 @@ class Trained:
 
 def quiet_on_one_thread():
     torch.set_num_threads(1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # on both sides, since it would plan each new shape
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     datasets.disable_progress_bars()
@@ -43,24 +44,37 @@ def least_setting(steps_at, settings, steps):
     return settings[bisect_left(settings, True, key=lambda setting: steps_at(setting) <= steps)]
 
 
-def fit(model, data, after_step, *, epochs, precision="32-true"):
+def clock(device):
+    """A thread's CPU time, or the time by which a GPU has done all that it was given."""
+    if device == "cpu":
+        return time.thread_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def add_device_option(parser):
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+
+
+def fit(model, data, after_step, *, epochs, precision="32-true", device="cpu"):
     """Train one of our models under Lightning. Like the peers' rows, its own are tokenized before the clock starts."""
     data.setup("fit")
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=device,
+        devices=1,
         max_epochs=epochs,
         precision=precision,
         gradient_clip_val=MAX_GRAD_NORM,
         callbacks=pl.callbacks.LambdaCallback(on_train_batch_end=after_step),
         **quiet,
     )
-    began = time.thread_time()
+    began = clock(device)
     trainer.fit(model, data)
-    return Trained(model.net, trainer.global_step, time.thread_time() - began)
+    return Trained(model.net, trainer.global_step, clock(device) - began)
 
 
-def train(new_trainer, after_step, *, epochs, lr, seed):
+def train(new_trainer, after_step, *, epochs, lr, seed, device="cpu"):
     """Train under transformers' `Trainer`, made from the arguments that give it our optimizer and schedule."""
     with tempfile.TemporaryDirectory() as folder:
         trainer = new_trainer(
@@ -71,16 +85,16 @@ def train(new_trainer, after_step, *, epochs, lr, seed):
             weight_decay=0.0,
             max_grad_norm=MAX_GRAD_NORM,
             seed=seed,
-            use_cpu=True,
+            use_cpu=device == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
         trainer.add_callback(callback := transformers.TrainerCallback())
         callback.on_step_end = after_step
-        began = time.thread_time()
+        began = clock(device)
         trainer.train()
-        seconds = time.thread_time() - began
+        seconds = clock(device) - began
     net = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # or it would be scored in bfloat16
     return Trained(net, trainer.state.global_step, seconds)
 
