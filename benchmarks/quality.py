@@ -142,6 +142,8 @@ def run_seed(corpus, options, seed):
     policies = policies_of_equal_steps(load, budget, options.lines, seed)
     run = partial(train, load, new_model, options.device)
     sides = {line: partial(run, epochs, policy) for line, policy in policies.items()}
+    if options.device == "cuda" and not seed:  # or the first line would pay for loading the kernels
+        train_all([partial(run, 1, policy) for policy in policies.values()], seed, in_turns=False)
     results = dict(zip(sides, train_all(list(sides.values()), seed, options.device == "cpu"), strict=True))
     (results["half"],) = train_all([partial(run, epochs // 2, policies["random"])], seed, in_turns=False)
     print(f"{corpus}, seed {seed}:", {line: np.round(each, 4).tolist() for line, each in results.items()}, flush=True)

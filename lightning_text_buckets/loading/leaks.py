@@ -275,6 +275,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for part, training in modes:
             if part.training != training:
                 part.train(training)  # which may do more than set the flag: transformers chooses kernels in it
+        for part, training in modes:  # a module with two parents has the mode of the later one by now
+            part.training = training
 
 
 @contextmanager

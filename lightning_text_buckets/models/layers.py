@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_text_buckets.models.row_attention import RowGroups, within_rows
+from lightning_text_buckets.models.row_attention import RowGroups, WithinRows
 
-Mask = Tensor | RowGroups
+Mask = Tensor | WithinRows
 
 
 class Embedding(nn.Module):
@@ -39,7 +39,7 @@ def positions_and_mask(
         return attention_mask.cumsum(1) - 1, mask  # so padding on either side changes nothing
     if position_ids is None:
         raise ValueError("The model needs attention_mask or, for a packed batch, position_ids")
-    return position_ids, within_rows(position_ids, position_ids, causal=causal)
+    return position_ids, WithinRows(position_ids, position_ids, causal=causal)
 
 
 def up_to_itself(attention_mask: Tensor, queries: int) -> Tensor:
@@ -51,13 +51,14 @@ def attend(queries: Tensor, memory: Tensor, mask: Mask | None, heads: int, causa
     """Attend to a memory: keys and values in one tensor, ``[rows, positions, 2 * width]``.
 
     ``mask`` says which keys are real or, as ``[rows, 1, queries, keys]``, which of them each query sees. Packed
-    rows may bring ``RowGroups`` in its place.
+    rows bring ``WithinRows`` in its place.
     """
-    if isinstance(mask, RowGroups):
-        return mask.attend(queries, memory, heads)
+    form = mask.form() if isinstance(mask, WithinRows) else mask
+    if isinstance(form, RowGroups):
+        return form.attend(queries, memory, heads)
     parts = queries, *memory.chunk(2, dim=-1)
     queries, keys, values = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    visible = mask if mask is None or mask.ndim == 4 else mask.bool()[:, None, None]
+    visible = form if form is None or form.ndim == 4 else form.bool()[:, None, None]
     return F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal).transpose(1, 2).flatten(2)
 
 

@@ -3,6 +3,7 @@
 So rows of like size are gathered into a few padded groups, for attention alone. All other layers stay packed.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,31 +41,33 @@ class RowGroups:
     """
 
     def __init__(self, queries: _Rows, keys: _Rows, groups: list[Array], causal: bool) -> None:
-        asking, seen = ([side.padded(rows) for rows in groups] for side in (queries, keys))
-        lone = np.flatnonzero(keys.lengths == 1)
-        self._queries, self._keys = _Gather(asking), _Gather([*seen, keys.starts[lone]])
+        query_places, key_places = ([side.padded(rows) for rows in groups] for side in (queries, keys))
+        lone_rows = np.flatnonzero(keys.lengths == 1)
+        self._queries, self._keys = _Gather(query_places), _Gather([*key_places, keys.starts[lone_rows]])
         self._masks = [  # a causal query never reaches the padding
             None if causal else torch.from_numpy(np.arange(places.shape[1]) < keys.lengths[rows, None, None, None])
-            for rows, places in zip(groups, seen, strict=True)
+            for rows, places in zip(groups, key_places, strict=True)
         ]
 
-        rows = np.concatenate([*groups, lone])
-        sizes = np.concatenate([*(np.full(*places.shape) for places in asking), np.ones_like(lone)])
-        firsts = (sizes.cumsum() - sizes)[rows.argsort()]
+        # The results lie row by row: a group's width of them for each of its rows, and then one for each lone row.
+        rows = np.concatenate([*groups, lone_rows])
+        widths = np.repeat([*(places.shape[1] for places in query_places), 1], [*map(len, groups), len(lone_rows)])
+        result_starts = (widths.cumsum() - widths)[rows.argsort()]
         row_of_query = np.arange(len(rows)).repeat(queries.lengths)
         offsets = (np.arange(len(row_of_query)) - queries.starts[row_of_query]) * (keys.lengths[row_of_query] > 1)
-        self._result_of_query = torch.from_numpy(firsts[row_of_query] + offsets)
+        self._result_of_query = torch.from_numpy(result_starts[row_of_query] + offsets)
 
     def attend(self, queries: Tensor, memory: Tensor, heads: int) -> Tensor:
         """The arguments are those of ``layers.attend``."""
-        *seen, lone = self._keys(memory)
+        *memories, lone_memory = self._keys(memory)
         results = []
-        for asking, keys_and_values, mask in zip(self._queries(queries), seen, self._masks, strict=True):
-            parts = asking, *keys_and_values.chunk(2, -1)
+        for group_queries, group_memory, mask in zip(self._queries(queries), memories, self._masks, strict=True):
+            parts = group_queries, *group_memory.chunk(2, -1)
             query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in parts)
             result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
             results.append(result.transpose(1, 2).flatten(2).flatten(0, 1))
-        return torch.cat([*results, lone.chunk(2, -1)[1]]).index_select(0, self._result_of_query).view_as(queries)
+        _, lone_values = lone_memory.chunk(2, -1)
+        return torch.cat([*results, lone_values]).index_select(0, self._result_of_query).view_as(queries)
 
 
 class _Gather:
@@ -79,17 +82,30 @@ class _Gather:
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
-def within_rows(query_positions: Tensor, key_positions: Tensor, *, causal: bool = False) -> Tensor | RowGroups:
-    """What keeps a query to the keys of its row. A GPU pays for each kernel that it starts, and always gets a mask."""
-    if query_positions.is_cpu and not torch.compiler.is_compiling():
-        queries, keys = _paired_rows(on_host(query_positions), on_host(key_positions))
+class WithinRows:
+    """Keeps each query to the keys of its own row, in the form that suits the layer that asks."""
+
+    def __init__(self, query_positions: Tensor, key_positions: Tensor, *, causal: bool = False) -> None:
+        self._query_positions, self._key_positions, self._causal = query_positions, key_positions, causal
+
+    def form(self) -> Tensor | RowGroups:
+        """A compiled layer gets a mask, since the groups of every batch have other shapes."""
+        return self._mask() if torch.compiler.is_compiling() else self._cheapest_form
+
+    def _mask(self) -> Tensor:
+        mask = same_row(self._query_positions, self._key_positions)
+        return mask.tril() if self._causal else mask
+
+    @cached_property
+    def _cheapest_form(self) -> Tensor | RowGroups:
+        if not self._query_positions.is_cpu:  # a GPU pays more for starting a kernel than for pairs that are masked
+            return self._mask()
+        queries, keys = _paired_rows(on_host(self._query_positions), on_host(self._key_positions))
         sizes = (np.log2(queries.lengths * keys.lengths) * _GROUPS_PER_DOUBLING).astype(int)
         groups = [np.flatnonzero((sizes == size) & (keys.lengths > 1)) for size in np.unique(sizes[keys.lengths > 1])]
         cost = sum(_cost(len(rows), queries.lengths[rows].max(), keys.lengths[rows].max()) for rows in groups)
-        if 0 < cost < query_positions.numel() * key_positions.shape[1]:
-            return RowGroups(queries, keys, groups, causal)
-    mask = same_row(query_positions, key_positions)
-    return mask.tril() if causal else mask
+        is_cheaper = 0 < cost < self._query_positions.numel() * self._key_positions.shape[1]
+        return RowGroups(queries, keys, groups, self._causal) if is_cheaper else self._mask()
 
 
 def _cost(rows: int, queries: int, keys: int) -> int:
@@ -106,7 +122,7 @@ def _paired_rows(query_positions: Array, key_positions: Array) -> tuple[_Rows, _
 
 
 def _rows(positions: Array) -> tuple[_Rows, Array]:
-    """Each position 0 begins a row, whose number tells its sequence and its turn there."""
+    """Each position 0 begins a row, whose number has its sequence in the high bits and its turn in the low ones."""
     numbers = (np.arange(len(positions))[:, None] << 32) + (positions == 0).cumsum(1)
     numbers, starts, lengths = np.unique(numbers, return_index=True, return_counts=True)
     return _Rows(starts, lengths), numbers

@@ -14,7 +14,7 @@ from lightning_text_buckets.loading.batch import Batch, Places
 from lightning_text_buckets.models.base import TextModel
 from lightning_text_buckets.models.layers import DecoderLayer, Embedding, Encoder, Mask, attend
 from lightning_text_buckets.models.optimization import Factory
-from lightning_text_buckets.models.row_attention import within_rows
+from lightning_text_buckets.models.row_attention import WithinRows
 from lightning_text_buckets.models.search import beam_search, check_search, count_unended
 from lightning_text_buckets.models.sharding import call_as_forward, is_sharded
 from lightning_text_buckets.tasks.seq2seq.metrics import TEXT_METRICS
@@ -106,7 +106,7 @@ class TransformerSeq2Seq(TextModel):
             assert position_ids is not None
             assert decoder_position_ids is not None
             positions = decoder_position_ids
-            mask, own_mask = within_rows(positions, position_ids), within_rows(positions, positions, causal=True)
+            mask, own_mask = WithinRows(positions, position_ids), WithinRows(positions, positions, causal=True)
         previous = labels.roll(1, 1).clamp(min=0).masked_fill(positions == 0, self.hparams.start_id)
         states = self.embedding(previous, positions)
         for layer in self.layers:

@@ -172,6 +172,13 @@ def test_the_check_serves_a_model_of_the_users_and_leaves_it_as_it_was():
 
     assert check_packing(model, batch, rows_apart) < 1e-5
     assert model[2].training
+    shared = torch.nn.Dropout()
+    model.extend([torch.nn.Sequential(shared), torch.nn.Sequential(shared)])
+    model[4].eval()
+    model[3].train()
+    modes = [part.training for part in model.modules()]
+    check_packing(model, batch, rows_apart)
+    assert [part.training for part in model.modules()] == modes
     with pytest.raises(ValueError, match="as in a recurrent model"):
         check_packing(model, batch, lambda batch: model[1](model[0](batch["input_ids"]))[0])
     with pytest.raises(ValueError, match="needs a batch under Packed"):
@@ -263,6 +270,7 @@ def test_a_network_has_its_kernels_for_training_back_after_a_check_a_finder_and_
         pytest.skip("this release of transformers takes no kernels unasked")
     check_packing(model.net, next(iter(data.train_dataloader())))
     assert model.net.kernels_mode == for_training
+    model.training_step = lambda batch, batch_idx: model.net(**batch).loss
     model.net.register_forward_pre_hook(lambda net, _: seen.add((torch.is_grad_enabled(), net.kernels_mode)))
     make_trainer(max_epochs=2, callbacks=[LRFinder(num_steps=20, val_batches=1)]).fit(model, data)
     assert {mode for has_gradients, mode in seen if has_gradients} == {for_training}

@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from torch._dynamo.testing import CompileCounter
 from torch.nn import functional as F
 
 from lightning_text_buckets import CausalLMDataModule, FixedSize, Packed, models
@@ -35,9 +36,9 @@ def test_results_and_gradients_are_those_under_a_mask(sequences, kind):
     sequences = [*sequences, [(2, 3)] * 9]
     asking, seen = (positions_of([[row[side] for row in each] for each in sequences]) for side in (0, kind == "across"))
     is_real, positions = asking >= 0, (asking.clamp(min=0), seen.clamp(min=0))
+    groups = row_attention.WithinRows(*positions, causal=kind == "decoder")
     with free_groups():
-        groups = row_attention.within_rows(*positions, causal=kind == "decoder")
-    assert isinstance(groups, row_attention.RowGroups)
+        assert isinstance(groups.form(), row_attention.RowGroups)
 
     torch.manual_seed(0)
     inputs = torch.randn(*asking.shape, 4, requires_grad=True), torch.randn(*seen.shape, 8, requires_grad=True)
@@ -69,3 +70,16 @@ def test_a_flat_batch_scores_about_the_pairs_of_its_rows():
         model.summed_loss(batch)
     scored = sum(len(call.args[0]) * call.args[0].shape[2] * call.args[1].shape[2] for call in kernel.call_args_list)
     assert 1 <= scored / batch.lengths["text"].square().sum() < 1.5
+
+
+@pytest.mark.parametrize("task", ["seq2seq", "causal"])
+def test_layers_that_are_compiled_one_by_one_keep_their_graphs_under_static_shapes(task):
+    data = make_data(task, count=60, batching=Packed(256, width=128, static_shapes=True))
+    model, counter, graphs = make_model(task, "ours", data, layers=1).eval(), CompileCounter(), []
+    expected = [model.summed_loss(batch) for batch in data.train_dataloader()]
+    model.layers[0].compile(backend=counter, fullgraph=True)
+    with free_groups():
+        for batch, loss in zip(data.train_dataloader(), expected, strict=True):
+            torch.testing.assert_close(model.summed_loss(batch), loss)
+            graphs.append(counter.frame_count)
+    assert graphs == [1] * max(len(expected), 2)
