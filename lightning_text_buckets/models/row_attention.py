@@ -18,6 +18,7 @@ from lightning_text_buckets.store.ragged import Array
 _GROUPS_PER_DOUBLING = 2  # of the pairs of places in a row
 # What it takes to gather a token and to call a kernel, in the pairs that could be scored meanwhile.
 _TOKEN_COST, _KERNEL_COST = 16, 4000
+_LEAST_PAIRS = 150_000  # a smaller mask takes a few milliseconds, of which finding the groups would take too many
 
 
 class _Rows(NamedTuple):
@@ -98,14 +99,14 @@ class WithinRows:
 
     @cached_property
     def _cheapest_form(self) -> Tensor | RowGroups:
-        if not self._query_positions.is_cpu:  # a GPU pays more for starting a kernel than for pairs that are masked
+        pairs = self._query_positions.numel() * self._key_positions.shape[1]
+        if pairs < _LEAST_PAIRS or not self._query_positions.is_cpu:  # a GPU pays for each kernel that it starts
             return self._mask()
         queries, keys = _paired_rows(on_host(self._query_positions), on_host(self._key_positions))
         sizes = (np.log2(queries.lengths * keys.lengths) * _GROUPS_PER_DOUBLING).astype(int)
         groups = [np.flatnonzero((sizes == size) & (keys.lengths > 1)) for size in np.unique(sizes[keys.lengths > 1])]
         cost = sum(_cost(len(rows), queries.lengths[rows].max(), keys.lengths[rows].max()) for rows in groups)
-        is_cheaper = 0 < cost < self._query_positions.numel() * self._key_positions.shape[1]
-        return RowGroups(queries, keys, groups, self._causal) if is_cheaper else self._mask()
+        return RowGroups(queries, keys, groups, self._causal) if 0 < cost < pairs else self._mask()
 
 
 def _cost(rows: int, queries: int, keys: int) -> int:

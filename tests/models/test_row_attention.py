@@ -19,7 +19,7 @@ from tests.toys import sentences
 
 def free_groups():
     """Small rows would otherwise never be worth grouping."""
-    return patch.multiple(row_attention, _TOKEN_COST=0, _KERNEL_COST=0)
+    return patch.multiple(row_attention, _TOKEN_COST=0, _KERNEL_COST=0, _LEAST_PAIRS=0)
 
 
 def positions_of(sequences):
