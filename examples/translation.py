@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import pytorch_lightning as pl
 
-from lightning_text_buckets import MaxTokens, Seq2SeqDataModule
+from lightning_text_buckets import Packed, Seq2SeqDataModule
 from lightning_text_buckets.models import TransformerSeq2Seq
 
 DIGITS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf", "six": "sechs"}
@@ -28,7 +28,7 @@ def main(folder):
     data = Seq2SeqDataModule(
         train={"source": folder / "train.en", "target": folder / "train.de"},
         test={"source": folder / "test.en", "references": [folder / "test.de", folder / "test.de2"]},
-        batching=MaxTokens(128),
+        batching=Packed(128, width="tight"),  # each step has rows of all lengths
     )
     model = TransformerSeq2Seq.from_data(data, width=64, layers=1, dropout=0.0, max_new_tokens=10)
     trainer = pl.Trainer(max_epochs=5, default_root_dir=folder, log_every_n_steps=10)
