@@ -1,5 +1,7 @@
 """A plain pre-norm Transformer. Torch's own layers have no key-value cache."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -55,7 +57,7 @@ def attend(queries: Tensor, memory: Tensor, mask: Mask | None, heads: int, causa
     """
     form = mask.form() if isinstance(mask, WithinRows) else mask
     if isinstance(form, RowGroups):
-        return form.attend(queries, memory, heads)
+        return form.attend(queries, memory, partial(attend, heads=heads))
     parts = queries, *memory.chunk(2, dim=-1)
     queries, keys, values = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
     visible = form if form is None or form.ndim == 4 else form.bool()[:, None, None]

@@ -3,13 +3,13 @@
 So rows of like size are gathered into a few padded groups, for attention alone. All other layers stay packed.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lightning_text_buckets.loading.host import on_host
 from lightning_text_buckets.models.attention import same_row
@@ -46,7 +46,7 @@ class RowGroups:
         lone_rows = np.flatnonzero(keys.lengths == 1)
         self._queries, self._keys = _Gather(query_places), _Gather([*key_places, keys.starts[lone_rows]])
         self._masks = [  # a causal query never reaches the padding
-            None if causal else torch.from_numpy(np.arange(places.shape[1]) < keys.lengths[rows, None, None, None])
+            None if causal else torch.from_numpy(np.arange(places.shape[1]) < keys.lengths[rows, None])
             for rows, places in zip(groups, key_places, strict=True)
         ]
 
@@ -58,15 +58,13 @@ class RowGroups:
         offsets = (np.arange(len(row_of_query)) - queries.starts[row_of_query]) * (keys.lengths[row_of_query] > 1)
         self._result_of_query = torch.from_numpy(result_starts[row_of_query] + offsets)
 
-    def attend(self, queries: Tensor, memory: Tensor, heads: int) -> Tensor:
-        """The arguments are those of ``layers.attend``."""
+    def attend(self, queries: Tensor, memory: Tensor, attend_padded: Callable[..., Tensor]) -> Tensor:
+        """``attend_padded`` is ``layers.attend`` with its heads, and is called for each group."""
         *memories, lone_memory = self._keys(memory)
-        results = []
-        for group_queries, group_memory, mask in zip(self._queries(queries), memories, self._masks, strict=True):
-            parts = group_queries, *group_memory.chunk(2, -1)
-            query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in parts)
-            result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-            results.append(result.transpose(1, 2).flatten(2).flatten(0, 1))
+        results = [
+            attend_padded(group_queries, group_memory, mask, causal=mask is None).flatten(0, 1)
+            for group_queries, group_memory, mask in zip(self._queries(queries), memories, self._masks, strict=True)
+        ]
         _, lone_values = lone_memory.chunk(2, -1)
         return torch.cat([*results, lone_values]).index_select(0, self._result_of_query).view_as(queries)
 
