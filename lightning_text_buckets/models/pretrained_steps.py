@@ -35,11 +35,6 @@ class PretrainedSteps(TextModel):
     _end_ids: list[int] | None  # the data's
     _own_end_ids: list[int] | None
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """Lightning ends a validation without ``train()``, in which transformers chooses kernels with gradients."""
-        if self.net.training and (mode := getattr(self.net, "kernels_mode", None)) is not None:
-            self.net.kernels_mode = type(mode).TRAINING
-
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         with balancing_losses(self.net, lambda: self._runner.withheld_mask) as losses:
             loss = super().training_step(batch, batch_idx)

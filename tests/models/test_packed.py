@@ -15,6 +15,7 @@ from lightning_text_buckets import (
     ClassificationDataModule,
     FixedSize,
     LRFinder,
+    MaxTokens,
     Packed,
     PaddingMonitor,
     TokenIds,
@@ -23,6 +24,7 @@ from lightning_text_buckets import (
 )
 from tests.models.cases import TASKS, make_data, make_model
 from tests.models.pretrained import save_tiny, tiny_tokenizer
+from tests.models.test_shared import Own
 from tests.ranks import make_trainer
 
 OURS = [(task, "ours") for task in TASKS]
@@ -273,4 +275,14 @@ def test_a_network_has_its_kernels_for_training_back_after_a_check_a_finder_and_
     model.training_step = lambda batch, batch_idx: model.net(**batch).loss
     model.net.register_forward_pre_hook(lambda net, _: seen.add((torch.is_grad_enabled(), net.kernels_mode)))
     make_trainer(max_epochs=2, callbacks=[LRFinder(num_steps=20, val_batches=1)]).fit(model, data)
+    assert {mode for has_gradients, mode in seen if has_gradients} == {for_training}
+
+
+def test_a_users_own_module_has_the_kernels_for_training_back_after_a_validation():
+    data = make_data("causal", "llama", batching=MaxTokens(128))
+    net, seen = make_model("causal", "llama", data).net, set()
+    if (for_training := getattr(net, "kernels_mode", None)) is None:
+        pytest.skip("this release of transformers takes no kernels unasked")
+    net.register_forward_pre_hook(lambda net, _: seen.add((torch.is_grad_enabled(), net.kernels_mode)))
+    make_trainer(max_epochs=2).fit(Own(net), data)
     assert {mode for has_gradients, mode in seen if has_gradients} == {for_training}

@@ -23,6 +23,7 @@ from lightning_text_buckets.datamodules.stepping.loss_scaling import LossScaling
 from lightning_text_buckets.datamodules.stepping.rank_states import RankStates
 from lightning_text_buckets.loading.batch import Batch, usage_of
 from lightning_text_buckets.loading.host import on_all_ranks
+from lightning_text_buckets.loading.leaks import networks_in
 from lightning_text_buckets.loading.loader import TextLoader
 from lightning_text_buckets.loading.network_calls import CallGuard, explaining_memory, match_mask_type
 from lightning_text_buckets.loading.packing import without_unused_bounds
@@ -95,15 +96,16 @@ class StepWatcher:
             self._forget()
         self._loaders.add(loader)
         self._mean_metrics: list[MeanMetric] = [each for each in self._module.modules() if type(each) is MeanMetric]
+        self._networks: list[Any] = list(networks_in(self._module))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaders": set(), "_train_loader": None, "_module": None, "_batches": []}
+        return vars(self) | {"_loaders": set(), "_train_loader": None, "_module": None, "_batches": [], "_networks": []}
 
     def _forget(self) -> None:
         self._module: Any = self._trainer.lightning_module
         self._loaders: WeakSet[TextLoader] = WeakSet()
         self._train_loader: TextLoader | None = None
-        self._mean_metrics = []
+        self._mean_metrics, self._networks = [], []
         self._scaling = LossScaling(logs=self._trainer.is_global_zero)
         self._guards = defaultdict[Any, CallGuard](CallGuard)  # by stage, since each step makes calls of its own
         self._stages: set[Any] = set()  # those that have had a batch of ours since their loader began
@@ -150,9 +152,16 @@ class StepWatcher:
         self._scale_was_used = [usage_of(batch).scale for batch in self._batches]
         return moved
 
+    def _choose_training_kernels(self) -> None:
+        """Lightning ends a validation without ``train()``, in which transformers chooses kernels with gradients."""
+        for net in self._networks:
+            if net.training and (mode := getattr(net, "kernels_mode", None)) is not None:
+                net.kernels_mode = type(mode).TRAINING
+
     # The loss.
 
     def _training_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
+        self._choose_training_kernels()
         # A callback may have looked at loss_scale since the batch was moved, which is no use of it by the step.
         for batch, was_used in zip(self._batches, self._scale_was_used, strict=False):
             usage_of(batch).scale = was_used
